@@ -1,0 +1,166 @@
+// Every instruction that plain C++ cannot spell. The kernels use no other inline assembly and no intrinsics,
+// so the tests can run them on the CPU by replacing this one file.
+#pragma once
+
+namespace cudaconv::kernels {
+
+using Word = unsigned;
+
+template <int N>
+struct alignas(N * 4 < 16 ? N * 4 : 16) Words {
+  Word at[N];
+};
+
+// ---- Numbers ----
+
+__device__ __forceinline__ float as_float(Word bits) { return __uint_as_float(bits); }
+__device__ __forceinline__ Word as_word(float value) { return __float_as_uint(value); }
+__device__ __forceinline__ float larger(float a, float b) { return fmaxf(a, b); }
+__device__ __forceinline__ float smaller(float a, float b) { return fminf(a, b); }
+__device__ __forceinline__ float exponential(float x) { return expf(x); }
+__device__ __forceinline__ float logarithm(float x) { return logf(x); }
+__device__ __forceinline__ float logarithm_1p(float x) { return log1pf(x); }
+__device__ __forceinline__ float hyperbolic_tangent(float x) { return tanhf(x); }
+__device__ __forceinline__ float square_root(float x) { return sqrtf(x); }
+// For x > 0, to a few units in the last place.
+__device__ __forceinline__ float power(float x, float exponent) { return __powf(x, exponent); }
+__device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
+
+// Byte i of the result is byte (selector >> 4i) & 7 of the eight in {a, b}.
+__device__ __forceinline__ Word pick_bytes(Word a, Word b, Word selector) { return __byte_perm(a, b, selector); }
+
+// 0xFFFF in each half where a and b are equal. The halves must be below 0x7C00.
+__device__ __forceinline__ Word equal_halves(Word a, Word b) {
+  Word mask;
+  asm("set.eq.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
+  return mask;
+}
+
+// Rounds to the nearest even bf16. Capability 8.0, like all that concerns bf16.
+__device__ __forceinline__ Word pack_bf16(float low, float high) {
+  Word pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ Word add_bf16(Word a, Word b) {
+  Word sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3F803F80), "r"(b));
+  return sum;
+}
+
+// ---- Threads ----
+
+__device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
+__device__ __forceinline__ int block_x() { return static_cast<int>(blockIdx.x); }
+__device__ __forceinline__ int block_y() { return static_cast<int>(blockIdx.y); }
+__device__ __forceinline__ void sync_block() { __syncthreads(); }
+__device__ __forceinline__ float from_lane_xor(float value, int mask) {
+  return __shfl_xor_sync(0xFFFFFFFF, value, mask);
+}
+__device__ __forceinline__ long long clock_ticks() { return clock64(); }
+
+// Programmatic dependent launch; capability 9.0.
+__device__ __forceinline__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// ---- Shared memory ----
+
+// The block's dynamic shared memory, aligned to 128 bytes.
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+__device__ __forceinline__ Word shared_address(int offset) {
+  return static_cast<Word>(__cvta_generic_to_shared(shared_memory())) + offset;
+}
+
+// Starts copying 16 bytes to shared memory, or writing zeros if not `valid`; `from` is then not read.
+__device__ __forceinline__ void copy_async(int offset, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most Pending of this thread's committed groups are unfinished.
+template <int Pending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Bulk copies, capability 9.0. One thread starts a copy, which signals a one-use, 8-byte barrier.
+__device__ __forceinline__ void init_copy_barrier(int barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+}
+
+__device__ __forceinline__ void copy_bulk(int offset, const void* from, int bytes, int barrier) {
+  asm volatile("fence.proxy.async;" ::: "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
+               : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(offset)),
+               "l"(from), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+}
+
+__device__ __forceinline__ void wait_for_bulk(int barrier) {
+  Word done = 0;
+  while (done == 0) {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(shared_address(barrier))
+        : "memory");
+  }
+}
+
+// ---- Tensor cores. A whole warp calls each of these together. ----
+
+// Loads N (2 or 4) 8x8 matrices of 16-bit values. Lane 8i + r gives the offset of row r of matrix i. Lane l
+// receives, of each matrix or its transpose, row l / 4 at columns 2 (l % 4) and 2 (l % 4) + 1.
+template <int N, bool Transposed>
+__device__ __forceinline__ Words<N> load_matrices(int offset) {
+  Words<N> m;
+  const Word address = shared_address(offset);
+  if constexpr (N == 4 && Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3])
+                 : "r"(address));
+  } else if constexpr (N == 4) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3])
+                 : "r"(address));
+  } else if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(m.at[0]), "=r"(m.at[1])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(m.at[0]), "=r"(m.at[1])
+                 : "r"(address));
+  }
+  return m;
+}
+
+// Transposes an 8x8 matrix that is spread over the warp as load_matrices leaves it.
+__device__ __forceinline__ Word transpose_matrix(Word matrix) {
+  Word transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(matrix));
+  return transposed;
+}
+
+// sums (16 x 8) += a (16 x 16) * b (16 x 8), in bf16 with float32 sums.
+//   a: matrices [m][k] for (m, k) from (0, 0), (8, 0), (0, 8), (8, 8).   b0, b1: [n][k] for k from 0, 8.
+//   Lane l holds the sums of columns 2 (l % 4) and 2 (l % 4) + 1: in row l / 4, then in row l / 4 + 8.
+__device__ __forceinline__ void multiply_add(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+}
+
+}  // namespace cudaconv::kernels

@@ -1,0 +1,169 @@
+// Runs a Graph on one device, a data batch at a time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cudaconv/graph.h"
+#include "cudaconv/schedule.h"
+#include "nvmatrix/nvmatrix.h"
+
+namespace cudaconv {
+
+enum class Precision : std::uint8_t { fp32, bf16 };
+
+// The newest kind of GPU kernel that may be used. What the GPU or the precision lacks is left out anyway.
+enum class Tier : std::uint8_t { plain, mma, hopper };
+
+struct Settings {
+  int minibatch = 128;
+  nvmatrix::Device device;
+  Precision precision = Precision::fp32;  // the CPU has only fp32
+  Tier tier = Tier::hopper;
+  int threads = 0;  // on the CPU; 0 takes every core
+  bool debug = false;  // no graphs, every launch checked, line information in the kernels
+};
+
+// increment = momentum * increment + rate * (gradient / cases - decay * weight); weight += increment.
+// A rate of 0 or less leaves both as they are, and a decay below 0 counts as 0.
+struct Rule {
+  float rate = 0;
+  float momentum = 0;
+  float decay = 0;
+};
+
+// A caller's matrix of cases by original index, in any memory order. Strides count elements.
+struct HostMatrix {
+  const void* data;
+  Element element;
+  std::int64_t cases;
+  std::int64_t features;
+  std::int64_t case_stride;
+  std::int64_t feature_stride;
+
+  [[nodiscard]] std::size_t bytes() const;
+  // Writes it case by case, without gaps.
+  void pack(void* to) const;
+};
+
+// A data batch where the engine works. Each matrix is as HostMatrix::pack leaves it, or null if not given.
+struct Batch {
+  nvmatrix::Device device;
+  std::int64_t cases = 0;
+  struct Matrix {
+    std::shared_ptr<void> data;
+    Element element = Element::float32;
+    std::int64_t features = 0;
+  };
+  std::vector<Matrix> matrices;
+};
+
+struct View {
+  int top = 0;
+  int left = 0;
+  bool mirror = false;
+};
+
+inline constexpr std::uint32_t kShuffleStream = 0xFFFFFFFF;
+
+// One trip through a batch, in consecutive minibatches; the last may be short.
+struct Pass {
+  Goal goal;
+  std::uint64_t seed = 0;
+  std::uint64_t first_step = 0;  // minibatch i draws its random numbers as step first_step + i
+  std::optional<View> view;
+  // Place i takes case RandomSequence(seed, first_step, kShuffleStream, 0).permuted(i, cases).
+  bool shuffle = false;
+};
+
+struct Result {
+  std::int64_t cases = 0;
+  std::vector<std::vector<double>> costs;   // for each of Graph::costs(), its values summed over the cases
+  std::vector<std::vector<float>> outputs;  // for each of Goal::outputs, [place][original index]
+};
+
+struct KernelProfile {
+  std::string name;
+  std::vector<std::string> layers;
+  double microseconds = 0;
+  double flops = 0;
+  double bytes = 0;
+  int registers = 0;     // 0 on the CPU
+  double occupancy = 0;  // resident warps over the most possible; 0 on the CPU
+};
+
+enum class Part : std::uint8_t { weights, increments, gradient };
+
+// Three flat rows, each holding every Param at its Graph::param_offset.
+struct ParamStore {
+  nvmatrix::NVMatrix weights;
+  nvmatrix::NVMatrix increments;
+  nvmatrix::NVMatrix gradient;  // empty until a pass in Mode::gradient is prepared
+};
+
+// What a device supplies. Engine has checked every argument, and keeps the Graph and the ParamStore alive.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // May be called while passes run.
+  virtual std::shared_ptr<void> upload(const HostMatrix& matrix) = 0;
+  // Plans, compiles and allocates, unless it has already.
+  virtual void prepare(std::span<const Goal> goals) = 0;
+  // Returns at once; passes run in order. Holds the batch until its pass is finished.
+  virtual void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) = 0;
+  // Waits for the oldest unfinished pass.
+  virtual Result finish() = 0;
+  // Waits for every pass, keeping the results for finish().
+  virtual void drain() = 0;
+  // The ParamStore's weights were written from outside.
+  virtual void weights_changed() = 0;
+  virtual std::string describe(const Goal& goal) = 0;
+  // Times each kernel on the batch's first minibatch, with rules that change nothing.
+  virtual std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) = 0;
+};
+
+// For one thread at a time. Bad arguments throw std::invalid_argument.
+class Engine {
+ public:
+  Engine(Graph graph, Settings settings);
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  [[nodiscard]] const Graph& graph() const { return graph_; }
+
+  // In the original's order. Both wait for the passes submitted so far.
+  void read(ParamId param, Part part, std::span<float> values);
+  void write(ParamId param, Part part, std::span<const float> values);
+  // Holds for passes submitted from now on.
+  void set_rule(ParamId param, Rule rule);
+
+  // Copies. The result suits any Engine on the same device.
+  std::shared_ptr<Batch> upload(std::span<const std::optional<HostMatrix>> matrices);
+  // Optional: compiles several goals side by side, and finds a lack of memory before any work is done.
+  void prepare(std::span<const Goal> goals);
+  void submit(std::shared_ptr<const Batch> batch, const Pass& pass);
+  Result finish();
+
+  std::string describe(const Goal& goal);
+  std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal);
+
+ private:
+  Graph graph_;
+  Settings settings_;
+  ParamStore store_;
+  std::vector<Rule> rules_;
+  int unfinished_ = 0;
+  std::unique_ptr<Backend> backend_;
+};
+
+// What an Engine would allocate on its device for these goals, data batches aside. Allocates nothing.
+std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals);
+
+}  // namespace cudaconv

@@ -1,0 +1,168 @@
+// The ops that every layer lowers to. Each acts on one case at a time and yields one tensor.
+//
+// What flows backward is g = -dE/dy, as in the original, so updates are added. An op's "original index" of
+// element (c, y, x) is (c * height + y) * width + x, however a backend lays the tensor out.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+namespace cudaconv {
+
+struct Shape {
+  int channels = 1;
+  int height = 1;
+  int width = 1;
+
+  [[nodiscard]] int pixels() const { return height * width; }
+  [[nodiscard]] int size() const { return channels * height * width; }
+  bool operator==(const Shape&) const = default;
+};
+
+using NodeId = int;
+using ParamId = int;
+
+// Along one axis, output o covers inputs [start + o * stride, start + o * stride + size).
+struct Window {
+  int size = 1;
+  int stride = 1;
+  int start = 0;  // minus the padding
+
+  bool operator==(const Window&) const = default;
+};
+
+enum class Element : std::uint8_t { uint8, float32 };
+
+// Reads matrix `source` of the data batch, whose cases have shape `stored`. Cuts the node's shape out of it,
+// mirrors that left to right if asked, subtracts `mean` and multiplies by `scale`.
+//
+// With r = RandomSequence(seed, step, source, case), training takes top = r.below(0, slack_y + 1) and
+// left = r.below(1, slack_x + 1) if `random_crop`, and mirrors if `random_mirror` and r.below(2, 2) == 1.
+// Otherwise the crop is central, rounding down. A pass's View overrides both, where `follows_view`.
+struct Input {
+  int source = 0;
+  Element element = Element::float32;
+  Shape stored;
+  std::vector<float> mean;  // by the output's original index, or empty
+  float scale = 1;
+  bool random_crop = false;
+  bool random_mirror = false;
+  bool follows_view = false;
+};
+
+// Cross-correlation over an image that is zero outside; the node's shape gives the filters and positions.
+// Filter f reads the channels of group f / (filters / groups). `local` has other weights at each position.
+// A fully connected layer is a window that covers its whole input.
+// Its Param is {local ? output pixels : 1, input channels / groups, y.size * x.size, filters}.
+struct Conv {
+  ParamId weights = 0;
+  Window y;
+  Window x;
+  int groups = 1;
+  bool local = false;
+  float gradient_scale = 1;  // this use's learning rate over that of the weights' owner
+};
+
+// Its Param is {1, channels, 1, 1} for a bias per channel, or {1, channels, pixels, 1} for one per element.
+struct Bias {
+  ParamId biases = 0;
+};
+
+enum class Function : std::uint8_t {
+  logistic,
+  relu,
+  brelu,  // min(a, max(0, x))
+  softrelu,
+  abs,
+  square,
+  sqrt,
+  tanh,    // a * tanh(b * x)
+  linear,  // a * x + b
+  lab,     // the CIELAB curve h(x), plus a
+};
+
+// A gradient of 0 stays 0 even where the slope is infinite, so dropout after `sqrt` is safe.
+struct Neuron {
+  Function function = Function::relu;
+  float a = 0;
+  float b = 0;
+};
+
+// Training keeps an element, unscaled, where
+// RandomSequence(seed, step, stream, case).uniform(original index) >= probability.
+// Testing multiplies by 1 - probability. Streams below 2^16 belong to Input, and the last to shuffling.
+struct Dropout {
+  float probability = 0;
+  std::uint32_t stream = 0;
+};
+
+enum class Pooling : std::uint8_t { max, average };
+
+// Windows are clipped to the image and none is empty. In float32 every tie for a maximum gets the whole
+// gradient; in bf16, where rounding makes false ties, one of them does.
+struct Pool {
+  Pooling pooling = Pooling::max;
+  Window y;
+  Window x;
+};
+
+enum class Neighbours : std::uint8_t { pixels, channels, channel_blocks };
+
+// y = x * (offset + scale * sum of u^2 over the neighbours)^-power. Inputs: x, and u if it is not x.
+// The neighbours of i are [i - size / 2, i - size / 2 + size), clipped, or the block of `size` holding i.
+struct Norm {
+  Neighbours neighbours = Neighbours::channels;
+  int size = 1;
+  float scale = 0;
+  float power = 0;
+  float offset = 1;
+};
+
+// A sparse matrix by rows: output o is the sum of weight[k] * input[index[k]], k in [first[o], first[o + 1]).
+struct AxisMap {
+  std::vector<int> first;
+  std::vector<int> index;
+  std::vector<float> weight;
+
+  [[nodiscard]] AxisMap transposed(int inputs) const;
+};
+
+// A fixed linear map along each axis: blurring, subsampling, resizing, colour spaces, picking channels.
+struct Remap {
+  AxisMap channels;
+  AxisMap y;
+  AxisMap x;
+};
+
+// The same elements by original index, in another shape.
+struct Reshape {};
+
+// Inputs of one shape. One input may be listed twice.
+struct Sum {
+  std::vector<float> coefficients;
+};
+
+// Inputs of one shape. Every input that equals the maximum gets the whole gradient.
+struct Maximum {};
+
+// Over all elements of a case.
+struct Softmax {};
+
+// A cost's node has shape {values, 1, 1}. It feeds nothing, and `coefficient` scales only its gradient.
+
+// Inputs: the label and the probabilities, in shape {classes, 1, 1}. Values: -ln p, and the error, with ties
+// sharing the credit. A label out of range gives NaN values and no gradient.
+struct LogisticCost {
+  float coefficient = 1;
+};
+
+// One value, the sum of squares.
+struct SquareCost {
+  float coefficient = 1;
+};
+
+using Op = std::variant<Input, Conv, Bias, Neuron, Dropout, Pool, Norm, Remap, Reshape, Sum, Maximum, Softmax,
+                        LogisticCost, SquareCost>;
+
+}  // namespace cudaconv

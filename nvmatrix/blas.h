@@ -1,0 +1,35 @@
+// Float32 matrix products on raw row-major memory: c = alpha * op(a) * op(b) + beta * c.
+#pragma once
+
+#include <cstdint>
+
+namespace nvmatrix {
+
+class Stream;
+
+struct Operand {
+  const float* data;
+  std::int64_t row_stride;  // of the matrix as stored
+  bool transposed = false;
+};
+
+struct Product {
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t depth;
+  Operand a;
+  Operand b;
+  float* c;
+  std::int64_t c_row_stride;
+  float alpha = 1;
+  float beta = 0;
+};
+
+// On the calling thread alone; callers spread work over a ThreadPool.
+void multiply_on_cpu(const Product& product);
+
+// True float32 through cuBLAS, with a handle and workspace per stream. May be recorded in a graph once the
+// stream has made one product outside a recording.
+void multiply_on_gpu(const Stream& stream, const Product& product);
+
+}  // namespace nvmatrix

@@ -1,0 +1,34 @@
+// Run-time compilation with NVRTC, behind a disk cache. Needs no GPU and no driver.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace nvmatrix {
+
+// C++20 source. It may include any .cuh file of the project by its path from the repository's root, since
+// the build embeds them all.
+struct Source {
+  std::string name;
+  std::string text;
+};
+
+struct CompileOptions {
+  int capability = 0;  // 90 compiles for sm_90a
+  bool line_info = false;
+};
+
+// A cubin, or PTX for a GPU newer than NVRTC.
+struct Binary {
+  std::vector<char> image;
+  std::string log;  // includes ptxas's report of registers and spills
+};
+
+// Without a folder nothing is cached. A damaged or unwritable cache costs only a recompile.
+void set_kernel_cache(std::filesystem::path folder);
+
+// Compiles in parallel whatever the cache lacks.
+std::vector<Binary> compile(const std::vector<Source>& sources, const CompileOptions& options);
+
+}  // namespace nvmatrix

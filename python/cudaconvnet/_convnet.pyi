@@ -1,0 +1,158 @@
+"""The engine's bindings. Private: the C++ headers named below say what each call means."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Shape = tuple[int, int, int]  # channels, height, width
+_Window = tuple[int, int, int]  # size, stride, start
+_Floats = NDArray[np.float32]
+_Mode = Literal["train", "test", "gradient"]
+_Part = Literal["weights", "increments", "gradient"]
+
+# nvmatrix/error.h, gpu.h, compiler.h
+
+class DeviceError(RuntimeError): ...
+class OutOfMemory(RuntimeError): ...
+
+class GpuProperties:
+    name: str
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+    memory_bytes: int
+    def __init__(
+        self, name: str, capability: int, multiprocessors: int, shared_bytes: int, memory_bytes: int
+    ) -> None: ...
+
+def set_library_finder(finder: Callable[[str], str]) -> None: ...
+def set_kernel_cache(folder: str) -> None: ...
+def list_gpus() -> list[GpuProperties]: ...
+def free_gpu_bytes(gpu: int) -> int: ...
+def compile_kernels(sources: Sequence[tuple[str, str]], capability: int) -> list[str]:
+    """Compiles (name, text) pairs and returns their logs."""
+
+# cudaconv/graph.h, ops.h. Each method but `param` adds a node and returns its number.
+
+class Graph:
+    def __init__(self) -> None: ...
+    def param(
+        self, name: str, *, positions: int = 1, channels: int, taps: int = 1, filters: int = 1, trainable: bool
+    ) -> int: ...
+    def shape(self, node: int) -> _Shape: ...
+    def input(
+        self,
+        layer: str,
+        shape: _Shape,
+        *,
+        source: int,
+        element: Literal["uint8", "float32"],
+        stored: _Shape,
+        mean: _Floats | None = None,
+        scale: float = 1.0,
+        random_crop: bool = False,
+        random_mirror: bool = False,
+        follows_view: bool = False,
+    ) -> int: ...
+    def conv(
+        self,
+        layer: str,
+        input: int,
+        shape: _Shape,
+        *,
+        weights: int,
+        y: _Window,
+        x: _Window,
+        groups: int = 1,
+        local: bool = False,
+        gradient_scale: float = 1.0,
+    ) -> int: ...
+    def bias(self, layer: str, input: int, *, biases: int) -> int: ...
+    def neuron(self, layer: str, input: int, *, function: str, a: float = 0.0, b: float = 0.0) -> int: ...
+    def dropout(self, layer: str, input: int, *, probability: float, stream: int) -> int: ...
+    def pool(
+        self, layer: str, input: int, shape: _Shape, *, pooling: Literal["max", "average"], y: _Window, x: _Window
+    ) -> int: ...
+    def norm(
+        self,
+        layer: str,
+        inputs: Sequence[int],
+        *,
+        neighbours: Literal["pixels", "channels", "channel_blocks"],
+        size: int,
+        scale: float,
+        power: float,
+        offset: float = 1.0,
+    ) -> int: ...
+    def remap(self, layer: str, input: int, *, channels: _Floats, y: _Floats, x: _Floats) -> int:
+        """Each map is a dense (outputs, inputs) matrix, of which the engine keeps the non-zeros."""
+    def reshape(self, layer: str, input: int, shape: _Shape) -> int: ...
+    def sum(self, layer: str, inputs: Sequence[int], *, coefficients: Sequence[float]) -> int: ...
+    def maximum(self, layer: str, inputs: Sequence[int]) -> int: ...
+    def softmax(self, layer: str, input: int) -> int: ...
+    def logistic_cost(self, layer: str, labels: int, probabilities: int, *, coefficient: float) -> int: ...
+    def square_cost(self, layer: str, input: int, *, coefficient: float) -> int: ...
+
+# cudaconv/engine.h, schedule.h
+
+class Settings:
+    def __init__(
+        self,
+        *,
+        minibatch: int,
+        gpu: int = -1,
+        precision: Literal["fp32", "bf16"] = "fp32",
+        tier: Literal["plain", "mma", "hopper"] = "hopper",
+        threads: int = 0,
+        debug: bool = False,
+    ) -> None: ...
+
+class Goal:
+    def __init__(self, mode: _Mode, *, costs: bool = True, outputs: Sequence[int] = ()) -> None: ...
+
+class Batch:
+    @property
+    def cases(self) -> int: ...
+
+class Result:
+    cases: int
+    costs: list[list[float]]
+    outputs: list[_Floats]  # each (cases, features)
+
+class KernelProfile:
+    name: str
+    layers: list[str]
+    microseconds: float
+    flops: float
+    bytes: float
+    registers: int
+    occupancy: float
+
+class Engine:
+    def __init__(self, graph: Graph, settings: Settings) -> None: ...
+    def read(self, param: int, part: _Part) -> _Floats:
+        """Flat, in the original's order."""
+    def write(self, param: int, part: _Part, values: _Floats) -> None:
+        """Takes any shape of the right size, in logical row-major order."""
+    def set_rule(self, param: int, *, rate: float, momentum: float, decay: float) -> None: ...
+    def upload(self, matrices: Sequence[NDArray[Any] | None]) -> Batch:
+        """Each is (cases, features), uint8 or float32, with any strides: pass a classic matrix's `.T`."""
+    def prepare(self, goals: Sequence[Goal]) -> None: ...
+    def submit(
+        self,
+        batch: Batch,
+        goal: Goal,
+        *,
+        seed: int = 0,
+        first_step: int = 0,
+        view: tuple[int, int, bool] | None = None,
+        shuffle: bool = False,
+    ) -> None: ...
+    def finish(self) -> Result: ...
+    def describe(self, goal: Goal) -> str: ...
+    def profile(self, batch: Batch, goal: Goal) -> list[KernelProfile]: ...
+
+def memory_needed(graph: Graph, settings: Settings, goals: Sequence[Goal]) -> int: ...
+def kernel_sources(graph: Graph, settings: Settings, goal: Goal, gpu: GpuProperties) -> list[tuple[str, str]]: ...

@@ -1,0 +1,47 @@
+"""What a provider tells a net about its data."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Shape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+    @property
+    def size(self) -> int:
+        return self.channels * self.height * self.width
+
+
+class View(NamedTuple):
+    """A crop's offset in the stored image, and whether it is mirrored afterwards."""
+
+    top: int
+    left: int
+    mirror: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class InputSpec:
+    """One matrix of a data batch, and how the device turns a stored case into the data layer's output."""
+
+    shape: Shape  # as the net sees it; Shape(n, 1, 1) when only the size is known
+    stored: Shape | None = None  # before cropping; None when it equals `shape`
+    element: Literal["uint8", "float32"] = "float32"
+    mean: NDArray[np.float32] | None = None  # of `shape`, subtracted after cropping and mirroring
+    scale: float = 1.0  # applied last
+    random_crop: bool = False
+    random_mirror: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DataSpec:
+    inputs: dict[int, InputSpec]  # by dataIdx
+    classes: int | None = None
+    label_names: tuple[str, ...] = ()
+    views: tuple[View, ...] = ()  # of a multiview test; they apply to every input that has `stored`
+    shuffle: bool = False  # whether training visits each batch's cases in a fresh order
