@@ -1,0 +1,81 @@
+"""The command `convnet`: chooses a sub-command, and turns its failures into one message and an exit status."""
+
+import importlib
+import io
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+from .errors import ConvnetError, ConvnetWarning
+
+# Each is a module of `commands`, imported only when it is used.
+COMMANDS = {
+    "train": "train, resume or test a net (the default)",
+    "sweep": "train a grid of cfg overrides and seeds, and rank the results",
+    "check": "validate a cfg pair and show its shapes and costs",
+    "fetch-data": "download a data set",
+    "make-data": "turn a folder of images into data batches",
+    "predict": "classify image files",
+    "report": "compare runs on one HTML page",
+    "export": "write a checkpoint as ONNX or in the original's format",
+    "run": "run a script written for the original's Python modules",
+    "doctor": "show what is installed and which devices work",
+}
+
+# By name, since the module that defines them is loaded only when it is needed.
+_ENGINE_ERRORS = ("DeviceError", "OutOfMemory")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    return guarded(lambda: _dispatch(arguments))
+
+
+def guarded(command: Callable[[], int]) -> int:
+    """Runs a command, and reports what a user can mend without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path or a name may lie outside the code page
+    with warnings.catch_warnings():
+        warnings.showwarning = _plain_warnings(warnings.showwarning)
+        try:
+            return command()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+            return 1
+        except (ConvnetError, OSError) as error:
+            return _fail(str(error))
+        except MemoryError as error:
+            return _fail(f"this machine is out of memory ({error})")
+        except RuntimeError as error:
+            if type(error).__name__ not in _ENGINE_ERRORS:
+                raise
+            return _fail(str(error))
+        except KeyboardInterrupt:
+            print("\nInterrupted.", file=sys.stderr)
+            return 128 + signal.SIGINT
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
+    if name not in COMMANDS:
+        raise ConvnetError(f"there is no command '{name}'; the commands are {', '.join(COMMANDS)}")
+    module = importlib.import_module(f"{__package__}.commands.{name.replace('-', '_')}")
+    status: int = module.main(arguments)
+    return status
+
+
+def _fail(message: str) -> int:
+    print(f"Error: {message}", file=sys.stderr)
+    return 1
+
+
+def _plain_warnings(usual: Callable[..., None]) -> Callable[..., None]:
+    def show(message: Warning | str, category: type[Warning], *where: object) -> None:
+        if issubclass(category, ConvnetWarning):
+            print(f"Warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *where)
+
+    return show

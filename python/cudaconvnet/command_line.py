@@ -1,0 +1,109 @@
+"""The original's flag syntax, and how a command line combines with a checkpoint's options."""
+
+import difflib
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from . import flag_values as kinds
+from .errors import ConvnetError, warn
+from .options import FLAGS, Flag, Options
+
+_WAIVED_BY_GRADIENT_CHECK = {
+    "data_path": "",
+    "save_path": "",
+    "train_batch_range": (0,),
+    "test_batch_range": (0,),
+}
+
+
+def wants_help(argv: Sequence[str]) -> bool:
+    return "--help" in argv or "-h" in argv
+
+
+def parse(argv: Sequence[str], flags: Collection[Flag] = FLAGS.values()) -> dict[str, Any]:
+    """The values given, by option name."""
+    given: dict[str, Any] = {}
+    words = deque(argv)
+    while words and words[0].startswith("-") and words[0] not in ("-", "--"):
+        spelling, text = _split(words.popleft())
+        flag = _find(spelling, flags)
+        text = _take_value(flag, words) if text is None else text
+        try:
+            value = flag.kind.read(text)
+        except ValueError:
+            raise ConvnetError(f"{flag.flag} must be {flag.kind.expected}, not '{text}'") from None
+        given[flag.name] = given.get(flag.name, ()) + value if flag.kind is kinds.OVERRIDES else value
+    if ignored := [word for word in words if word != "--"]:
+        warn(f"'{words[0]}' ends the flags, so this is ignored: {' '.join(ignored)}")
+    return given
+
+
+def new_options(given: Mapping[str, Any]) -> Options:
+    if given.get("check_grads"):
+        given = {**_WAIVED_BY_GRADIENT_CHECK, **given}
+    elif given.get("profile") or given.get("test_only"):
+        given = {"save_path": "", **given}
+    if missing := [flag.flag for name, flag in FLAGS.items() if flag.required and name not in given]:
+        raise ConvnetError(f"a new run needs {', '.join(missing)} (or -f to resume one); see --help")
+    return Options(**given)
+
+
+def resumed_options(given: Mapping[str, Any], stored: Options) -> Options:
+    changes = dict(given)
+    for name in given:
+        flag = FLAGS[name]
+        if flag.fixed and changes.pop(name) != getattr(stored, name):
+            warn(f"{flag.flag} cannot change when a run is resumed; it stays {getattr(stored, name)}")
+    if "overrides" in changes:
+        changes["overrides"] = stored.overrides + changes["overrides"]
+    if changes.get("device", stored.device) != stored.device:
+        changes.setdefault("precision", None)  # it was chosen for the other device
+    return replace(stored, **changes)
+
+
+def describe(flags: Iterable[Flag]) -> str:
+    """The table of --help."""
+    rows = []
+    for flag in flags:
+        usage = f"{flag.flag}{'=' if flag.flag.startswith('--') else ' '}{flag.kind.name}"
+        default = "" if flag.default is None else flag.kind.write(flag.default)
+        note = " (required)" if flag.required else f" [{default}]" if default else ""
+        rows.append(f"  {flag.flag if _is_switch(flag) else usage:<30}{flag.help}{note}")
+    return "\n".join(rows)
+
+
+def _is_switch(flag: Flag) -> bool:
+    return flag.kind is kinds.BOOLEAN and not flag.classic
+
+
+def _split(word: str) -> tuple[str, str | None]:
+    if not word.startswith("--"):
+        return word[:2], word[2:] or None
+    spelling, equals, text = word.partition("=")
+    return spelling, text if equals else None
+
+
+def _find(spelling: str, flags: Collection[Flag]) -> Flag:
+    # Only the original's flags may be shortened, so no flag added later can change what a command means.
+    matches = [flag for flag in flags if flag.flag == spelling]
+    matches = matches or [flag for flag in flags if flag.classic and flag.flag.startswith(spelling)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ConvnetError(f"{spelling} could mean {' or '.join(flag.flag for flag in matches)}")
+    names = [flag.flag for flag in flags]
+    likely = [name for name in names if name.startswith(spelling)] or difflib.get_close_matches(
+        spelling, names
+    )
+    advice = f"did you mean {likely[0]}?" if likely else "see --help"
+    raise ConvnetError(f"there is no flag {spelling}; {advice}")
+
+
+def _take_value(flag: Flag, words: deque[str]) -> str:
+    if _is_switch(flag) and not (words and words[0] in ("0", "1")):
+        return "1"
+    if not words:
+        raise ConvnetError(f"{flag.flag} needs a value: {flag.kind.expected}")
+    return words.popleft()

@@ -1,0 +1,111 @@
+"""The kinds of value that a flag takes: how each is read from text, written as text, and restored from a file."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+_LARGEST_INTEGER = 2**31 - 1
+_MOST_BATCHES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str  # as --help shows it
+    expected: str  # completes "must be ..."
+    read: Callable[[str], Any]  # raises ValueError
+    write: Callable[[Any], str] = str
+    from_stored: Callable[[Any], Any] | None = None  # needed where `write` would lose something
+
+    def restore(self, value: Any) -> Any:
+        """Checks a value that came from a checkpoint or a program as strictly as a typed one."""
+        return self.from_stored(value) if self.from_stored else self.read(self.write(value))
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+def integer(least: int, most: int = _LARGEST_INTEGER) -> Kind:
+    def read(text: str) -> int:
+        _require(least <= int(text) <= most)
+        return int(text)
+
+    return Kind("N", f"a whole number from {least} to {most}", read)
+
+
+def choice(*words: str) -> Kind:
+    def read(text: str) -> str:
+        _require(text in words)
+        return text
+
+    return Kind("|".join(words), f"one of {', '.join(words)}", read)
+
+
+def _read_boolean(text: str) -> bool:
+    _require(int(text) in (0, 1))
+    return bool(int(text))
+
+
+def _read_range(text: str) -> tuple[int, ...]:
+    first, last = map(int, text.split("-") if "-" in text else (text, text))
+    _require(0 <= last - first < _MOST_BATCHES and last <= _LARGEST_INTEGER)
+    return tuple(range(first, last + 1))
+
+
+def _read_steps(text: str) -> tuple[tuple[int, float], ...]:
+    pairs = (step.split(":") for step in _split(text))
+    steps = tuple((int(epoch), float(factor)) for epoch, factor in pairs)
+    _require(all(epoch >= 0 and math.isfinite(factor) and factor >= 0 for epoch, factor in steps))
+    _require(all(earlier[0] < later[0] for earlier, later in pairwise(steps)))
+    return steps
+
+
+def _read_override(text: str) -> tuple[str, ...]:
+    target, equals, _ = text.partition("=")
+    layer, _, key = target.rpartition(".")
+    _require(bool(layer and key and equals))
+    return (text,)
+
+
+def _split(text: str) -> list[str]:
+    return text.split(",") if text else []
+
+
+def _join(values: Any) -> str:
+    return ",".join(map(str, values))
+
+
+def _listed(name: str, expected: str, entry: Callable[[str], Any]) -> Kind:
+    return Kind(name, expected, lambda text: tuple(map(entry, _split(text))), _join)
+
+
+def text(name: str) -> Kind:
+    return Kind(name, "text", str)
+
+
+BOOLEAN = Kind("0|1", "0 or 1", _read_boolean, lambda value: str(int(value)))
+RANGE = Kind(
+    "A-B",
+    "a batch number, or a rising range such as 1-5",
+    _read_range,
+    lambda batches: f"{batches[0]}-{batches[-1]}" if batches else "",
+    lambda batches: tuple(map(int, batches)),  # a script may have stored any list
+)
+INTEGERS = _listed("N,...", "whole numbers separated by commas", int)
+LAYERS = _listed("LAYER,...", "names separated by commas", str)
+RATE_STEPS = Kind(
+    "EPOCH:FACTOR,...",
+    "rising epochs, each with a factor, such as 120:0.1,130:0.01",
+    _read_steps,
+    lambda steps: ",".join(f"{epoch}:{factor}" for epoch, factor in steps),
+)
+OVERRIDES = Kind(
+    "LAYER.KEY=VALUE",
+    "LAYER.KEY=VALUE, such as conv1.epsW=0.01",
+    _read_override,
+    " ".join,
+    lambda overrides: tuple(_read_override(override)[0] for override in overrides),
+)
