@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace nvmatrix {
 
@@ -27,6 +28,9 @@ struct Product {
 
 // On the calling thread alone; callers spread work over a ThreadPool.
 void multiply_on_cpu(const Product& product);
+
+// Names the library behind multiply_on_cpu, with its version and the processor it chose code for.
+std::string describe_cpu_blas();
 
 // True float32 through cuBLAS, with a handle and workspace per stream. May be recorded in a graph once the
 // stream has made one product outside a recording.

@@ -1,0 +1,45 @@
+# Defines the target chosen_blas, the files to install beside the module (blas_bundled_files), and where the
+# installed module looks for its library (blas_rpath).
+add_library(chosen_blas INTERFACE)
+set(blas_bundled_files "")
+set(blas_rpath "")
+
+if(CUDACONVNET_BLAS STREQUAL "bundled")
+  set(CUDACONVNET_OPENBLAS_DIR "" CACHE PATH "The scipy_openblas32 package; by default, Python's own")
+  set(package "${CUDACONVNET_OPENBLAS_DIR}")
+  if(NOT package)
+    find_package(Python REQUIRED COMPONENTS Interpreter)
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -X utf8 -c "import scipy_openblas32 as p; print(p.__path__[0])"
+      OUTPUT_VARIABLE package
+      OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET
+      ENCODING UTF8)
+    file(TO_CMAKE_PATH "${package}" package)
+  endif()
+  if(NOT package)
+    message(FATAL_ERROR "${Python_EXECUTABLE} lacks OpenBLAS. Run `pip install scipy-openblas32`, "
+                        "or take the system's with -DCUDACONVNET_BLAS=openblas.")
+  endif()
+  file(GLOB blas_bundled_files "${package}/lib/*.so*" "${package}/lib/*.dll")
+  if(MSVC)
+    set(suffix .lib)
+  else()
+    set(suffix "${CMAKE_SHARED_LIBRARY_SUFFIX}")
+  endif()
+  target_link_libraries(chosen_blas INTERFACE "${package}/lib/libscipy_openblas${suffix}")
+  target_compile_definitions(chosen_blas INTERFACE NVMATRIX_BLAS_SCIPY)
+  set(blas_rpath "$ORIGIN")
+elseif(CUDACONVNET_BLAS STREQUAL "openblas")
+  set(BLA_VENDOR OpenBLAS)
+  find_package(BLAS REQUIRED)
+  target_link_libraries(chosen_blas INTERFACE BLAS::BLAS)
+  set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+elseif(CUDACONVNET_BLAS STREQUAL "mkl")
+  set(MKL_LINK sdl)
+  find_package(MKL CONFIG REQUIRED)
+  target_link_libraries(chosen_blas INTERFACE MKL::MKL)
+  target_compile_definitions(chosen_blas INTERFACE NVMATRIX_BLAS_MKL)
+  set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+else()
+  message(FATAL_ERROR "CUDACONVNET_BLAS is '${CUDACONVNET_BLAS}', but must be bundled, openblas or mkl.")
+endif()

@@ -1,0 +1,8 @@
+#include "pyext/bindings.h"
+
+PYBIND11_MODULE(_convnet, module) {
+  module.doc() = "The engine of cudaconvnet.";
+  bind_nvmatrix(module);
+  bind_graph(module);
+  bind_engine(module);
+}
