@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+Fit = Literal["crop", "stretch"]
+
 
 class Shape(NamedTuple):
     channels: int
@@ -36,6 +38,8 @@ class InputSpec:
     scale: float = 1.0  # applied last
     random_crop: bool = False
     random_mirror: bool = False
+    mean_computed: bool = False  # by us, so it is not the mean that an old checkpoint was trained with
+    fit: Fit = "crop"  # how a picture of another size is brought to the stored shape
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,4 +48,5 @@ class DataSpec:
     classes: int | None = None
     label_names: tuple[str, ...] = ()
     views: tuple[View, ...] = ()  # of a multiview test; they apply to every input that has `stored`
+    stacked_views: int = 1  # above 1, a test batch holds that many ready-made views of each case, view-major
     shuffle: bool = False  # whether training visits each batch's cases in a fresh order
