@@ -1,0 +1,26 @@
+"""Puts the original's flat modules (`util`, `data`, `convnet`, ...) on the import path."""
+
+import importlib
+import sys
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel has them inside the package, and a checkout beside it.
+FOLDER = _PACKAGE / "classic" if (_PACKAGE / "classic").is_dir() else _PACKAGE.parent / "classic"
+
+
+def add() -> None:
+    """They go first, so that an unedited copy of the original's Python 2 files cannot hide them."""
+    if str(FOLDER) in sys.path:
+        sys.path.remove(str(FOLDER))
+    sys.path.insert(0, str(FOLDER))
+    # A folder named `data` imports as an empty namespace package.
+    if "data" in sys.modules and getattr(sys.modules["data"], "__file__", None) is None:
+        del sys.modules["data"]
+
+
+def become(name: str) -> None:
+    """For a launcher that is being imported: the importer gets the classic module of that name instead."""
+    add()
+    del sys.modules[name]
+    importlib.import_module(name)

@@ -1,0 +1,89 @@
+"""Sources of data batches, by the names that `--data-provider` takes."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from cudaconvnet.errors import ConvnetError
+from cudaconvnet.providers import checks, user
+from cudaconvnet.providers.base import Matrix, Provider, ProviderOptions
+from cudaconvnet.providers.dummy import Dummy
+from cudaconvnet.providers.folder import META_FILE, read_meta
+from cudaconvnet.providers.image_batches import open_cifar, open_image_set
+from cudaconvnet.providers.mnist import Mnist
+
+__all__ = ["BUILT_IN", "Matrix", "Provider", "ProviderOptions", "open_provider"]
+
+BUILT_IN = {
+    "cifar": "CIFAR-10, or any batches of 32x32 colour images",
+    "cifar-cropped": "the same, cropped and mirrored at random",
+    "image-set": "batches from `convnet make-data`, shuffled",
+    "image-set-cropped": "the same, cropped and mirrored at random",
+    "mnist": "MNIST or a look-alike, as IDX files",
+    "dummy-cn-n": "random cases of n values, as in dummy-cn-192",
+}
+_DUMMIES = ("dummy-cn-n", "dummy-labeled-n", "dummy-n")
+
+
+def open_provider(
+    name: str,
+    data_path: str | os.PathLike[str],
+    batch_range: Sequence[int],
+    test: bool,
+    options: ProviderOptions | None = None,
+) -> Provider:
+    options = options or ProviderOptions()
+    name = name or _name_in_meta(Path(data_path))
+    key, size = split_name(name)
+    kind = user.import_class(name) if ":" in name else user.registered.get(key)
+    if kind is not None and not is_stock(kind, key):
+        return user.open_class(kind, os.fspath(data_path), batch_range, test, options, size)
+    provider = _open_built_in(key, size, Path(data_path), batch_range, test, options)
+    if options.multiview_test and not provider.spec.views:
+        raise ConvnetError(f"--multiview-test needs a provider that crops, such as cifar-cropped, not {name}")
+    return provider
+
+
+def split_name(name: str) -> tuple[str, int | None]:
+    """The name that a provider is registered under, and the size that ends a dummy's."""
+    match = re.fullmatch(r"(dummy-(?:.*-)?)([0-9]{1,18})", name)
+    return (match[1] + "n", int(match[2])) if match else (name, None)
+
+
+def is_stock(kind: type, key: str) -> bool:
+    """Whether this is the classic module's twin of a built-in provider, and not a user's subclass."""
+    return vars(kind).get("_twin_of") == key
+
+
+def _name_in_meta(path: Path) -> str:
+    where = str(path / META_FILE)
+    name = str(checks.entry(read_meta(path), "dp_type", f"--data-provider is empty, so in {where}"))
+    if ":" in name:
+        raise ConvnetError(
+            f"{where}: a data file may not import code; pass --data-provider={name} if you trust it"
+        )
+    return name
+
+
+def _open_built_in(
+    key: str, size: int | None, path: Path, batch_range: Sequence[int], test: bool, options: ProviderOptions
+) -> Provider:
+    border = options.crop_border if key.endswith("-cropped") else None
+    if key in ("cifar", "cifar-cropped"):
+        return open_cifar(path, batch_range, border)
+    if key in ("image-set", "image-set-cropped"):
+        return open_image_set(path, batch_range, border)
+    if key == "mnist":
+        return Mnist(path, batch_range)
+    if key in _DUMMIES and size is not None:
+        return Dummy(size, test, options.seed)
+    if key in _DUMMIES:
+        raise ConvnetError(f"the n in the data provider {key!r} stands for a size, as in {key[:-1]}192")
+    known = sorted({*BUILT_IN, *user.registered})
+    close = difflib.get_close_matches(key.lower(), known, 1)
+    raise ConvnetError(
+        f"unknown data provider {key!r}{f' (did you mean {close[0]!r}?)' if close else ''}; "
+        f"choose from {', '.join(known)}, or name your own as module:Class"
+    )
