@@ -16,7 +16,16 @@ struct alignas(N * 4 < 16 ? N * 4 : 16) Words {
 __device__ __forceinline__ float as_float(Word bits) { return __uint_as_float(bits); }
 __device__ __forceinline__ Word as_word(float value) { return __float_as_uint(value); }
 __device__ __forceinline__ float larger(float a, float b) { return fmaxf(a, b); }
-__device__ __forceinline__ float smaller(float a, float b) { return fminf(a, b); }
+// max(x, 0), but NaN stays NaN.
+__device__ __forceinline__ float positive_part(float x) {
+#if __CUDA_ARCH__ >= 800
+  float y;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(x));
+  return y;
+#else
+  return x < 0 ? 0.0F : x;
+#endif
+}
 __device__ __forceinline__ float exponential(float x) { return expf(x); }
 __device__ __forceinline__ float logarithm(float x) { return logf(x); }
 __device__ __forceinline__ float logarithm_1p(float x) { return log1pf(x); }
@@ -29,7 +38,7 @@ __device__ __forceinline__ float quotient(float a, float b) { return __fdividef(
 // Byte i of the result is byte (selector >> 4i) & 7 of the eight in {a, b}.
 __device__ __forceinline__ Word pick_bytes(Word a, Word b, Word selector) { return __byte_perm(a, b, selector); }
 
-// 0xFFFF in each half where a and b are equal. The halves must be below 0x7C00.
+// 0xFFFF in each half where a and b are equal as float16. That suits small integers, and bf16 below 2^121.
 __device__ __forceinline__ Word equal_halves(Word a, Word b) {
   Word mask;
   asm("set.eq.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
@@ -47,6 +56,12 @@ __device__ __forceinline__ Word add_bf16(Word a, Word b) {
   Word sum;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3F803F80), "r"(b));
   return sum;
+}
+
+__device__ __forceinline__ Word larger_bf16(Word a, Word b) {
+  Word most;
+  asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(most) : "r"(a), "r"(b));
+  return most;
 }
 
 // ---- Threads ----
