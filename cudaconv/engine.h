@@ -155,10 +155,15 @@ class Engine {
   std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal);
 
  private:
+  [[nodiscard]] nvmatrix::NVMatrix row_of(ParamId param, Part part, std::size_t values) const;
+  void check_batch(const Batch* batch, const Pass& pass) const;
+
   Graph graph_;
   Settings settings_;
   ParamStore store_;
   std::vector<Rule> rules_;
+  std::vector<Goal> prepared_;
+  std::size_t allocated_ = 0;  // by memory_needed's count
   int unfinished_ = 0;
   std::unique_ptr<Backend> backend_;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,12 @@ class Graph {
  private:
   std::vector<Param> params_;
   std::vector<Node> nodes_;
+  std::vector<std::int64_t> offsets_{0};
 };
+
+bool is_cost(const Op& op);
+
+// The Param of a Conv or a Bias.
+std::optional<ParamId> param_of(const Op& op);
 
 }  // namespace cudaconv

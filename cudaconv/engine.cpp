@@ -1,0 +1,253 @@
+#include "cudaconv/engine.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+#include "cudaconv/cpu/backend.h"
+#include "cudaconv/cpu/memory.h"
+#include "cudaconv/cuda/backend.h"
+#include "nvmatrix/error.h"
+#include "nvmatrix/gpu.h"
+#include "nvmatrix/text.h"
+
+namespace cudaconv {
+namespace {
+
+using nvmatrix::concat;
+
+constexpr std::int64_t kMostCases = std::numeric_limits<int>::max();
+// Keeps a minibatch of the largest tensors far from 2^63 bytes.
+constexpr int kLargestMinibatch = 1 << 20;
+constexpr int kMostThreads = 1024;
+
+template <class... Words>
+void require(bool condition, const Words&... words) {
+  if (!condition) throw std::invalid_argument(concat(words...));
+}
+
+void check_settings(const Settings& settings) {
+  require(settings.minibatch >= 1 && settings.minibatch <= kLargestMinibatch, "a minibatch holds 1 to ",
+          kLargestMinibatch, " cases, not ", settings.minibatch);
+  require(settings.threads >= 0 && settings.threads <= kMostThreads, "there can be 1 to ", kMostThreads,
+          " threads, not ", settings.threads);
+  require(settings.device.is_gpu() || settings.precision == Precision::fp32, "the CPU computes only in fp32");
+}
+
+void check_param(const Graph& graph, ParamId id) {
+  require(id >= 0 && std::cmp_less(id, graph.params().size()), "there is no parameter ", id);
+}
+
+const char* name(Element element) { return element == Element::uint8 ? "uint8" : "float32"; }
+
+std::int64_t store_length(const Graph& graph) {
+  return std::max<std::int64_t>(1, graph.param_offset(static_cast<ParamId>(graph.params().size())));
+}
+
+bool stores_gradient(std::span<const Goal> goals) {
+  return std::ranges::any_of(goals, [](const Goal& goal) { return goal.mode == Mode::gradient; });
+}
+
+std::size_t store_bytes(const Graph& graph, std::span<const Goal> goals) {
+  return store_length(graph) * sizeof(float) * (stores_gradient(goals) ? 3 : 2);
+}
+
+std::size_t free_bytes(nvmatrix::Device device) {
+  return device.is_gpu() ? nvmatrix::Gpu::open(device.gpu).free_bytes() : cpu::free_bytes();
+}
+
+std::string shortage(std::size_t needed, std::size_t available, nvmatrix::Device device) {
+  constexpr std::size_t kMegabyte = 1000000;
+  return concat("the net needs ", (needed + kMegabyte - 1) / kMegabyte, " MB of ",
+                device.is_gpu() ? "GPU memory" : "memory", " and ", available / kMegabyte, " MB are free");
+}
+
+std::string minibatch_advice(const Graph& graph, Settings settings, std::span<const Goal> goals,
+                             std::size_t available) {
+  while ((settings.minibatch /= 2) >= 1) {
+    if (memory_needed(graph, settings, goals) <= available) {
+      return concat("a minibatch of ", settings.minibatch, " would fit");
+    }
+  }
+  return "no minibatch is small enough";
+}
+
+// [positions][rows][columns][filters] to [positions][columns][rows][filters].
+void swap_middle_axes(const Param& param, std::int64_t rows, std::int64_t columns, const float* from,
+                      float* to) {
+  const std::int64_t filters = param.filters;
+  for (int position = 0; position < param.positions; ++position, to += rows * columns * filters) {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      for (std::int64_t column = 0; column < columns; ++column, from += filters) {
+        std::copy_n(from, filters, to + (column * rows + row) * filters);
+      }
+    }
+  }
+}
+
+void check_input(const Node& node, const Input& input, const Batch& batch, const std::optional<View>& view) {
+  require(std::cmp_less(input.source, batch.matrices.size()) && batch.matrices[input.source].data != nullptr,
+          "layer '", node.layer, "': the batch has no matrix ", input.source);
+  const Batch::Matrix& matrix = batch.matrices[input.source];
+  require(matrix.features == input.stored.size() && matrix.element == input.element, "layer '", node.layer,
+          "': a case of matrix ", input.source, " should be ", input.stored.size(), " ", name(input.element),
+          " values, but is ", matrix.features, " ", name(matrix.element));
+  if (!view || !input.follows_view) return;
+  require(view->top >= 0 && view->top <= input.stored.height - node.shape.height && view->left >= 0 &&
+              view->left <= input.stored.width - node.shape.width,
+          "layer '", node.layer, "': the view at (", view->top, ", ", view->left, ") leaves the image");
+}
+
+}  // namespace
+
+Engine::Engine(Graph graph, Settings settings)
+    : graph_(std::move(graph)),
+      settings_(settings),
+      rules_(graph_.params().size()),
+      allocated_(store_bytes(graph_, {})) {
+  check_settings(settings_);
+  if (const std::size_t available = free_bytes(settings_.device); allocated_ > available) {
+    throw nvmatrix::OutOfMemory(shortage(allocated_, available, settings_.device) +
+                                "; that is for its weights and their momentum alone");
+  }
+  store_.weights = nvmatrix::NVMatrix(1, store_length(graph_), settings_.device);
+  store_.increments = nvmatrix::NVMatrix(1, store_length(graph_), settings_.device);
+  backend_ = settings_.device.is_gpu() ? cuda::make_backend(graph_, settings_, store_)
+                                       : cpu::make_backend(graph_, settings_, store_);
+}
+
+Engine::~Engine() = default;
+
+nvmatrix::NVMatrix Engine::row_of(ParamId param, Part part, std::size_t values) const {
+  check_param(graph_, param);
+  const std::int64_t size = graph_.param(param).size();
+  require(std::cmp_equal(values, size), "'", graph_.param(param).name, "' has ", size, " elements, not ",
+          values);
+  const nvmatrix::NVMatrix* all = &store_.weights;
+  if (part == Part::increments) all = &store_.increments;
+  if (part == Part::gradient) all = &store_.gradient;
+  require(all->columns() > 0, "no pass has computed a gradient yet");
+  const std::int64_t offset = graph_.param_offset(param);
+  return all->slice(0, 1, offset, offset + size);
+}
+
+void Engine::read(ParamId param, Part part, std::span<float> values) {
+  const nvmatrix::NVMatrix row = row_of(param, part, values.size());
+  const Param& extents = graph_.param(param);
+  backend_->drain();
+  if (extents.taps == 1 || extents.channels == 1) {
+    row.copy_to(values);
+    return;
+  }
+  std::vector<float> stored(values.size());
+  row.copy_to(stored);
+  swap_middle_axes(extents, extents.taps, extents.channels, stored.data(), values.data());
+}
+
+void Engine::write(ParamId param, Part part, std::span<const float> values) {
+  const nvmatrix::NVMatrix row = row_of(param, part, values.size());
+  const Param& extents = graph_.param(param);
+  std::vector<float> stored(values.size());
+  swap_middle_axes(extents, extents.channels, extents.taps, values.data(), stored.data());
+  backend_->drain();
+  row.copy_from(stored);
+  if (part == Part::weights) backend_->weights_changed();
+}
+
+void Engine::set_rule(ParamId param, Rule rule) {
+  check_param(graph_, param);
+  require(std::isfinite(rule.rate) && std::isfinite(rule.momentum) && std::isfinite(rule.decay), "'",
+          graph_.param(param).name, "': the rate, momentum or decay is not finite");
+  rules_[param] = rule;
+}
+
+std::shared_ptr<Batch> Engine::upload(std::span<const std::optional<HostMatrix>> matrices) {
+  auto batch = std::make_shared<Batch>();
+  batch->device = settings_.device;
+  for (std::size_t i = 0; i < matrices.size(); ++i) {
+    const std::optional<HostMatrix>& matrix = matrices[i];
+    if (!matrix) continue;
+    require(matrix->cases >= 1 && matrix->features >= 1, "matrix ", i, " of the batch is empty");
+    require(matrix->cases <= kMostCases && matrix->features <= kMostCases / 2, "matrix ", i,
+            " of the batch is too large, at ", matrix->cases, " cases of ", matrix->features, " values");
+    require(batch->cases == 0 || batch->cases == matrix->cases, "matrix ", i, " of the batch has ",
+            matrix->cases, " cases, and those before it ", batch->cases);
+    batch->cases = matrix->cases;
+  }
+  require(batch->cases > 0, "the batch has no matrices");
+  for (const std::optional<HostMatrix>& matrix : matrices) {
+    batch->matrices.push_back(
+        matrix ? Batch::Matrix{backend_->upload(*matrix), matrix->element, matrix->features}
+               : Batch::Matrix{});
+  }
+  return batch;
+}
+
+void Engine::prepare(std::span<const Goal> goals) {
+  std::vector<Goal> all = prepared_;
+  for (const Goal& goal : goals) {
+    if (std::ranges::find(all, goal) == all.end()) all.push_back(goal);
+  }
+  if (all.size() == prepared_.size()) return;
+
+  const std::size_t needed = memory_needed(graph_, settings_, all);
+  if (const std::size_t available = allocated_ + free_bytes(settings_.device); needed > available) {
+    throw nvmatrix::OutOfMemory(concat(shortage(needed, available, settings_.device), "; ",
+                                       minibatch_advice(graph_, settings_, all, available)));
+  }
+  if (stores_gradient(all) && store_.gradient.columns() == 0) {
+    backend_->drain();
+    store_.gradient = nvmatrix::NVMatrix(1, store_length(graph_), settings_.device);
+  }
+  backend_->prepare(std::span(all).subspan(prepared_.size()));
+  prepared_ = std::move(all);
+  allocated_ = needed;
+}
+
+void Engine::check_batch(const Batch* batch, const Pass& pass) const {
+  require(batch != nullptr && batch->cases >= 1, "there is no batch");
+  require(batch->device == settings_.device, "the batch was uploaded to another device");
+  for (const Step& step : schedule(graph_, pass.goal)) {
+    const auto* forward = std::get_if<Forward>(&step);
+    if (forward == nullptr) break;
+    const Node& node = graph_.node(forward->node);
+    if (const auto* input = std::get_if<Input>(&node.op)) check_input(node, *input, *batch, pass.view);
+  }
+}
+
+void Engine::submit(std::shared_ptr<const Batch> batch, const Pass& pass) {
+  check_batch(batch.get(), pass);
+  prepare({&pass.goal, 1});
+  backend_->submit(std::move(batch), pass, rules_);
+  ++unfinished_;
+}
+
+Result Engine::finish() {
+  require(unfinished_ > 0, "no pass has been submitted");
+  --unfinished_;
+  return backend_->finish();
+}
+
+std::string Engine::describe(const Goal& goal) {
+  prepare({&goal, 1});
+  return backend_->describe(goal);
+}
+
+std::vector<KernelProfile> Engine::profile(std::shared_ptr<const Batch> batch, const Goal& goal) {
+  Pass pass;
+  pass.goal = goal;
+  check_batch(batch.get(), pass);
+  prepare({&goal, 1});
+  backend_->drain();
+  return backend_->profile(std::move(batch), goal);
+}
+
+std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals) {
+  check_settings(settings);
+  return store_bytes(graph, goals) + (settings.device.is_gpu() ? cuda::memory_needed(graph, settings, goals)
+                                                               : cpu::memory_needed(graph, settings, goals));
+}
+
+}  // namespace cudaconv

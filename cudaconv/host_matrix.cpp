@@ -1,0 +1,114 @@
+// HostMatrix::pack. Classic data is stored feature by feature, so packing it is a large transposition.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdlib>
+#include <cstring>
+
+#include "cudaconv/engine.h"
+#include "nvmatrix/thread_pool.h"
+
+namespace cudaconv {
+namespace {
+
+// A tile reads whole cache lines of each feature and writes whole lines of each case.
+constexpr std::int64_t kTileCases = 256;
+constexpr std::int64_t kTileFeatures = 64;
+constexpr std::size_t kBytesPerThread = std::size_t{2} << 20U;
+constexpr int kMostThreads = 8;  // memory is saturated by then
+
+struct Span {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+// The caller's memory need not be aligned, hence the copies by byte.
+template <std::int64_t kBytes>
+void copy_elements(const HostMatrix& matrix, Span cases, Span features, std::byte* to) {
+  const auto* from = static_cast<const std::byte*>(matrix.data);
+  const std::int64_t step = matrix.feature_stride * kBytes;
+  for (std::int64_t c = cases.begin; c < cases.end; ++c) {
+    const std::byte* source = from + c * matrix.case_stride * kBytes;
+    std::byte* target = to + c * matrix.features * kBytes;
+    for (std::int64_t f = features.begin; f < features.end; ++f) {
+      std::memcpy(target + f * kBytes, source + f * step, kBytes);
+    }
+  }
+}
+
+// Swaps the off-diagonal quarters of every square of 2 * kSide bytes.
+template <unsigned kSide>
+void swap_quarters(std::array<std::uint64_t, 8>& rows, std::uint64_t mask) {
+  for (unsigned pair = 0; pair < 4; ++pair) {
+    const unsigned upper = pair / kSide * 2 * kSide + pair % kSide;
+    const std::uint64_t difference = ((rows[upper] >> (8 * kSide)) ^ rows[upper + kSide]) & mask;
+    rows[upper] ^= difference << (8 * kSide);
+    rows[upper + kSide] ^= difference;
+  }
+}
+
+void transpose_8x8(const std::byte* from, std::int64_t from_stride, std::byte* to, std::int64_t to_stride) {
+  static_assert(std::endian::native == std::endian::little);
+  std::array<std::uint64_t, 8> rows{};
+  for (int i = 0; i < 8; ++i) std::memcpy(&rows[i], from + i * from_stride, 8);
+  swap_quarters<1>(rows, 0x00FF00FF00FF00FF);
+  swap_quarters<2>(rows, 0x0000FFFF0000FFFF);
+  swap_quarters<4>(rows, 0x00000000FFFFFFFF);
+  for (int i = 0; i < 8; ++i) std::memcpy(to + i * to_stride, &rows[i], 8);
+}
+
+void transpose_bytes(const HostMatrix& matrix, Span cases, Span features, std::byte* to) {
+  const auto* from = static_cast<const std::byte*>(matrix.data);
+  const std::int64_t whole_cases = cases.end - (cases.end - cases.begin) % 8;
+  const std::int64_t whole_features = features.end - (features.end - features.begin) % 8;
+  const std::int64_t from_stride = matrix.feature_stride;
+  const std::int64_t to_stride = matrix.features;
+  for (std::int64_t c = cases.begin; c < whole_cases; c += 8) {
+    for (std::int64_t f = features.begin; f < whole_features; f += 8) {
+      transpose_8x8(from + f * from_stride + c, from_stride, to + c * to_stride + f, to_stride);
+    }
+  }
+  copy_elements<1>(matrix, {cases.begin, whole_cases}, {whole_features, features.end}, to);
+  copy_elements<1>(matrix, {whole_cases, cases.end}, features, to);
+}
+
+void pack_cases(const HostMatrix& matrix, Span cases, std::byte* to) {
+  const bool is_bytes = matrix.element == Element::uint8;
+  if (matrix.feature_stride == 1) {
+    const std::int64_t size = is_bytes ? 1 : 4;
+    for (std::int64_t c = cases.begin; c < cases.end; ++c) {
+      std::memcpy(to + c * matrix.features * size,
+                  static_cast<const std::byte*>(matrix.data) + c * matrix.case_stride * size,
+                  matrix.features * size);
+    }
+    return;
+  }
+  for (std::int64_t f = 0; f < matrix.features; f += kTileFeatures) {
+    const Span features{f, std::min(f + kTileFeatures, matrix.features)};
+    if (!is_bytes) {
+      copy_elements<4>(matrix, cases, features, to);
+    } else if (matrix.case_stride == 1) {
+      transpose_bytes(matrix, cases, features, to);
+    } else {
+      copy_elements<1>(matrix, cases, features, to);
+    }
+  }
+}
+
+}  // namespace
+
+std::size_t HostMatrix::bytes() const {
+  return static_cast<std::size_t>(cases * features) * (element == Element::uint8 ? 1 : sizeof(float));
+}
+
+void HostMatrix::pack(void* to) const {
+  const std::int64_t tiles = (cases + kTileCases - 1) / kTileCases;
+  const std::size_t useful_threads = std::clamp<std::size_t>(bytes() / kBytesPerThread, 1, kMostThreads);
+  nvmatrix::ThreadPool pool(std::min(static_cast<int>(useful_threads), nvmatrix::available_cores()));
+  pool.for_each(tiles, [&](std::int64_t tile, int /*worker*/) {
+    pack_cases(*this, {tile * kTileCases, std::min(cases, (tile + 1) * kTileCases)},
+               static_cast<std::byte*>(to));
+  });
+}
+
+}  // namespace cudaconv

@@ -1,0 +1,106 @@
+#include "cudaconv/schedule.h"
+
+#include <cstddef>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+
+#include "nvmatrix/text.h"
+
+namespace cudaconv {
+namespace {
+
+void check(const Graph& graph, const Goal& goal) {
+  if (!goal.costs && goal.mode != Mode::test) {
+    throw std::invalid_argument("only a test pass can do without the costs");
+  }
+  for (const NodeId id : goal.outputs) {
+    if (id < 0 || std::cmp_greater_equal(id, graph.nodes().size())) {
+      throw std::invalid_argument(nvmatrix::concat("there is no node ", id, " to return"));
+    }
+  }
+}
+
+std::vector<bool> needed_values(const Graph& graph, const Goal& goal) {
+  std::vector<bool> needed(graph.nodes().size());
+  for (const NodeId id : goal.outputs) needed[id] = true;
+  for (auto id = static_cast<NodeId>(needed.size()); id-- > 0;) {
+    const Node& node = graph.node(id);
+    if (goal.costs && is_cost(node.op)) needed[id] = true;
+    if (!needed[id]) continue;
+    for (const NodeId input : node.inputs) needed[input] = true;
+  }
+  return needed;
+}
+
+std::optional<ParamId> trainable_param(const Graph& graph, const Node& node) {
+  const std::optional<ParamId> param = param_of(node.op);
+  return param && graph.param(*param).trainable ? param : std::nullopt;
+}
+
+// For each node, whether its value depends on a trainable Param.
+std::vector<bool> learning_nodes(const Graph& graph) {
+  std::vector<bool> learns;
+  for (const Node& node : graph.nodes()) {
+    bool found = trainable_param(graph, node).has_value();
+    for (const NodeId input : node.inputs) found = found || learns[input];
+    learns.push_back(found);
+  }
+  return learns;
+}
+
+bool starts_gradient(const Op& op) {
+  if (const auto* cost = std::get_if<LogisticCost>(&op)) return cost->coefficient != 0;
+  if (const auto* cost = std::get_if<SquareCost>(&op)) return cost->coefficient != 0;
+  return false;
+}
+
+void add_backward_steps(const Graph& graph, std::vector<Step>& steps) {
+  const std::size_t count = graph.nodes().size();
+  const std::vector<bool> learns = learning_nodes(graph);
+  std::vector<int> consumers(count);
+  for (const Node& node : graph.nodes()) {
+    for (const NodeId input : node.inputs) ++consumers[input];
+  }
+
+  std::vector<bool> has_gradient(count);
+  std::vector<bool> param_has_gradient(graph.params().size());
+  for (auto id = static_cast<NodeId>(count); id-- > 0;) {
+    const Node& node = graph.node(id);
+    if (!has_gradient[id] && !starts_gradient(node.op)) continue;
+    const bool has_label = std::holds_alternative<LogisticCost>(node.op);
+    for (int input = has_label ? 1 : 0; std::cmp_less(input, node.inputs.size()); ++input) {
+      NodeId target = node.inputs[input];
+      if (!learns[target]) continue;
+      const bool through_softmax =
+          has_label && consumers[target] == 1 && std::holds_alternative<Softmax>(graph.node(target).op);
+      if (through_softmax) target = graph.node(target).inputs[0];
+      steps.emplace_back(InputGradient{id, input, target, has_gradient[target], through_softmax});
+      has_gradient[target] = true;
+    }
+    if (const std::optional<ParamId> param = trainable_param(graph, node)) {
+      steps.emplace_back(ParamGradient{id, *param, param_has_gradient[*param]});
+      param_has_gradient[*param] = true;
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Step> schedule(const Graph& graph, const Goal& goal) {
+  check(graph, goal);
+  std::vector<Step> steps;
+  const std::vector<bool> needed = needed_values(graph, goal);
+  for (NodeId id = 0; std::cmp_less(id, needed.size()); ++id) {
+    if (needed[id]) steps.emplace_back(Forward{id});
+  }
+  if (goal.mode == Mode::test) return steps;
+
+  add_backward_steps(graph, steps);
+  for (ParamId id = 0; std::cmp_less(id, graph.params().size()); ++id) {
+    if (graph.param(id).trainable) steps.emplace_back(Update{id});
+  }
+  return steps;
+}
+
+}  // namespace cudaconv

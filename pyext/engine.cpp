@@ -1,0 +1,241 @@
+// cudaconv/engine.h and schedule.h. Whatever may block runs without the GIL: the engine's own threads take it
+// to find libraries, and the caller's other threads go on loading data.
+#include "cudaconv/engine.h"
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "cudaconv/cuda/backend.h"
+#include "pyext/bindings.h"
+#include "pyext/choice.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+using namespace cudaconv;
+
+namespace {
+
+using Floats = py::array_t<float, py::array::c_style | py::array::forcecast>;
+using Text = const std::string&;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <class Object>
+struct DeleteWithoutGil {
+  void operator()(Object* object) const {
+    const py::gil_scoped_release released;
+    std::default_delete<Object>()(object);
+  }
+};
+
+template <class Object>
+using Holder = std::unique_ptr<Object, DeleteWithoutGil<Object>>;
+
+struct PythonBatch {
+  std::shared_ptr<const Batch> batch;
+};
+
+struct PythonResult {
+  std::int64_t cases;
+  std::vector<std::vector<double>> costs;
+  std::vector<Floats> outputs;
+};
+
+// Without the GIL, something else must keep two Python threads from using one Engine together.
+class PythonEngine {
+ public:
+  PythonEngine(Graph graph, const Settings& settings) : engine_(std::move(graph), settings) {}
+
+  template <class Function>
+  auto use(const Function& function) {
+    const py::gil_scoped_release released;
+    const std::scoped_lock lock(mutex_);
+    return function(engine_);
+  }
+
+  [[nodiscard]] const Graph& graph() const { return engine_.graph(); }
+
+  // Under its own lock, so that a loading thread need not wait for another's finish().
+  std::shared_ptr<const Batch> upload(const std::vector<std::optional<HostMatrix>>& matrices) {
+    const py::gil_scoped_release released;
+    const std::scoped_lock lock(upload_mutex_);
+    return engine_.upload(matrices);
+  }
+
+ private:
+  Engine engine_;
+  std::mutex mutex_;
+  std::mutex upload_mutex_;
+};
+
+Part to_part(Text part) {
+  return choice<Part>(
+      part, {{"weights", Part::weights}, {"increments", Part::increments}, {"gradient", Part::gradient}});
+}
+
+Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int threads, bool debug) {
+  return {minibatch,
+          {gpu < 0 ? -1 : gpu},
+          choice<Precision>(precision, {{"fp32", Precision::fp32}, {"bf16", Precision::bf16}}),
+          choice<Tier>(tier, {{"plain", Tier::plain}, {"mma", Tier::mma}, {"hopper", Tier::hopper}}),
+          threads,
+          debug};
+}
+
+Goal make_goal(Text mode, bool costs, std::vector<NodeId> outputs) {
+  return {choice<Mode>(mode, {{"train", Mode::train}, {"test", Mode::test}, {"gradient", Mode::gradient}}),
+          costs, std::move(outputs)};
+}
+
+Holder<PythonEngine> make_engine(Graph graph, const Settings& settings) {
+  const py::gil_scoped_release released;
+  return Holder<PythonEngine>(new PythonEngine(std::move(graph), settings));
+}
+
+Floats read_param(PythonEngine& self, ParamId param, Text part) {
+  const bool exists = param >= 0 && std::cmp_less(param, self.graph().params().size());
+  Floats values(static_cast<py::ssize_t>(exists ? self.graph().param(param).size() : 0));
+  const std::span<float> span(values.mutable_data(), values.size());
+  self.use([&](Engine& engine) { engine.read(param, to_part(part), span); });
+  return values;
+}
+
+void write_param(PythonEngine& self, ParamId param, Text part, const Floats& values) {
+  const std::span<const float> span(values.data(), values.size());
+  self.use([&](Engine& engine) { engine.write(param, to_part(part), span); });
+}
+
+// Replaces the array by a copy if its strides are not whole elements, as in a field of a record array.
+HostMatrix to_matrix(py::array& array) {
+  const bool is_bytes = py::isinstance<py::array_t<std::uint8_t>>(array);
+  if (array.ndim() != 2 || !(is_bytes || py::isinstance<py::array_t<float>>(array))) {
+    throw std::invalid_argument("a data matrix must have two dimensions and hold uint8 or float32");
+  }
+  const py::ssize_t size = array.itemsize();
+  if (array.strides(0) % size != 0 || array.strides(1) % size != 0) array = array.attr("copy")();
+  return {array.data(),
+          is_bytes ? Element::uint8 : Element::float32,
+          array.shape(0),
+          array.shape(1),
+          array.strides(0) / size,
+          array.strides(1) / size};
+}
+
+Holder<PythonBatch> upload(PythonEngine& self, std::vector<std::optional<py::array>> arrays) {
+  std::vector<std::optional<HostMatrix>> matrices;
+  matrices.reserve(arrays.size());
+  for (auto& array : arrays) matrices.push_back(array ? std::optional(to_matrix(*array)) : std::nullopt);
+  return Holder<PythonBatch>(new PythonBatch{self.upload(matrices)});
+}
+
+void submit(PythonEngine& self, const PythonBatch& batch, const Goal& goal, std::uint64_t seed,
+            std::uint64_t first_step, const std::optional<std::tuple<int, int, bool>>& view, bool shuffle) {
+  Pass pass{goal, seed, first_step, std::nullopt, shuffle};
+  if (view) pass.view = View{std::get<0>(*view), std::get<1>(*view), std::get<2>(*view)};
+  self.use([&](Engine& engine) { engine.submit(batch.batch, pass); });
+}
+
+// The array takes over the vector's memory.
+Floats to_array(std::vector<float> values, py::ssize_t rows) {
+  auto owned = std::make_unique<std::vector<float>>(std::move(values));
+  const py::capsule owner(owned.get(), [](void* vector) {
+    std::default_delete<std::vector<float>>()(static_cast<std::vector<float>*>(vector));
+  });
+  const std::vector<float>* kept = owned.release();
+  return Floats({rows, static_cast<py::ssize_t>(kept->size()) / rows}, kept->data(), owner);
+}
+
+PythonResult finish(PythonEngine& self) {
+  Result result = self.use([](Engine& engine) { return engine.finish(); });
+  PythonResult converted{result.cases, std::move(result.costs), {}};
+  for (auto& output : result.outputs) converted.outputs.push_back(to_array(std::move(output), result.cases));
+  return converted;
+}
+
+std::vector<std::pair<std::string, std::string>> named_kernel_sources(const Graph& graph,
+                                                                      const Settings& settings,
+                                                                      const Goal& goal,
+                                                                      const nvmatrix::GpuProperties& gpu) {
+  std::vector<std::pair<std::string, std::string>> pairs;
+  for (nvmatrix::Source& source : cuda::kernel_sources(graph, settings, goal, gpu)) {
+    pairs.emplace_back(std::move(source.name), std::move(source.text));
+  }
+  return pairs;
+}
+
+void bind_values(py::module_& module) {
+  py::class_<Settings>(module, "Settings")
+      .def(py::init(&make_settings), py::kw_only(), "minibatch"_a, "gpu"_a = -1, "precision"_a = "fp32",
+           "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false);
+  py::class_<Goal>(module, "Goal")
+      .def(py::init(&make_goal), "mode"_a, py::kw_only(), "costs"_a = true, "outputs"_a = py::tuple());
+  py::class_<PythonBatch, Holder<PythonBatch>>(module, "Batch")
+      .def_property_readonly("cases", [](const PythonBatch& self) { return self.batch->cases; });
+  py::class_<PythonResult>(module, "Result")
+      .def_readonly("cases", &PythonResult::cases)
+      .def_readonly("costs", &PythonResult::costs)
+      .def_readonly("outputs", &PythonResult::outputs);
+  py::class_<KernelProfile>(module, "KernelProfile")
+      .def_readonly("name", &KernelProfile::name)
+      .def_readonly("layers", &KernelProfile::layers)
+      .def_readonly("microseconds", &KernelProfile::microseconds)
+      .def_readonly("flops", &KernelProfile::flops)
+      .def_readonly("bytes", &KernelProfile::bytes)
+      .def_readonly("registers", &KernelProfile::registers)
+      .def_readonly("occupancy", &KernelProfile::occupancy);
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  bind_values(module);
+  py::class_<PythonEngine, Holder<PythonEngine>>(module, "Engine")
+      .def(py::init(&make_engine), "graph"_a, "settings"_a)
+      .def("read", &read_param, "param"_a, "part"_a)
+      .def("write", &write_param, "param"_a, "part"_a, "values"_a)
+      .def(
+          "set_rule",
+          [](PythonEngine& self, ParamId param, float rate, float momentum, float decay) {
+            self.use([&](Engine& engine) { engine.set_rule(param, {rate, momentum, decay}); });
+          },
+          "param"_a, py::kw_only(), "rate"_a, "momentum"_a, "decay"_a)
+      .def("upload", &upload, "matrices"_a)
+      .def(
+          "prepare",
+          [](PythonEngine& self, const std::vector<Goal>& goals) {
+            self.use([&](Engine& engine) { engine.prepare(goals); });
+          },
+          "goals"_a)
+      .def("submit", &submit, "batch"_a, "goal"_a, py::kw_only(), "seed"_a = 0, "first_step"_a = 0,
+           "view"_a = py::none(), "shuffle"_a = false)
+      .def("finish", &finish)
+      .def(
+          "describe",
+          [](PythonEngine& self, const Goal& goal) {
+            return self.use([&](Engine& engine) { return engine.describe(goal); });
+          },
+          "goal"_a)
+      .def(
+          "profile",
+          [](PythonEngine& self, const PythonBatch& batch, const Goal& goal) {
+            return self.use([&](Engine& engine) { return engine.profile(batch.batch, goal); });
+          },
+          "batch"_a, "goal"_a);
+  module.def(
+      "memory_needed",
+      [](const Graph& graph, const Settings& settings, const std::vector<Goal>& goals) {
+        return memory_needed(graph, settings, goals);
+      },
+      "graph"_a, "settings"_a, "goals"_a, WithoutGil());
+  module.def("kernel_sources", &named_kernel_sources, "graph"_a, "settings"_a, "goal"_a, "gpu"_a,
+             WithoutGil());
+}

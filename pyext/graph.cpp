@@ -1,0 +1,211 @@
+// cudaconv/graph.h and ops.h: a method for each op.
+#include "cudaconv/graph.h"
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <climits>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "nvmatrix/text.h"
+#include "pyext/bindings.h"
+#include "pyext/choice.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+using namespace cudaconv;
+
+namespace {
+
+// Python's integers are unbounded, so extents arrive wide and are narrowed with a message.
+using Triple = std::tuple<std::int64_t, std::int64_t, std::int64_t>;
+using Floats = py::array_t<float, py::array::c_style | py::array::forcecast>;
+using Text = const std::string&;
+
+int narrow(std::int64_t number, Text owner) {
+  if (number < -INT_MAX || number > INT_MAX) {
+    throw std::invalid_argument(nvmatrix::concat("'", owner, "': an extent of ", number, " is 2^31 or more"));
+  }
+  return static_cast<int>(number);
+}
+
+template <class Struct>
+Struct narrow(const Triple& triple, Text layer) {
+  const auto [first, second, third] = triple;
+  return {narrow(first, layer), narrow(second, layer), narrow(third, layer)};
+}
+
+Shape shape_of(const Graph& graph, NodeId id) {
+  if (id < 0 || std::cmp_greater_equal(id, graph.nodes().size())) {
+    throw std::invalid_argument(nvmatrix::concat("there is no node ", id));
+  }
+  return graph.node(id).shape;
+}
+
+NodeId add_like_input(Graph& graph, Text layer, Op op, const std::vector<NodeId>& inputs) {
+  const bool has_input = !inputs.empty() && inputs[0] >= 0 && std::cmp_less(inputs[0], graph.nodes().size());
+  return graph.add_node({layer, std::move(op), inputs, has_input ? graph.node(inputs[0]).shape : Shape{}});
+}
+
+AxisMap sparse(const Floats& dense, int inputs, Text layer) {
+  if (dense.ndim() != 2 || dense.shape(1) != inputs || dense.size() > INT_MAX) {
+    throw std::invalid_argument(
+        nvmatrix::concat("layer '", layer, "': a map must be a matrix of ", inputs, " columns"));
+  }
+  const auto weights = dense.unchecked<2>();
+  AxisMap map{{0}, {}, {}};
+  for (py::ssize_t output = 0; output < weights.shape(0); ++output) {
+    for (int input = 0; input < inputs; ++input) {
+      if (weights(output, input) == 0) continue;
+      map.index.push_back(input);
+      map.weight.push_back(weights(output, input));
+    }
+    map.first.push_back(static_cast<int>(map.index.size()));
+  }
+  return map;
+}
+
+ParamId add_param(Graph& graph, Text name, std::int64_t positions, std::int64_t channels, std::int64_t taps,
+                  std::int64_t filters, bool trainable) {
+  return graph.add_param({name, narrow(positions, name), narrow(channels, name), narrow(taps, name),
+                          narrow(filters, name), trainable});
+}
+
+NodeId add_input(Graph& graph, Text layer, const Triple& shape, int source, Text element,
+                 const Triple& stored, const std::optional<Floats>& mean, float scale, bool random_crop,
+                 bool random_mirror, bool follows_view) {
+  Input op{source,
+           choice<Element>(element, {{"uint8", Element::uint8}, {"float32", Element::float32}}),
+           narrow<Shape>(stored, layer),
+           mean ? std::vector(mean->data(), mean->data() + mean->size()) : std::vector<float>(),
+           scale,
+           random_crop,
+           random_mirror,
+           follows_view};
+  return graph.add_node({layer, std::move(op), {}, narrow<Shape>(shape, layer)});
+}
+
+NodeId add_conv(Graph& graph, Text layer, NodeId input, const Triple& shape, ParamId weights, const Triple& y,
+                const Triple& x, int groups, bool local, float gradient_scale) {
+  const Conv op{weights, narrow<Window>(y, layer), narrow<Window>(x, layer), groups, local, gradient_scale};
+  return graph.add_node({layer, op, {input}, narrow<Shape>(shape, layer)});
+}
+
+NodeId add_neuron(Graph& graph, Text layer, NodeId input, Text function, float a, float b) {
+  const auto chosen = choice<Function>(function, {{"logistic", Function::logistic},
+                                                  {"relu", Function::relu},
+                                                  {"brelu", Function::brelu},
+                                                  {"softrelu", Function::softrelu},
+                                                  {"abs", Function::abs},
+                                                  {"square", Function::square},
+                                                  {"sqrt", Function::sqrt},
+                                                  {"tanh", Function::tanh},
+                                                  {"linear", Function::linear},
+                                                  {"lab", Function::lab}});
+  return add_like_input(graph, layer, Neuron{chosen, a, b}, {input});
+}
+
+NodeId add_pool(Graph& graph, Text layer, NodeId input, const Triple& shape, Text pooling, const Triple& y,
+                const Triple& x) {
+  const Pool op{choice<Pooling>(pooling, {{"max", Pooling::max}, {"average", Pooling::average}}),
+                narrow<Window>(y, layer), narrow<Window>(x, layer)};
+  return graph.add_node({layer, op, {input}, narrow<Shape>(shape, layer)});
+}
+
+NodeId add_norm(Graph& graph, Text layer, const std::vector<NodeId>& inputs, Text neighbours,
+                std::int64_t size, float scale, float power, float offset) {
+  const auto chosen = choice<Neighbours>(neighbours, {{"pixels", Neighbours::pixels},
+                                                      {"channels", Neighbours::channels},
+                                                      {"channel_blocks", Neighbours::channel_blocks}});
+  return add_like_input(graph, layer, Norm{chosen, narrow(size, layer), scale, power, offset}, inputs);
+}
+
+NodeId add_remap(Graph& graph, Text layer, NodeId input, const Floats& channels, const Floats& y,
+                 const Floats& x) {
+  const Shape from = shape_of(graph, input);
+  Remap op{sparse(channels, from.channels, layer), sparse(y, from.height, layer),
+           sparse(x, from.width, layer)};
+  const auto shape = narrow<Shape>({channels.shape(0), y.shape(0), x.shape(0)}, layer);
+  return graph.add_node({layer, std::move(op), {input}, shape});
+}
+
+}  // namespace
+
+void bind_graph(py::module_& module) {
+  py::class_<Graph>(module, "Graph")
+      .def(py::init<>())
+      .def("param", &add_param, "name"_a, py::kw_only(), "positions"_a = 1, "channels"_a, "taps"_a = 1,
+           "filters"_a = 1, "trainable"_a)
+      .def(
+          "shape",
+          [](const Graph& graph, NodeId node) {
+            const Shape shape = shape_of(graph, node);
+            return Triple(shape.channels, shape.height, shape.width);
+          },
+          "node"_a)
+      .def("input", &add_input, "layer"_a, "shape"_a, py::kw_only(), "source"_a, "element"_a, "stored"_a,
+           "mean"_a = py::none(), "scale"_a = 1.0F, "random_crop"_a = false, "random_mirror"_a = false,
+           "follows_view"_a = false)
+      .def("conv", &add_conv, "layer"_a, "input"_a, "shape"_a, py::kw_only(), "weights"_a, "y"_a, "x"_a,
+           "groups"_a = 1, "local"_a = false, "gradient_scale"_a = 1.0F)
+      .def(
+          "bias",
+          [](Graph& graph, Text layer, NodeId input, ParamId biases) {
+            return add_like_input(graph, layer, Bias{biases}, {input});
+          },
+          "layer"_a, "input"_a, py::kw_only(), "biases"_a)
+      .def("neuron", &add_neuron, "layer"_a, "input"_a, py::kw_only(), "function"_a, "a"_a = 0.0F,
+           "b"_a = 0.0F)
+      .def(
+          "dropout",
+          [](Graph& graph, Text layer, NodeId input, float probability, std::uint32_t stream) {
+            return add_like_input(graph, layer, Dropout{probability, stream}, {input});
+          },
+          "layer"_a, "input"_a, py::kw_only(), "probability"_a, "stream"_a)
+      .def("pool", &add_pool, "layer"_a, "input"_a, "shape"_a, py::kw_only(), "pooling"_a, "y"_a, "x"_a)
+      .def("norm", &add_norm, "layer"_a, "inputs"_a, py::kw_only(), "neighbours"_a, "size"_a, "scale"_a,
+           "power"_a, "offset"_a = 1.0F)
+      .def("remap", &add_remap, "layer"_a, "input"_a, py::kw_only(), "channels"_a, "y"_a, "x"_a)
+      .def(
+          "reshape",
+          [](Graph& graph, Text layer, NodeId input, const Triple& shape) {
+            return graph.add_node({layer, Reshape{}, {input}, narrow<Shape>(shape, layer)});
+          },
+          "layer"_a, "input"_a, "shape"_a)
+      .def(
+          "sum",
+          [](Graph& graph, Text layer, const std::vector<NodeId>& inputs, std::vector<float> coefficients) {
+            return add_like_input(graph, layer, Sum{std::move(coefficients)}, inputs);
+          },
+          "layer"_a, "inputs"_a, py::kw_only(), "coefficients"_a)
+      .def(
+          "maximum",
+          [](Graph& graph, Text layer, const std::vector<NodeId>& inputs) {
+            return add_like_input(graph, layer, Maximum{}, inputs);
+          },
+          "layer"_a, "inputs"_a)
+      .def(
+          "softmax",
+          [](Graph& graph, Text layer, NodeId input) {
+            return add_like_input(graph, layer, Softmax{}, {input});
+          },
+          "layer"_a, "input"_a)
+      .def(
+          "logistic_cost",
+          [](Graph& graph, Text layer, NodeId labels, NodeId probabilities, float coefficient) {
+            return graph.add_node({layer, LogisticCost{coefficient}, {labels, probabilities}, {2, 1, 1}});
+          },
+          "layer"_a, "labels"_a, "probabilities"_a, py::kw_only(), "coefficient"_a)
+      .def(
+          "square_cost",
+          [](Graph& graph, Text layer, NodeId input, float coefficient) {
+            return graph.add_node({layer, SquareCost{coefficient}, {input}, {1, 1, 1}});
+          },
+          "layer"_a, "input"_a, py::kw_only(), "coefficient"_a);
+}
