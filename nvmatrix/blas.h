@@ -26,6 +26,18 @@ struct Product {
   float beta = 0;
 };
 
+// A product's sizes as both libraries take them. Throws std::invalid_argument if one does not fit.
+struct BlasSizes {
+  explicit BlasSizes(const Product& product);
+
+  int rows;
+  int columns;
+  int depth;
+  int a_stride;
+  int b_stride;
+  int c_stride;
+};
+
 // On the calling thread alone; callers spread work over a ThreadPool.
 void multiply_on_cpu(const Product& product);
 
@@ -35,5 +47,8 @@ std::string describe_cpu_blas();
 // True float32 through cuBLAS, with a handle and workspace per stream. May be recorded in a graph once the
 // stream has made one product outside a recording.
 void multiply_on_gpu(const Stream& stream, const Product& product);
+
+// 12040 for 12.4.
+int cublas_version();
 
 }  // namespace nvmatrix

@@ -1,10 +1,6 @@
-#include <algorithm>
 #include <array>
-#include <stdexcept>
-#include <utility>
 
 #include "nvmatrix/blas.h"
-#include "nvmatrix/text.h"
 
 #ifdef NVMATRIX_BLAS_SCIPY
 #define NVMATRIX_BLAS(name) scipy_##name
@@ -41,25 +37,17 @@ void stay_on_this_thread() {
 #endif
 }
 
-int narrow(std::int64_t size) {
-  if (!std::in_range<int>(size)) {
-    throw std::invalid_argument(concat("a matrix side of ", size, " is too long for the BLAS"));
-  }
-  return static_cast<int>(size);
-}
-
-int narrow_stride(std::int64_t stride) { return std::max(1, narrow(stride)); }
+int transposition(const Operand& operand) { return operand.transposed ? kTransposed : kPlain; }
 
 }  // namespace
 
 void multiply_on_cpu(const Product& product) {
   if (product.rows == 0 || product.columns == 0) return;
   stay_on_this_thread();
-  const auto& [rows, columns, depth, a, b, c, c_row_stride, alpha, beta] = product;
-  NVMATRIX_BLAS(cblas_sgemm)(kRowMajor, a.transposed ? kTransposed : kPlain,
-                             b.transposed ? kTransposed : kPlain, narrow(rows), narrow(columns),
-                             narrow(depth), alpha, a.data, narrow_stride(a.row_stride), b.data,
-                             narrow_stride(b.row_stride), beta, c, narrow_stride(c_row_stride));
+  const BlasSizes size(product);
+  NVMATRIX_BLAS(cblas_sgemm)(kRowMajor, transposition(product.a), transposition(product.b), size.rows,
+                             size.columns, size.depth, product.alpha, product.a.data, size.a_stride,
+                             product.b.data, size.b_stride, product.beta, product.c, size.c_stride);
 }
 
 std::string describe_cpu_blas() {

@@ -25,6 +25,11 @@ struct Binary {
   std::string log;  // includes ptxas's report of registers and spills
 };
 
+// 12040 for 12.4.
+int nvrtc_version();
+// Those that it makes cubins for.
+std::vector<int> nvrtc_capabilities();
+
 // Without a folder nothing is cached. A damaged or unwritable cache costs only a recompile.
 void set_kernel_cache(std::filesystem::path folder);
 

@@ -11,8 +11,8 @@
 
 namespace nvmatrix {
 
-// Python knows where toolkits and wheels keep their libraries. It is asked for "driver", "nvrtc" or
-// "cublas" when that library is first needed, and answers with a UTF-8 path or throws.
+// Python knows where toolkits and wheels keep their libraries. It is asked for "driver", "nvrtc",
+// "cublas" or "nvtx" when that library is first needed, and answers with a UTF-8 path or throws.
 void set_library_finder(std::function<std::string(const std::string&)> finder);
 
 // All that planning needs, so kernels can be planned and compiled for a GPU that is not there.
@@ -23,6 +23,12 @@ struct GpuProperties {
   int shared_bytes = 0;  // the most that one block may ask for
   std::size_t memory_bytes = 0;
 };
+
+// A driver object or allocation, released with its last copy.
+using Handle = std::shared_ptr<void>;
+
+// The newest CUDA that the driver supports: 12040 for 12.4.
+int driver_version();
 
 // Creates no context.
 std::vector<GpuProperties> list_gpus();
@@ -36,6 +42,8 @@ class Gpu {
   [[nodiscard]] const GpuProperties& properties() const { return properties_; }
   [[nodiscard]] std::size_t free_bytes() const;
   void make_current() const;
+  // Calls `release` in this GPU's context once the last copy is gone.
+  [[nodiscard]] Handle own(void* object, int (*release)(void*)) const;
 
  private:
   explicit Gpu(int index);
@@ -44,9 +52,6 @@ class Gpu {
   GpuProperties properties_;
   void* context_ = nullptr;
 };
-
-// A driver object or allocation, released with its last copy.
-using Handle = std::shared_ptr<void>;
 
 // Both throw OutOfMemory. A device pointer is held as void* but must not be read on the host.
 Handle allocate_device(Gpu& gpu, std::size_t bytes);
@@ -106,6 +111,8 @@ class Stream {
 
   [[nodiscard]] Gpu& gpu() const { return *gpu_; }
   [[nodiscard]] void* native() const { return stream_.get(); }
+  // Where multiply_on_gpu keeps this stream's cuBLAS handle.
+  [[nodiscard]] Handle& blas() const { return *blas_; }
 
   // Every kernel takes one struct, by value.
   void launch(const Kernel& kernel, Grid grid, const void* argument) const;
@@ -123,6 +130,7 @@ class Stream {
  private:
   Gpu* gpu_;
   Handle stream_;
+  std::shared_ptr<Handle> blas_;
 };
 
 }  // namespace nvmatrix

@@ -1,43 +1,99 @@
 #include "nvmatrix/nvmatrix.h"
 
-#include <algorithm>
-#include <new>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+#include <vector>
 
+#include "nvmatrix/dispatch.h"
 #include "nvmatrix/error.h"
+#include "nvmatrix/operations.h"
 #include "nvmatrix/text.h"
 
 namespace nvmatrix {
+namespace {
+
+void require_size(const NVMatrix& matrix, std::size_t values) {
+  if (std::cmp_not_equal(values, matrix.size())) {
+    throw std::invalid_argument(
+        concat("a ", matrix.shape_text(), " matrix does not hold ", values, " values"));
+  }
+}
+
+}  // namespace
 
 NVMatrix::NVMatrix(std::int64_t rows, std::int64_t columns, Device device)
     : rows_(rows), columns_(columns), row_stride_(columns), device_(device) {
-  if (device.is_gpu()) throw DeviceError("this build has no GPU backend");
-  constexpr std::align_val_t kAlignment{64};
-  const auto bytes = static_cast<std::size_t>(rows * columns) * sizeof(float);
-  void* memory = ::operator new(bytes, kAlignment, std::nothrow);
-  if (memory == nullptr) throw OutOfMemory(concat("cannot allocate ", bytes >> 20U, " MiB of main memory"));
-  storage_.reset(memory, [](void* block) { ::operator delete(block, kAlignment); });
-  data_ = static_cast<float*>(memory);
-  std::fill_n(data_, rows * columns, 0.0F);
+  if (rows < 0 || columns < 0) throw std::invalid_argument(concat("a matrix cannot be ", shape_text()));
+  if (columns > 0 && rows > std::numeric_limits<std::int64_t>::max() / 8 / columns) {
+    throw OutOfMemory(concat("a ", shape_text(), " matrix fits no memory"));
+  }
+  storage_ = allocate_zeros(device, size() * sizeof(float));
+  data_ = static_cast<float*>(storage_.get());
+}
+
+std::string NVMatrix::shape_text() const { return concat(rows_, " x ", columns_); }
+
+bool NVMatrix::is_dense() const {
+  return (columns_ <= 1 || column_stride_ == 1) && (rows_ <= 1 || row_stride_ == columns_);
 }
 
 NVMatrix NVMatrix::slice(std::int64_t top, std::int64_t bottom, std::int64_t left, std::int64_t right) const {
+  if (top < 0 || top > bottom || bottom > rows_ || left < 0 || left > right || right > columns_) {
+    throw std::invalid_argument(concat("rows [", top, ", ", bottom, ") and columns [", left, ", ", right,
+                                       ") are no part of a ", shape_text(), " matrix"));
+  }
   NVMatrix view = *this;
-  view.data_ += top * row_stride_ + left * column_stride_;
   view.rows_ = bottom - top;
   view.columns_ = right - left;
+  if (view.size() > 0) view.data_ += top * row_stride_ + left * column_stride_;
   return view;
 }
 
-void NVMatrix::copy_from(std::span<const float> values) const {
-  for (std::int64_t row = 0; row < rows_; ++row) {
-    std::copy_n(values.data() + row * columns_, columns_, data_ + row * row_stride_);
+NVMatrix NVMatrix::transposed() const {
+  NVMatrix view = *this;
+  std::swap(view.rows_, view.columns_);
+  std::swap(view.row_stride_, view.column_stride_);
+  return view;
+}
+
+NVMatrix NVMatrix::reshaped(std::int64_t rows, std::int64_t columns) const {
+  const bool same_size = columns > 0 ? size() % columns == 0 && size() / columns == rows : size() == 0;
+  if (rows < 0 || columns < 0 || !same_size) {
+    throw std::invalid_argument(concat("a ", shape_text(), " matrix cannot become ", rows, " x ", columns));
   }
+  NVMatrix view = is_dense() ? *this : copy(device_);
+  view.rows_ = rows;
+  view.columns_ = columns;
+  view.row_stride_ = columns;
+  view.column_stride_ = 1;
+  return view;
+}
+
+NVMatrix NVMatrix::copy(Device device) const {
+  NVMatrix result(rows_, columns_, device);
+  if (device == device_) {
+    apply(Operation::copy, *this, result);
+  } else {
+    std::vector<float> values(size());
+    copy_to(values);
+    result.copy_from(values);
+  }
+  return result;
+}
+
+void NVMatrix::copy_from(std::span<const float> values) const {
+  require_size(*this, values.size());
+  const NVMatrix dense = is_dense() ? *this : NVMatrix(rows_, columns_, device_);
+  copy_from_host(device_, dense.data_, values.data(), values.size_bytes());
+  if (!is_dense()) apply(Operation::copy, dense, *this);
 }
 
 void NVMatrix::copy_to(std::span<float> values) const {
-  for (std::int64_t row = 0; row < rows_; ++row) {
-    std::copy_n(data_ + row * row_stride_, columns_, values.data() + row * columns_);
-  }
+  require_size(*this, values.size());
+  const NVMatrix dense = is_dense() ? *this : NVMatrix(rows_, columns_, device_);
+  if (!is_dense()) apply(Operation::copy, *this, dense);
+  copy_to_host(device_, values.data(), dense.data_, values.size_bytes());
 }
 
 }  // namespace nvmatrix

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 namespace nvmatrix {
 
@@ -14,7 +15,7 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-// Every operation has finished when it returns.
+// Every operation has finished when it returns. operations.h has the arithmetic.
 class NVMatrix {
  public:
   NVMatrix() = default;
@@ -23,13 +24,29 @@ class NVMatrix {
 
   [[nodiscard]] std::int64_t rows() const { return rows_; }
   [[nodiscard]] std::int64_t columns() const { return columns_; }
+  [[nodiscard]] std::int64_t size() const { return rows_ * columns_; }
+  // In elements. One of the two is 1.
+  [[nodiscard]] std::int64_t row_stride() const { return row_stride_; }
+  [[nodiscard]] std::int64_t column_stride() const { return column_stride_; }
+  [[nodiscard]] std::string shape_text() const;
   [[nodiscard]] Device device() const { return device_; }
   // A device pointer on a GPU.
   [[nodiscard]] float* data() const { return data_; }
 
+  // Row-major, without gaps.
+  [[nodiscard]] bool is_dense() const;
+  [[nodiscard]] bool shares_storage_with(const NVMatrix& other) const { return storage_ == other.storage_; }
+  // Whether both are the same view; values are not compared.
+  bool operator==(const NVMatrix&) const = default;
+
   // A view of rows [top, bottom) and columns [left, right).
   [[nodiscard]] NVMatrix slice(std::int64_t top, std::int64_t bottom, std::int64_t left,
                                std::int64_t right) const;
+  [[nodiscard]] NVMatrix transposed() const;
+  // The same values row by row: a view if this matrix is dense, otherwise a copy.
+  [[nodiscard]] NVMatrix reshaped(std::int64_t rows, std::int64_t columns) const;
+  // Dense, with storage of its own.
+  [[nodiscard]] NVMatrix copy(Device device) const;
 
   // From and to dense row-major host memory.
   void copy_from(std::span<const float> values) const;

@@ -67,11 +67,15 @@ def kernel_cache() -> Path:
 
 
 def find_library(name: str) -> str:
-    """The path of "driver", "nvrtc" or "cublas"; CUDACONVNET_DRIVER and the like override the search."""
+    """The path of "driver", "nvrtc", "cublas" or "nvtx". CUDACONVNET_DRIVER and the like take precedence."""
     if chosen := os.environ.get(f"CUDACONVNET_{name.upper()}"):
         return chosen
     if name == "driver":
         return "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    if name == "nvtx":
+        folder = Path(find_library("nvrtc")).parent
+        found = [*folder.glob("libnvtx3interop.so*"), *folder.glob("libnvToolsExt.so*")]
+        return str(found[0]) if found else "libnvToolsExt.so.1"
 
     from cuda import pathfinder
 

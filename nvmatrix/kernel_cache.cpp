@@ -1,0 +1,71 @@
+// A file holds a checksum of what follows it, the log, a zero byte and the image.
+#include "nvmatrix/kernel_cache.h"
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <iomanip>
+#include <random>
+#include <sstream>
+#include <system_error>
+
+#include "nvmatrix/random.cuh"
+#include "nvmatrix/text.h"
+
+namespace nvmatrix {
+namespace {
+
+constexpr std::size_t kChecksumSize = 32;
+
+std::string checksum(const std::filesystem::path& file, std::string_view body) {
+  return Digest().add(file.filename().string()).add(body).hex();
+}
+
+}  // namespace
+
+Digest& Digest::add(std::string_view bytes) {
+  const auto absorb = [this](std::uint64_t word) {
+    state_[0] = scramble64(state_[0] ^ word);
+    state_[1] = scramble64(state_[1] + word) + state_[0];
+  };
+  absorb(bytes.size());
+  for (std::size_t at = 0; at < bytes.size(); at += sizeof(std::uint64_t)) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, bytes.data() + at, std::min(sizeof word, bytes.size() - at));
+    absorb(word);
+  }
+  return *this;
+}
+
+std::string Digest::hex() const {
+  return concat(std::hex, std::setfill('0'), std::setw(16), state_[0], std::setw(16), state_[1]);
+}
+
+std::optional<Binary> read_cached(const std::filesystem::path& file) {
+  std::ostringstream contents;
+  contents << std::ifstream(file, std::ios::binary).rdbuf();
+  const std::string_view all = contents.view();
+  if (all.size() <= kChecksumSize) return std::nullopt;
+  const std::string_view body = all.substr(kChecksumSize);
+  if (!all.starts_with(checksum(file, body))) return std::nullopt;
+  const std::string_view log = body.substr(0, body.find('\0'));
+  const std::string_view image = body.substr(log.size() + 1);
+  return Binary{.image = {image.begin(), image.end()}, .log = std::string(log)};
+}
+
+void write_cached(const std::filesystem::path& file, const Binary& binary) {
+  std::string body = binary.log + '\0';
+  body.append(binary.image.data(), binary.image.size());
+
+  std::error_code failure;
+  std::filesystem::create_directories(file.parent_path(), failure);
+  std::filesystem::path partial = file;
+  partial += concat(".", std::random_device()(), ".partial");
+  std::ofstream out(partial, std::ios::binary);
+  out << checksum(file, body) << body;
+  out.close();
+  if (out) std::filesystem::rename(partial, file, failure);
+  std::filesystem::remove(partial, failure);
+}
+
+}  // namespace nvmatrix

@@ -1,0 +1,31 @@
+// Compiled kernels on disk, which any number of processes may share.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "nvmatrix/compiler.h"
+
+namespace nvmatrix {
+
+// A 128-bit hash of a sequence of strings. It guards against accidents, not against forgery.
+class Digest {
+ public:
+  Digest& add(std::string_view bytes);
+  [[nodiscard]] std::string hex() const;
+
+ private:
+  std::array<std::uint64_t, 2> state_{1, 2};
+};
+
+// Nothing if the file is missing or damaged.
+std::optional<Binary> read_cached(const std::filesystem::path& file);
+
+// The file appears whole or not at all. Failure is silent.
+void write_cached(const std::filesystem::path& file, const Binary& binary);
+
+}  // namespace nvmatrix
