@@ -1,0 +1,59 @@
+"""Cost layers. Training minimises the sum of each one's first value times its `coeff`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from ..inputs import Shape
+from .base import Layer, layer_type, require
+from .keys import FLOAT, parameter
+
+if TYPE_CHECKING:
+    from ..lowering import Lowering
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost(Layer):
+    coefficient: float = parameter(
+        "coeff", FLOAT, "Multiplies the gradient, but not the reported values. With 0 the cost is only reported."
+    )
+
+    def check(self) -> None:
+        require(self.dropout <= 0, "dropout", "a cost has no outputs to drop")
+
+    def startup_line(self) -> str:
+        return f"Initialized {self.title} cost '{self.name}'"
+
+
+@layer_type("cost.logreg", "logistic regression")
+@dataclass(frozen=True, kw_only=True)
+class LogisticCost(Cost):
+    """Classification. Its inputs are the labels, then a `softmax` with one output for each class.
+
+    Reports -ln p of the right class, and the error rate. Classes that tie for the top share the credit.
+    """
+
+    input_counts: ClassVar[tuple[int, float]] = (2, 2)
+
+    def check(self) -> None:
+        super().check()
+        labels, size = self.inputs[0], self.sources[0].size
+        require(size == 1, "inputs", f"the first input must be the labels, but {labels!r} has {size} outputs")
+
+    def output_shape(self) -> Shape:
+        return Shape(2, 1, 1)
+
+    def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
+        return ops.add("logistic_cost", inputs, self.shape, coefficient=self.coefficient)
+
+
+@layer_type("cost.sum2", "sum-of-squares")
+@dataclass(frozen=True, kw_only=True)
+class SquareCost(Cost):
+    """Reports the sum of its input's squares. For regression, feed it an `eltsum` with `coeffs=1,-1`."""
+
+    def output_shape(self) -> Shape:
+        return Shape(1, 1, 1)
+
+    def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
+        return ops.add("square_cost", inputs, self.shape, coefficient=self.coefficient)

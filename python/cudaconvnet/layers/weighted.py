@@ -1,0 +1,305 @@
+"""Layers that learn: a matrix for each input, whose results are summed, and one set of biases."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from ..inputs import Shape
+from .base import (
+    CHANNELS_DOC,
+    Layer,
+    as_image,
+    ceil_div,
+    image_startup_line,
+    layer_type,
+    require,
+    require_remappable,
+)
+from .functions import FUNCTION, UserFunction
+from .keys import BOOL, FLOAT, INT, INT_LIMIT, PAIR, File, Kind, Pair, key, parameter, parse_int
+
+if TYPE_CHECKING:
+    from ..lowering import Lowering
+
+
+class Matrix(NamedTuple):
+    """The weights of one input of a layer."""
+
+    layer: str
+    input: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Matrix | None":
+        match = re.fullmatch(r"(.*)\[\s*(\d{1,9})\s*\]", text, re.DOTALL)
+        if match:
+            return cls(match[1].strip(), int(match[2]))
+        return cls(text, 0) if text else None
+
+    @property
+    def key(self) -> str:
+        return f"{self.layer}/weights/{self.input}"
+
+    def __str__(self) -> str:
+        return f"{self.layer}[{self.input}]"
+
+
+_SOURCE = Kind("layer or layer[i]", Matrix.parse, lambda source: str(source or ""), free_text=True)
+_CONNECTIONS = Kind("ints", lambda text: tuple(map(parse_int, text.split())), lambda v: " ".join(map(str, v)))
+# Unlike every other boolean, and the original's files must keep their meaning.
+_STRICTLY_TRUE = Kind(
+    "`1` or `true`",
+    lambda text: text.lower() in {"1", "true"},
+    BOOL.show,
+    doubt=lambda text: (
+        ""
+        if text.lower() in {"1", "true", "0", "false", "no", "off"}
+        else f"{text!r} counts as false, as in the original: only 1 and true turn it on"
+    ),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightLayer(Layer):
+    input_counts: ClassVar[tuple[int, float]] = (1, math.inf)
+    can_be_overwritten: ClassVar[bool] = True
+
+    weight_deviation: tuple[float, ...] = key(
+        "initW", FLOAT, "Standard deviation of the first weights.", default=0.01, per_input=True
+    )
+    first_bias: float = key("initB", FLOAT, "First value of every bias.", default=0.0)
+    weight_function: UserFunction | None = key("initWFunc", FUNCTION, "Gives the first weights.", default=None)
+    bias_function: UserFunction | None = key("initBFunc", FUNCTION, "Gives the first biases.", default=None)
+    borrowed: tuple[Matrix | None, ...] | None = key(
+        "weightSource",
+        _SOURCE,
+        "For each input, nothing or an earlier matrix to share, as in `,conv1,conv2[1]`.",
+        default=None,
+        per_input=True,
+        repeats=False,
+    )
+    rates: tuple[float, ...] = parameter("epsW", FLOAT, "Learning rate; 0 freezes the weights.", per_input=True)
+    momenta: tuple[float, ...] = parameter("momW", FLOAT, "Momentum.", per_input=True)
+    decays: tuple[float, ...] = parameter("wc", FLOAT, "Weight decay.", per_input=True)
+    bias_rate: float = parameter("epsB", FLOAT, "Learning rate of the biases.")
+    bias_momentum: float = parameter("momB", FLOAT, "Momentum of the biases.")
+
+    def check(self) -> None:
+        most = max(math.prod(self.weight_shape(i)) for i in range(len(self.inputs)))
+        require(most <= INT_LIMIT, "", f"a matrix of {most} weights exceeds the limit of {INT_LIMIT}")
+
+    def source_of(self, index: int) -> Matrix | None:
+        return self.borrowed[index] if self.borrowed else None
+
+    @property
+    def bias_key(self) -> str:
+        return f"{self.name}/biases"
+
+    def weight_shape(self, index: int) -> tuple[int, int]:
+        """Rows and columns, as the original stored them."""
+        raise NotImplementedError
+
+    def weight_layout(self, index: int) -> str:
+        """In words. Matrices can be shared if they agree in this."""
+        raise NotImplementedError
+
+    def bias_shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def lower_product(self, ops: "Lowering", index: int, node: int) -> int:
+        raise NotImplementedError
+
+    def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
+        terms = [self.lower_product(ops, index, node) for index, node in enumerate(inputs)]
+        total = ops.add("sum", terms, coefficients=(1.0,) * len(terms)) if len(terms) > 1 else terms[0]
+        return ops.bias(self, total)
+
+
+@layer_type("fc", "fully-connected")
+@dataclass(frozen=True, kw_only=True)
+class FullyConnected(WeightLayer):
+    """Connects every input value to every output."""
+
+    outputs: int = key("outputs", INT, "Number of outputs.", at_least=1)
+
+    def output_shape(self) -> Shape:
+        return Shape(self.outputs, 1, 1)
+
+    def weight_shape(self, index: int) -> tuple[int, int]:
+        return self.sources[index].size, self.outputs
+
+    def weight_layout(self, index: int) -> str:
+        return f"{self.sources[index].size} inputs by {self.outputs} outputs"
+
+    def bias_shape(self) -> tuple[int, int]:
+        return 1, self.outputs
+
+    def lower_product(self, ops: "Lowering", index: int, node: int) -> int:
+        node = ops.reshape(node, ops.owners_input(Matrix(self.name, index)) or ops.shape(node))
+        _, height, width = ops.shape(node)
+        return ops.product(self, index, node, y=(height, 1, 0), x=(width, 1, 0))
+
+    def flops(self) -> int:
+        return (2 * sum(source.size for source in self.sources) + 1) * self.outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterLayer(WeightLayer):
+    """What `conv` and `local` share."""
+
+    local: ClassVar[bool]
+
+    channels: tuple[int, ...] | None = key("channels", INT, CHANNELS_DOC, default=None, per_input=True, at_least=1)
+    filters: tuple[int, ...] = key("filters", INT, "Filters in each group.", per_input=True, at_least=1)
+    sizes: tuple[Pair, ...] = key("filterSize", PAIR, "Side of a filter.", per_input=True, at_least=1)
+    paddings: tuple[Pair, ...] = key(
+        "padding", PAIR, "Zeros around the image.", default=Pair(0, 0), per_input=True, at_least=0
+    )
+    strides: tuple[Pair, ...] = key(
+        "stride", PAIR, "Distance between positions.", default=Pair(1, 1), per_input=True, at_least=1
+    )
+    groups: tuple[int, ...] = key(
+        "groups", INT, "Each group of filters reads its share of the channels.", default=1, per_input=True, at_least=1
+    )
+    sparse: tuple[bool, ...] = key(
+        "randSparse", _STRICTLY_TRUE, "Each group reads channels picked at random.", default=False, per_input=True
+    )
+    sparse_channels: tuple[int, ...] | None = key(
+        "filterChannels",
+        INT,
+        "Channels that a `randSparse` group reads; `channels / groups` if left out.",
+        default=None,
+        per_input=True,
+        at_least=1,
+    )
+    connection_function: UserFunction | None = key(
+        "initCFunc", FUNCTION, "Picks the channels for `randSparse`.", default=None
+    )
+    connections: tuple[tuple[int, ...], ...] | None = key(
+        "filterConns", _CONNECTIONS, "The channels picked.", file=File.STORED, default=None, per_input=True
+    )
+
+    @cached_property
+    def images(self) -> tuple[Shape, ...]:
+        channels = self.channels or (None,) * len(self.inputs)
+        return tuple(map(as_image, self.sources, channels, self.inputs))
+
+    def input_images(self) -> tuple[Shape, ...]:
+        return self.images
+
+    def filter_channels(self, index: int) -> int:
+        if self.sparse[index] and self.sparse_channels:
+            return self.sparse_channels[index]
+        return self.images[index].channels // self.groups[index]
+
+    def check(self) -> None:
+        for index, image in enumerate(self.images):
+            self._check_groups(index, image)
+        shapes = list(map(self._output_of, range(len(self.inputs))))
+        require(
+            len(set(shapes)) == 1,
+            "inputs",
+            "the inputs must give one output shape, but give "
+            + ", ".join(f"{s.height}x{s.width} with {s.channels} filters" for s in shapes),
+        )
+        super().check()
+
+    def _check_groups(self, index: int, image: Shape) -> None:
+        channels, groups, each = image.channels, self.groups[index], self.filter_channels(index)
+        if not (self.sparse[index] and self.sparse_channels):
+            require(channels % groups == 0, "groups", f"{groups} groups do not divide {channels} channels")
+        if not self.sparse[index]:
+            if any(self.sparse) and self.sparse_channels:
+                problem = f"input {index} is not randSparse, so its filterChannels must be {each}"
+                require(self.sparse_channels[index] == each, "filterChannels", problem)
+            return
+        require(groups > 1, "randSparse", "randSparse needs more than one group")
+        require(
+            channels % each == 0 and groups * each % channels == 0,
+            "filterChannels",
+            f"filterChannels ({each}) must divide channels ({channels}), "
+            f"which must divide groups * filterChannels ({groups * each})",
+        )
+        require_remappable(image, image._replace(channels=groups * each))
+        if self.connections is not None:
+            picked = self.connections[index]
+            runs = (sorted(picked[at : at + channels]) for at in range(0, len(picked), channels))
+            require(
+                len(picked) == groups * each and all(run == list(range(channels)) for run in runs),
+                "initCFunc",
+                f"the connections must be {groups * each} channel numbers, "
+                f"of which every {channels} in a row are a permutation of 0 to {channels - 1}",
+            )
+
+    def _output_of(self, index: int) -> Shape:
+        sides = []
+        for side, size, padding, stride in zip(
+            self.images[index][1:], self.sizes[index], self.paddings[index], self.strides[index], strict=True
+        ):
+            padded = side + 2 * padding
+            require(size <= padded, "filterSize", f"filterSize {size} exceeds the padded input's side, {padded}")
+            sides.append(1 + ceil_div(padded - size, stride))
+        return Shape(self.filters[index] * self.groups[index], *sides)
+
+    def output_shape(self) -> Shape:
+        return self._output_of(0)
+
+    @property
+    def positions(self) -> int:
+        return self.shape.height * self.shape.width
+
+    def filter_weights(self, index: int) -> int:
+        return self.filter_channels(index) * self.sizes[index].y * self.sizes[index].x
+
+    def weight_shape(self, index: int) -> tuple[int, int]:
+        return (self.positions if self.local else 1) * self.filter_weights(index), self.shape.channels
+
+    def weight_layout(self, index: int) -> str:
+        size, where = self.sizes[index], f" at {self.positions} positions" if self.local else ""
+        return f"{self.shape.channels} filters of {size.y}x{size.x}x{self.filter_channels(index)}{where}"
+
+    def bias_shape(self) -> tuple[int, int]:
+        return self.shape.size, 1
+
+    def lower_product(self, ops: "Lowering", index: int, node: int) -> int:
+        if self.sparse[index] and self.connections:
+            node = ops.pick_channels(node, self.connections[index])
+        axes = zip(self.sizes[index], self.strides[index], self.paddings[index], strict=True)
+        y, x = ((size, stride, -padding) for size, stride, padding in axes)
+        return ops.product(self, index, node, y=y, x=x, groups=self.groups[index], local=self.local)
+
+    def flops(self) -> int:
+        return (2 * sum(map(self.filter_weights, range(len(self.inputs)))) + 1) * self.shape.size
+
+    def startup_line(self) -> str:
+        return image_startup_line(self, self.title)
+
+
+@layer_type("conv", "convolutional")
+@dataclass(frozen=True, kw_only=True)
+class Convolution(FilterLayer):
+    """Slides filters over an image, without flipping them. There are `filters * groups` output channels.
+
+    An input of side S gives 1 + ceil((S + 2 * padding - filterSize) / stride) outputs. Whatever a filter
+    overhangs counts as 0.
+    """
+
+    local: ClassVar[bool] = False
+
+    shared_biases: bool = key(
+        "sharedBiases", BOOL, "One bias for each filter, not for each filter and position.", default=True
+    )
+    partial_sum: int = key("partialSum", INT, "Tuned the original's kernels. Has no effect.", default=0)
+
+    def bias_shape(self) -> tuple[int, int]:
+        return (self.shape.channels, 1) if self.shared_biases else super().bias_shape()
+
+
+@layer_type("local", "locally-connected")
+@dataclass(frozen=True, kw_only=True)
+class Local(FilterLayer):
+    """As `conv`, but with other filters and biases at each position."""
+
+    local: ClassVar[bool] = True

@@ -1,0 +1,289 @@
+"""A Net with weights, on a device."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import native
+from .errors import ConvnetError
+from .inputs import View
+from .layers import Cost, Data, LogisticCost, Matrix
+from .lowering import lower
+from .net import Net, State, increment_key
+
+if TYPE_CHECKING:
+    from ._convnet import Batch, Goal, KernelProfile, Result, Settings
+
+Mode = Literal["train", "test", "gradient"]
+Tier = Literal["plain", "mma", "hopper"]
+Matrices = Sequence[NDArray[Any] | None] | Mapping[int, NDArray[Any]]  # by dataIdx, each (cases, features)
+
+
+class Costs(NamedTuple):
+    sums: dict[str, list[float]]  # each cost's values, summed over the cases
+    cases: int
+
+
+def _settings(device: native.Device, minibatch: int, **others: Any) -> "Settings":
+    settings: Settings = native.load().Settings(
+        minibatch=minibatch, gpu=device.gpu, precision=device.precision, **others
+    )
+    return settings
+
+
+def _goal(mode: Mode, *, costs: bool = True, outputs: Sequence[int] = ()) -> "Goal":
+    goal: Goal = native.load().Goal(mode, costs=costs, outputs=list(outputs))
+    return goal
+
+
+def _usual_goals(train: bool) -> list["Goal"]:
+    return [_goal("train"), _goal("test")] if train else [_goal("test")]
+
+
+def memory_needed(net: Net, device: native.Device, minibatch: int, train: bool = True) -> int:
+    """Bytes that a Model would take on its device, data batches aside."""
+    return int(native.load().memory_needed(lower(net).graph(), _settings(device, minibatch), _usual_goals(train)))
+
+
+def _by_index(matrices: Matrices) -> dict[int, NDArray[Any]]:
+    pairs = matrices.items() if isinstance(matrices, Mapping) else enumerate(matrices)
+    return {index: matrix for index, matrix in pairs if matrix is not None}
+
+
+class Model:
+    """`submit_train` and `submit_test` return at once, and `finish` gives their results in order.
+
+    The other methods wait for those passes, and leave their results for `finish`.
+    """
+
+    def __init__(
+        self,
+        net: Net,
+        state: Mapping[str, NDArray[Any]],
+        device: native.Device,
+        minibatch: int = 128,
+        seed: int = 0,
+        tier: Tier = "hopper",
+        debug: bool = False,
+        threads: int = 0,
+    ) -> None:
+        self.net, self.device, self.minibatch, self.seed = net, device, minibatch, seed
+        net.check_state(state)
+        self._settings = _settings(device, minibatch, tier=tier, debug=debug, threads=threads)
+        self._running = 0
+        self._finished: deque[Costs] = deque()
+        self._program = lower(net)
+        self._start_engine()
+        self.load_state(state)
+
+    def _start_engine(self) -> None:
+        try:
+            self._engine = native.load().Engine(self._program.graph(), self._settings)
+        except ValueError as error:
+            raise ConvnetError(f"the engine cannot run this net: {error}") from error
+        self._rate_factor: float | None = None
+
+    def reset(self, net: Net, state: Mapping[str, NDArray[Any]], seed: int) -> None:
+        """Starts another run. New rates, momenta, decays, weights and seeds need no new kernels.
+
+        Results that were not collected are dropped. Uploaded batches stay valid.
+        """
+        net.check_state(state)
+        self._wait()
+        self._finished.clear()
+        previous, self._program = self._program, lower(net)
+        self.net, self.seed, self._rate_factor = net, seed, None
+        if not self._program.same_as(previous):
+            self._start_engine()
+        self.load_state(state)
+
+    def prepare(self, train: bool = True) -> None:
+        """Optional: compiles side by side, and finds a lack of memory before any work is done."""
+        self._engine.prepare(_usual_goals(train))
+
+    def upload(self, matrices: Matrices) -> "Batch":
+        """Copies a data batch to the device. Matrices that no layer reads are left behind."""
+        given = _by_index(matrices)
+        used: dict[int, NDArray[Any]] = {}
+        for layer in self.net.layers:
+            if isinstance(layer, Data) and layer.index in given:
+                spec, matrix = self.net.data.inputs[layer.index], given[layer.index]
+                features = (spec.stored or spec.shape).size
+                if matrix.ndim != 2 or matrix.shape[1] != features:
+                    raise ConvnetError(
+                        f"layer {layer.name!r} needs a matrix of shape (cases, {features}), not {matrix.shape}"
+                    )
+                if spec.element == "uint8" and matrix.dtype != np.uint8:
+                    raise ConvnetError(f"layer {layer.name!r} needs uint8 pixels, not {matrix.dtype}")
+                used[layer.index] = matrix.astype(spec.element, copy=False)
+        batch: Batch = self._engine.upload([used.get(index) for index in range(max(used, default=-1) + 1)])
+        return batch
+
+    def submit_train(self, batch: "Batch", first_step: int, rate_factor: float = 1.0) -> None:
+        """Minibatch i draws its crops and masks as step `first_step + i`."""
+        self._set_rules(rate_factor)
+        shuffle = self.net.data.shuffle
+        self._engine.submit(batch, _goal("train"), seed=self.seed, first_step=first_step, shuffle=shuffle)
+        self._running += 1
+
+    def submit_test(self, batch: "Batch") -> None:
+        self._engine.submit(batch, _goal("test"))
+        self._running += 1
+
+    def finish(self) -> Costs:
+        """Waits for the oldest submitted pass."""
+        return self._finished.popleft() if self._finished else self._collect()
+
+    def _collect(self) -> Costs:
+        self._running = max(0, self._running - 1)
+        return self._costs(self._engine.finish())
+
+    def _wait(self) -> None:
+        while self._running:
+            self._finished.append(self._collect())
+
+    def _run(self, batch: "Batch", goal: "Goal", **details: Any) -> "Result":
+        self._wait()
+        self._engine.submit(batch, goal, seed=self.seed, **details)
+        result: Result = self._engine.finish()
+        return result
+
+    def _costs(self, result: "Result") -> Costs:
+        names = (cost.name for cost in self.net.costs)
+        return Costs(dict(zip(names, map(list, result.costs), strict=True)), result.cases)
+
+    def _set_rules(self, rate_factor: float) -> None:
+        if rate_factor == self._rate_factor:
+            return
+        rules = {}
+        for layer in self.net.weight_layers:
+            rules[layer.bias_key] = layer.bias_rate, layer.bias_momentum, 0.0
+            for index, rule in enumerate(zip(layer.rates, layer.momenta, layer.decays, strict=True)):
+                rules[Matrix(layer.name, index).key] = rule
+        for number, param in enumerate(self._program.params):
+            rate, momentum, decay = rules[param.key]
+            self._engine.set_rule(number, rate=max(rate, 0) * rate_factor, momentum=momentum, decay=decay)
+        self._rate_factor = rate_factor
+
+    def _values(
+        self, batch: "Batch", layers: Sequence[str], mode: Mode, *, costs: bool, **details: Any
+    ) -> tuple["Result", State]:
+        for name in layers:
+            if isinstance(self.net[name], Cost):
+                raise ConvnetError(f"layer {name!r} is a cost, which has no output")
+        nodes = sorted({self._program.outputs[name] for name in layers})
+        result = self._run(batch, _goal(mode, costs=costs, outputs=nodes), **details)
+        values = dict(zip(nodes, result.outputs, strict=True))
+        return result, {name: values[self._program.outputs[name]] for name in layers}
+
+    def outputs(self, batch: "Batch", layers: Sequence[str], view: View | None = None) -> State:
+        """Each layer's own values in a test pass, as (cases, outputs). Needs only the data that feeds them."""
+        return self._values(batch, layers, "test", costs=False, view=view)[1]
+
+    def features(self, batch: "Batch", layer: str, view: View | None = None) -> NDArray[np.float32]:
+        """As the original gave them: those of an `fc` layer with `neuron=relu` are after the ReLU."""
+        source = self.net.feature_layer(layer)
+        return self.outputs(batch, [source], view)[source]
+
+    def multiview_test(self, batch: "Batch | Sequence[Batch]", cost: str) -> Costs:
+        """Computes `cost` on the probabilities averaged over the views; other costs report the last view.
+
+        The device cuts the data's views out of one batch. A provider that cuts its own gives one for each.
+        """
+        layer = self.net[cost]
+        if not isinstance(layer, LogisticCost):
+            raise ConvnetError(f"a multiview test needs a cost.logreg layer, but {cost!r} is a {layer.type}")
+        passes: list[tuple[Batch, View | None]]
+        if isinstance(batch, Sequence):
+            passes = [(one, None) for one in batch]
+        else:
+            passes = [(batch, view) for view in self.net.data.views]
+        if not passes:
+            raise ConvnetError("a multiview test needs a data provider that has views, such as cifar-cropped")
+        labels, probabilities = layer.inputs
+        total = np.zeros((passes[0][0].cases, layer.sources[1].size))
+        for one, view in passes:
+            result, values = self._values(one, layer.inputs, "test", costs=True, view=view)
+            total += values[probabilities]
+        costs = self._costs(result)
+        costs.sums[cost] = _logistic_cost(values[labels][:, 0], (total / len(passes)).astype(np.float32))
+        return costs
+
+    def training_costs(self, batch: "Batch", step: int = 0) -> Costs:
+        """With that step's crops and masks, but without its update."""
+        return self._costs(self._run(batch, _goal("gradient"), first_step=step))
+
+    def gradients(self, batch: "Batch", step: int = 0) -> tuple[Costs, State]:
+        """-dE/dW, summed over the cases of one minibatch, for all that is not frozen. Updates nothing."""
+        if batch.cases > self.minibatch:
+            raise ConvnetError(f"gradients are for one minibatch of {self.minibatch}, not {batch.cases} cases")
+        costs, shapes = self.training_costs(batch, step), self.net.learnt_shapes()
+        return costs, {
+            param.key: self._engine.read(number, "gradient").reshape(shapes[param.key])
+            for number, param in enumerate(self._program.params)
+            if param.trainable
+        }
+
+    def _places(self) -> dict[str, tuple[int, Literal["weights", "increments"]]]:
+        places: dict[str, tuple[int, Literal["weights", "increments"]]] = {}
+        for number, param in enumerate(self._program.params):
+            places[param.key] = number, "weights"
+            places[increment_key(param.key)] = number, "increments"
+        return places
+
+    def state(self) -> State:
+        """A copy, after every pass submitted so far."""
+        shapes = self.net.state_shapes()
+        return {key: self._engine.read(*place).reshape(shapes[key]) for key, place in self._places().items()}
+
+    def load_state(self, state: Mapping[str, NDArray[Any]]) -> None:
+        """Arrays that it leaves out stay as they are."""
+        self.net.check_state(state, partial=True)
+        places = self._places()
+        for key, values in state.items():
+            self._engine.write(*places[key], np.ascontiguousarray(values, np.float32))
+
+    def describe(self, mode: Mode = "train") -> str:
+        return str(self._engine.describe(_goal(mode)))
+
+    def profile(self, batch: "Batch", mode: Mode = "train") -> list["KernelProfile"]:
+        self._wait()
+        return list(self._engine.profile(batch, _goal(mode)))
+
+    def first_non_finite_layer(self, matrices: Matrices, first_step: int, rate_factor: float = 1.0) -> str | None:
+        """Trains on a data batch one minibatch at a time until an output, cost or weight is not finite.
+
+        Starts from the present weights, so load the last good ones first, and puts them back afterwards.
+        """
+        given, saved = _by_index(matrices), self.state()
+        names = [layer.name for layer in self.net.layers if not isinstance(layer, Cost)]
+        self._set_rules(rate_factor)
+        try:
+            for step, start in enumerate(range(0, min(map(len, given.values())), self.minibatch), first_step):
+                batch = self.upload({i: matrix[start : start + self.minibatch] for i, matrix in given.items()})
+                result, outputs = self._values(batch, names, "train", costs=True, first_step=step)
+                state = self.state()
+                suspects: list[tuple[str, Any]] = [*outputs.items(), *self._costs(result).sums.items()]
+                for layer in self.net.weight_layers:
+                    keys = [*self.net.weight_keys(layer.name), layer.bias_key]
+                    suspects += [(layer.name, state[key]) for key in keys]
+                for name, values in suspects:
+                    if not np.isfinite(values).all():
+                        return name
+        finally:
+            self.load_state(saved)
+        return None
+
+
+def _logistic_cost(labels: NDArray[np.float32], probabilities: NDArray[np.float32]) -> list[float]:
+    """The sums of a cost.logreg layer."""
+    if not ((labels > -1) & (labels < probabilities.shape[1])).all():
+        return [np.nan, np.nan]
+    right = np.take_along_axis(probabilities, labels.astype(np.intp)[:, None], axis=1)[:, 0]
+    top = probabilities.max(axis=1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        credit = (right == top) / (probabilities == top[:, None]).sum(axis=1)
+        return [float(-np.log(right, dtype=np.float64).sum()), float((1 - credit).sum())]
