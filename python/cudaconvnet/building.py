@@ -10,7 +10,18 @@ import numpy as np
 from .drafts import Draft
 from .errors import ConvnetError, warn
 from .inputs import DataSpec, Shape
-from .layers import Cost, Data, FilterLayer, Layer, LogisticCost, Matrix, Neuron, Softmax, WeightLayer, keys_of
+from .layers import (
+    Cost,
+    Data,
+    FilterLayer,
+    Layer,
+    LogisticCost,
+    Matrix,
+    Neuron,
+    Softmax,
+    WeightLayer,
+    keys_of,
+)
 from .layers.base import require
 from .layers.keys import KeyFault, suggestion
 
@@ -32,7 +43,9 @@ def build_layers(drafts: Sequence[Draft], data: DataSpec, seed: int | None = Non
                 check_classifier(layer, layers, data)
             if isinstance(layer, Softmax) and layer.dropout > 0 and uses[layer.name] == 1:
                 costs = [d for d in drafts if d.cls is LogisticCost and layer.name in d.inputs]
-                require(not costs, "dropout", "dropping probabilities makes the cost infinite; drop the input")
+                require(
+                    not costs, "dropout", "dropping probabilities makes the cost infinite; drop the input"
+                )
         except KeyFault as fault:
             raise ConvnetError(draft.message(fault.key, str(fault))) from fault.__cause__
         layers[layer.name] = layer
@@ -69,7 +82,9 @@ def _sources(draft: Draft, layers: Mapping[str, Layer], data: DataSpec) -> list[
         return [data.inputs[index].shape]
     for name in draft.inputs:
         require(name in layers, "inputs", f"its input {name!r} must be defined above it")
-        require(not isinstance(layers[name], Cost), "inputs", f"its input {name!r} is a cost, which has no output")
+        require(
+            not isinstance(layers[name], Cost), "inputs", f"its input {name!r} is a cost, which has no output"
+        )
     return [layers[name].shape for name in draft.inputs]
 
 
@@ -118,13 +133,19 @@ def _connect(layer: FilterLayer, layers: Mapping[str, Layer], random: np.random.
         if not layer.sparse[index]:
             picked.append(())
         elif layer.connection_function:
-            result = np.asarray(layer.connection_function.call("initCFunc", layer.name, index, geometry), object)
+            result = np.asarray(
+                layer.connection_function.call("initCFunc", layer.name, index, geometry), object
+            )
             whole = result.ndim == 1 and all(isinstance(value, int | np.integer) for value in result)
             require(whole, "initCFunc", f"{layer.connection_function} must return a list of whole numbers")
             picked.append(tuple(map(int, result)))
         elif source and isinstance(lender, FilterLayer) and lender.sparse[source.input]:
             same = (lender.groups[source.input], lender.images[source.input].channels) == (groups, channels)
-            require(same, "weightSource", f"to take the channels of {source} it needs the same groups and channels")
+            require(
+                same,
+                "weightSource",
+                f"to take the channels of {source} it needs the same groups and channels",
+            )
             picked.append((lender.connections or picked)[source.input])
         else:
             rounds = [random.permutation(channels) for _ in range(groups * each // channels)]

@@ -35,7 +35,9 @@ class Draft:
     def stored(cls, name: str, type_name: str, inputs: Iterable[str], settings: Mapping[str, str]) -> "Draft":
         place = "the checkpoint"
         draft = cls(name, place, inputs=tuple(inputs), parameter_file=place)
-        draft.entries = {key: Entry(key, text, place) for key, text in {**settings, "type": type_name}.items()}
+        draft.entries = {
+            key: Entry(key, text, place) for key, text in {**settings, "type": type_name}.items()
+        }
         draft.cls = draft.read_type()
         return draft
 
@@ -62,7 +64,9 @@ class Draft:
 
     def read_type(self) -> type[Layer]:
         if "type" in self.entries and self.entries["type"].value in _VERSION_2_TYPES.split():
-            problem = f"type={self.entries['type'].value} belongs to cuda-convnet2, whose files are not supported"
+            problem = (
+                f"type={self.entries['type'].value} belongs to cuda-convnet2, whose files are not supported"
+            )
             raise ConvnetError(self.message("type", problem))
         return LAYER_TYPES[self.value(_TYPE)]
 
@@ -88,7 +92,9 @@ class Draft:
     def build(self, sources: Sequence[Shape]) -> Layer:
         """Raises KeyFault for what the layer itself refuses."""
         values = {attribute: self.value(key) for attribute, key in keys_of(self.cls).items()}
-        return self.cls(name=self.name, inputs=self.inputs, sources=tuple(sources), foreign=self.foreign, **values)
+        return self.cls(
+            name=self.name, inputs=self.inputs, sources=tuple(sources), foreign=self.foreign, **values
+        )
 
     def take(self, section: Section, file: File) -> set[str]:
         """Adopts a section's keys that belong in its file, and returns their names in lower case."""
@@ -109,7 +115,9 @@ class Draft:
             return f"it belongs in the {keys[folded].file.value} file"
         if folded in _VERSION_2_KEYS.split():
             return "it is a key of cuda-convnet2"
-        return f"a {self.cls.type} layer has no such key{suggestion(key_name, (k.name for k in keys.values()))}"
+        return (
+            f"a {self.cls.type} layer has no such key{suggestion(key_name, (k.name for k in keys.values()))}"
+        )
 
 
 class _Leftovers:
@@ -171,7 +179,9 @@ class Override:
         matching = self._matching(drafts)
         if not matching:
             why = f"there is no layer {self.layer!r}{suggestion(self.layer, (d.name for d in drafts))}"
-        elif any(key.name.lower() == self.entry.key.lower() for d in matching for key in d.keys(File.DEFINITION)):
+        elif any(
+            key.name.lower() == self.entry.key.lower() for d in matching for key in d.keys(File.DEFINITION)
+        ):
             why = f"{self.entry.key} is part of the net's definition, which is fixed once the net exists"
         else:
             why = max(matching, key=lambda d: len(keys_of(d.cls))).why_idle(self.entry.key, File.PARAMETERS)
@@ -255,7 +265,9 @@ def _detach_neurons(drafts: Sequence[Draft]) -> list[Draft]:
     for draft in drafts:
         for name in draft.inputs:
             if name not in names:
-                raise ConvnetError(draft.message("inputs", f"there is no layer {name!r}{suggestion(name, names)}"))
+                raise ConvnetError(
+                    draft.message("inputs", f"there is no layer {name!r}{suggestion(name, names)}")
+                )
         draft.inputs = tuple(activated.get(name, name) for name in draft.inputs)
         layers.append(draft)
         entry = draft.entries.pop("neuron", None) if draft.takes_neuron else None

@@ -78,12 +78,21 @@ class Lowering:
         )
 
     def remap(
-        self, node: int, *, channels: ArrayLike | None = None, y: ArrayLike | None = None, x: ArrayLike | None = None
+        self,
+        node: int,
+        *,
+        channels: ArrayLike | None = None,
+        y: ArrayLike | None = None,
+        x: ArrayLike | None = None,
     ) -> int:
         """Each map is a matrix of outputs by inputs. An axis without one stays as it is."""
         maps = {
-            axis: np.eye(extent, dtype=np.float32) if given is None else np.ascontiguousarray(given, np.float32)
-            for axis, given, extent in zip(("channels", "y", "x"), (channels, y, x), self.shape(node), strict=True)
+            axis: np.eye(extent, dtype=np.float32)
+            if given is None
+            else np.ascontiguousarray(given, np.float32)
+            for axis, given, extent in zip(
+                ("channels", "y", "x"), (channels, y, x), self.shape(node), strict=True
+            )
         }
         return self.add("remap", [node], Shape(*map(len, maps.values())), **maps)
 
@@ -95,7 +104,15 @@ class Lowering:
         return self._owners_inputs.get(self._net.owner(use))
 
     def product(
-        self, layer: WeightLayer, index: int, node: int, *, y: Window, x: Window, groups: int = 1, local: bool = False
+        self,
+        layer: WeightLayer,
+        index: int,
+        node: int,
+        *,
+        y: Window,
+        x: Window,
+        groups: int = 1,
+        local: bool = False,
     ) -> int:
         owner = self._net.owner(Matrix(layer.name, index))
         owners_rate = self._net.weight_layer(owner.layer).rates[owner.input]
@@ -112,13 +129,18 @@ class Lowering:
         # Rounded as the engine will, so that scaling all rates alike leaves the program as it was.
         share = float(np.float32(max(layer.rates[index], 0) / owners_rate)) if owners_rate > 0 else 1.0
         geometry = {"y": y, "x": x, "groups": groups, "local": local}
-        return self.add("conv", [node], layer.shape, weights=self._params[owner], gradient_scale=share, **geometry)
+        return self.add(
+            "conv", [node], layer.shape, weights=self._params[owner], gradient_scale=share, **geometry
+        )
 
     def bias(self, layer: WeightLayer, node: int) -> int:
         rows, columns = layer.bias_shape()
         channels = layer.shape.channels
         biases = self._param(
-            key=layer.bias_key, channels=channels, taps=rows * columns // channels, trainable=layer.bias_rate > 0
+            key=layer.bias_key,
+            channels=channels,
+            taps=rows * columns // channels,
+            trainable=layer.bias_rate > 0,
         )
         return self.add("bias", [node], biases=biases)
 

@@ -45,7 +45,9 @@ def _usual_goals(train: bool) -> list["Goal"]:
 
 def memory_needed(net: Net, device: native.Device, minibatch: int, train: bool = True) -> int:
     """Bytes that a Model would take on its device, data batches aside."""
-    return int(native.load().memory_needed(lower(net).graph(), _settings(device, minibatch), _usual_goals(train)))
+    return int(
+        native.load().memory_needed(lower(net).graph(), _settings(device, minibatch), _usual_goals(train))
+    )
 
 
 def _by_index(matrices: Matrices) -> dict[int, NDArray[Any]]:
@@ -168,49 +170,46 @@ class Model:
             self._engine.set_rule(number, rate=max(rate, 0) * rate_factor, momentum=momentum, decay=decay)
         self._rate_factor = rate_factor
 
-    def _values(
-        self, batch: "Batch", layers: Sequence[str], mode: Mode, *, costs: bool, **details: Any
-    ) -> tuple["Result", State]:
-        for name in layers:
-            if isinstance(self.net[name], Cost):
-                raise ConvnetError(f"layer {name!r} is a cost, which has no output")
+    def _values(self, batch: "Batch", layers: Sequence[str], mode: Mode, **details: Any) -> State:
+        """A cost's values come case by case, like any layer's."""
+        costs = mode != "test" or any(isinstance(self.net[name], Cost) for name in layers)
         nodes = sorted({self._program.outputs[name] for name in layers})
         result = self._run(batch, _goal(mode, costs=costs, outputs=nodes), **details)
         values = dict(zip(nodes, result.outputs, strict=True))
-        return result, {name: values[self._program.outputs[name]] for name in layers}
+        return {name: values[self._program.outputs[name]] for name in layers}
 
     def outputs(self, batch: "Batch", layers: Sequence[str], view: View | None = None) -> State:
         """Each layer's own values in a test pass, as (cases, outputs). Needs only the data that feeds them."""
-        return self._values(batch, layers, "test", costs=False, view=view)[1]
+        for name in layers:
+            if isinstance(self.net[name], Cost):
+                raise ConvnetError(f"layer {name!r} is a cost, which has no output")
+        return self._values(batch, layers, "test", view=view)
 
     def features(self, batch: "Batch", layer: str, view: View | None = None) -> NDArray[np.float32]:
         """As the original gave them: those of an `fc` layer with `neuron=relu` are after the ReLU."""
         source = self.net.feature_layer(layer)
         return self.outputs(batch, [source], view)[source]
 
-    def multiview_test(self, batch: "Batch | Sequence[Batch]", cost: str) -> Costs:
-        """Computes `cost` on the probabilities averaged over the views; other costs report the last view.
-
-        The device cuts the data's views out of one batch. A provider that cuts its own gives one for each.
-        """
-        layer = self.net[cost]
+    def multiview_test(self, batch: "Batch", cost: str) -> Costs:
+        """Computes `cost` on the probabilities averaged over the views; other costs report the last view."""
+        layer, data = self.net[cost], self.net.data
         if not isinstance(layer, LogisticCost):
             raise ConvnetError(f"a multiview test needs a cost.logreg layer, but {cost!r} is a {layer.type}")
-        passes: list[tuple[Batch, View | None]]
-        if isinstance(batch, Sequence):
-            passes = [(one, None) for one in batch]
-        else:
-            passes = [(batch, view) for view in self.net.data.views]
-        if not passes:
+        stacked = 1 if data.views else data.stacked_views
+        if not stacked:
             raise ConvnetError("a multiview test needs a data provider that has views, such as cifar-cropped")
+        if batch.cases % stacked:
+            raise ConvnetError(f"a batch of {batch.cases} cases cannot hold {stacked} views of each")
+        cases, names = batch.cases // stacked, [other.name for other in self.net.costs]
         labels, probabilities = layer.inputs
-        total = np.zeros((passes[0][0].cases, layer.sources[1].size))
-        for one, view in passes:
-            result, values = self._values(one, layer.inputs, "test", costs=True, view=view)
-            total += values[probabilities]
-        costs = self._costs(result)
-        costs.sums[cost] = _logistic_cost(values[labels][:, 0], (total / len(passes)).astype(np.float32))
-        return costs
+        views: Sequence[View | None] = data.views or [None]
+        total = np.zeros((cases, layer.sources[1].size))
+        for view in views:
+            values = self._values(batch, [labels, probabilities, *names], "test", view=view)
+            total += values[probabilities].reshape(stacked, cases, -1).sum(axis=0, dtype=np.float64)
+        sums = {name: values[name][-cases:].sum(axis=0, dtype=np.float64).tolist() for name in names}
+        average = (total / (stacked * len(views))).astype(np.float32)
+        return Costs(sums | {cost: _logistic_cost(values[labels][-cases:, 0], average)}, cases)
 
     def training_costs(self, batch: "Batch", step: int = 0) -> Costs:
         """With that step's crops and masks, but without its update."""
@@ -219,7 +218,9 @@ class Model:
     def gradients(self, batch: "Batch", step: int = 0) -> tuple[Costs, State]:
         """-dE/dW, summed over the cases of one minibatch, for all that is not frozen. Updates nothing."""
         if batch.cases > self.minibatch:
-            raise ConvnetError(f"gradients are for one minibatch of {self.minibatch}, not {batch.cases} cases")
+            raise ConvnetError(
+                f"gradients are for one minibatch of {self.minibatch}, not {batch.cases} cases"
+            )
         costs, shapes = self.training_costs(batch, step), self.net.learnt_shapes()
         return costs, {
             param.key: self._engine.read(number, "gradient").reshape(shapes[param.key])
@@ -253,20 +254,23 @@ class Model:
         self._wait()
         return list(self._engine.profile(batch, _goal(mode)))
 
-    def first_non_finite_layer(self, matrices: Matrices, first_step: int, rate_factor: float = 1.0) -> str | None:
+    def first_non_finite_layer(
+        self, matrices: Matrices, first_step: int, rate_factor: float = 1.0
+    ) -> str | None:
         """Trains on a data batch one minibatch at a time until an output, cost or weight is not finite.
 
         Starts from the present weights, so load the last good ones first, and puts them back afterwards.
         """
         given, saved = _by_index(matrices), self.state()
-        names = [layer.name for layer in self.net.layers if not isinstance(layer, Cost)]
+        names = [layer.name for layer in self.net.layers]
         self._set_rules(rate_factor)
         try:
             for step, start in enumerate(range(0, min(map(len, given.values())), self.minibatch), first_step):
-                batch = self.upload({i: matrix[start : start + self.minibatch] for i, matrix in given.items()})
-                result, outputs = self._values(batch, names, "train", costs=True, first_step=step)
+                batch = self.upload(
+                    {i: matrix[start : start + self.minibatch] for i, matrix in given.items()}
+                )
+                suspects = list(self._values(batch, names, "train", first_step=step).items())
                 state = self.state()
-                suspects: list[tuple[str, Any]] = [*outputs.items(), *self._costs(result).sums.items()]
                 for layer in self.net.weight_layers:
                     keys = [*self.net.weight_keys(layer.name), layer.bias_key]
                     suspects += [(layer.name, state[key]) for key in keys]

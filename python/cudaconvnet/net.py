@@ -42,7 +42,13 @@ class Net:
 
     @classmethod
     def from_cfg(
-        cls, definition: CfgFile, parameters: CfgFile, data: DataSpec, *, overrides: Sequence[str] = (), seed: int = 0
+        cls,
+        definition: CfgFile,
+        parameters: CfgFile,
+        data: DataSpec,
+        *,
+        overrides: Sequence[str] = (),
+        seed: int = 0,
     ) -> "Net":
         """Overrides read "conv1.epsW=0.01". The seed picks the channels of randSparse layers."""
         drafts = read_pair(definition, parameters, overrides)
@@ -66,7 +72,11 @@ class Net:
             if isinstance(layer, Data):
                 spec = data.inputs.get(layer.index)
                 both_images = spec and is_image(spec.shape) and is_image(layer.shape)
-                if not spec or spec.shape.size != layer.shape.size or (both_images and spec.shape != layer.shape):
+                if (
+                    not spec
+                    or spec.shape.size != layer.shape.size
+                    or (both_images and spec.shape != layer.shape)
+                ):
                     raise ConvnetError(
                         f"layer {layer.name!r} was built for {describe(layer.shape)}, but the data "
                         + (f"gives {describe(spec.shape)}" if spec else f"has no matrix {layer.index}")
@@ -230,7 +240,9 @@ class Net:
         return shapes
 
     def state_shapes(self) -> dict[str, tuple[int, int]]:
-        return {name: shape for key, shape in self.learnt_shapes().items() for name in (key, increment_key(key))}
+        return {
+            name: shape for key, shape in self.learnt_shapes().items() for name in (key, increment_key(key))
+        }
 
     def check_state(self, state: Mapping[str, NDArray[Any]], *, partial: bool = False) -> None:
         shapes = self.state_shapes()
@@ -250,7 +262,9 @@ class Net:
                     state |= _first_values(layer, [seed, position])
                 except KeyFault as fault:
                     raise ConvnetError(f"layer {layer.name!r}: {fault}") from fault.__cause__
-        return state | {increment_key(key): np.zeros(values.shape, np.float32) for key, values in state.items()}
+        return state | {
+            increment_key(key): np.zeros(values.shape, np.float32) for key, values in state.items()
+        }
 
 
 def _first_values(layer: WeightLayer, entropy: list[int]) -> State:
@@ -272,7 +286,9 @@ def _first_values(layer: WeightLayer, entropy: list[int]) -> State:
     return state
 
 
-def _call(function: UserFunction, key: str, shape: tuple[int, int], *arguments: object) -> NDArray[np.float32]:
+def _call(
+    function: UserFunction, key: str, shape: tuple[int, int], *arguments: object
+) -> NDArray[np.float32]:
     result = function.call(key, *arguments, shape)
     if not isinstance(result, np.ndarray) or result.dtype.kind not in "biuf":
         raise KeyFault(key, f"{key}={function} must return an array of numbers, not {type(result).__name__}")
@@ -290,4 +306,6 @@ def _is_plain(value: object, depth: int = 0) -> bool:
         return depth < 4 and all(_is_plain(item, depth + 1) for item in value)
     if isinstance(value, dict):
         return depth < 4 and all(isinstance(k, str) and _is_plain(v, depth + 1) for k, v in value.items())
-    return value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+    return (
+        value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+    )

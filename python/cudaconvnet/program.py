@@ -34,7 +34,8 @@ class Node:
 
     def same_as(self, other: "Node") -> bool:
         return (
-            (self.op, self.layer, self.inputs, self.shape) == (other.op, other.layer, other.inputs, other.shape)
+            (self.op, self.layer, self.inputs, self.shape)
+            == (other.op, other.layer, other.inputs, other.shape)
             and self.attributes.keys() == other.attributes.keys()
             and all(np.array_equal(value, other.attributes[key]) for key, value in self.attributes.items())
         )

@@ -54,7 +54,9 @@ def unshare_weights(net: Net, state: State, names: Sequence[str]) -> tuple[Net, 
             if layer.source_of(matrix.input):
                 copies[matrix.key] = state[net.owner(matrix).key].copy()
         sources = [Matrix(layer.name, index) for index in range(len(layer.inputs))]
-        borrowed = tuple(None if matrix.key in copies else layer.source_of(matrix.input) for matrix in sources)
+        borrowed = tuple(
+            None if matrix.key in copies else layer.source_of(matrix.input) for matrix in sources
+        )
         layers[layer.name] = replace(layer, borrowed=borrowed if any(borrowed) else None)
     return replace(net, layers=tuple(layers.values())), _at_rest(state, copies)
 

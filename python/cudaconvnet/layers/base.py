@@ -91,7 +91,9 @@ class Layer:
 
     def __post_init__(self) -> None:
         self.check()
-        require(self.shape.size <= INT_LIMIT, "", f"{self.shape.size} outputs exceed the limit of {INT_LIMIT}")
+        require(
+            self.shape.size <= INT_LIMIT, "", f"{self.shape.size} outputs exceed the limit of {INT_LIMIT}"
+        )
 
     def check(self) -> None:
         """Raises KeyFault for keys that do not suit each other or the inputs."""
@@ -127,7 +129,9 @@ class Layer:
     def settings(self, *files: File) -> dict[str, str]:
         """Its keys in those files, as the text that would give the same values."""
         values = ((spec, getattr(self, attribute)) for attribute, spec in keys_of(type(self)).items())
-        return {spec.name: spec.show(value) for spec, value in values if spec.file in files and value is not None}
+        return {
+            spec.name: spec.show(value) for spec, value in values if spec.file in files and value is not None
+        }
 
 
 @cache

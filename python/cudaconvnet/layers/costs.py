@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Cost(Layer):
     coefficient: float = parameter(
-        "coeff", FLOAT, "Multiplies the gradient, but not the reported values. With 0 the cost is only reported."
+        "coeff",
+        FLOAT,
+        "Multiplies the gradient, but not the reported values. With 0 the cost is only reported.",
     )
 
     def check(self) -> None:

@@ -86,7 +86,9 @@ class Neuron(Layer):
     """Applies a function to each value."""
 
     activation: Activation = key("neuron", Kind("neuron", Activation.parse), "The function.")
-    detached: bool = key("detached", BOOL, "Made from its input's `neuron=`.", file=File.STORED, default=False)
+    detached: bool = key(
+        "detached", BOOL, "Made from its input's `neuron=`.", file=File.STORED, default=False
+    )
 
     def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
         if self.activation.function == "ident":

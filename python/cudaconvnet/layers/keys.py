@@ -4,11 +4,12 @@ import difflib
 import enum
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import MISSING, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 INT_LIMIT = 2**31 - 1
 FLOAT_LIMIT = 3.4e38
+_REQUIRED = object()
 
 # A comment with no blank before it. A digit after ';' suggests a list with the wrong separator instead.
 _GLUED_COMMENT = re.compile(r"#|;(?!\s*[-+.\d])")
@@ -112,7 +113,7 @@ class Key:
     kind: Kind
     doc: str
     file: File = File.DEFINITION
-    default: Any = MISSING  # for one input, where `per_input`; None stands for "worked out by the layer"
+    default: Any = _REQUIRED  # for one input, where `per_input`; None stands for "worked out by the layer"
     at_least: float | None = None
     at_most: float | None = None
     per_input: bool = False
@@ -123,7 +124,7 @@ class Key:
 
     @property
     def required(self) -> bool:
-        return self.default is MISSING
+        return self.default is _REQUIRED
 
     def default_for(self, inputs: int) -> Any:
         return (self.default,) * inputs if self.per_input and self.default is not None else self.default

@@ -70,7 +70,9 @@ class WeightLayer(Layer):
         "initW", FLOAT, "Standard deviation of the first weights.", default=0.01, per_input=True
     )
     first_bias: float = key("initB", FLOAT, "First value of every bias.", default=0.0)
-    weight_function: UserFunction | None = key("initWFunc", FUNCTION, "Gives the first weights.", default=None)
+    weight_function: UserFunction | None = key(
+        "initWFunc", FUNCTION, "Gives the first weights.", default=None
+    )
     bias_function: UserFunction | None = key("initBFunc", FUNCTION, "Gives the first biases.", default=None)
     borrowed: tuple[Matrix | None, ...] | None = key(
         "weightSource",
@@ -80,7 +82,9 @@ class WeightLayer(Layer):
         per_input=True,
         repeats=False,
     )
-    rates: tuple[float, ...] = parameter("epsW", FLOAT, "Learning rate; 0 freezes the weights.", per_input=True)
+    rates: tuple[float, ...] = parameter(
+        "epsW", FLOAT, "Learning rate; 0 freezes the weights.", per_input=True
+    )
     momenta: tuple[float, ...] = parameter("momW", FLOAT, "Momentum.", per_input=True)
     decays: tuple[float, ...] = parameter("wc", FLOAT, "Weight decay.", per_input=True)
     bias_rate: float = parameter("epsB", FLOAT, "Learning rate of the biases.")
@@ -151,7 +155,9 @@ class FilterLayer(WeightLayer):
 
     local: ClassVar[bool]
 
-    channels: tuple[int, ...] | None = key("channels", INT, CHANNELS_DOC, default=None, per_input=True, at_least=1)
+    channels: tuple[int, ...] | None = key(
+        "channels", INT, CHANNELS_DOC, default=None, per_input=True, at_least=1
+    )
     filters: tuple[int, ...] = key("filters", INT, "Filters in each group.", per_input=True, at_least=1)
     sizes: tuple[Pair, ...] = key("filterSize", PAIR, "Side of a filter.", per_input=True, at_least=1)
     paddings: tuple[Pair, ...] = key(
@@ -161,10 +167,19 @@ class FilterLayer(WeightLayer):
         "stride", PAIR, "Distance between positions.", default=Pair(1, 1), per_input=True, at_least=1
     )
     groups: tuple[int, ...] = key(
-        "groups", INT, "Each group of filters reads its share of the channels.", default=1, per_input=True, at_least=1
+        "groups",
+        INT,
+        "Each group of filters reads its share of the channels.",
+        default=1,
+        per_input=True,
+        at_least=1,
     )
     sparse: tuple[bool, ...] = key(
-        "randSparse", _STRICTLY_TRUE, "Each group reads channels picked at random.", default=False, per_input=True
+        "randSparse",
+        _STRICTLY_TRUE,
+        "Each group reads channels picked at random.",
+        default=False,
+        per_input=True,
     )
     sparse_channels: tuple[int, ...] | None = key(
         "filterChannels",
@@ -239,7 +254,9 @@ class FilterLayer(WeightLayer):
             self.images[index][1:], self.sizes[index], self.paddings[index], self.strides[index], strict=True
         ):
             padded = side + 2 * padding
-            require(size <= padded, "filterSize", f"filterSize {size} exceeds the padded input's side, {padded}")
+            require(
+                size <= padded, "filterSize", f"filterSize {size} exceeds the padded input's side, {padded}"
+            )
             sides.append(1 + ceil_div(padded - size, stride))
         return Shape(self.filters[index] * self.groups[index], *sides)
 

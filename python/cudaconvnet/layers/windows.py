@@ -48,7 +48,9 @@ class Pool(ImageLayer):
 
     def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
         y, x = zip(self.size, self.stride, self.start, strict=True)
-        return ops.add("pool", inputs, self.shape, pooling="max" if self.mode == "max" else "average", y=y, x=x)
+        return ops.add(
+            "pool", inputs, self.shape, pooling="max" if self.mode == "max" else "average", y=y, x=x
+        )
 
     def flops(self) -> int:
         return self.shape.size * self.size.y * self.size.x
