@@ -196,7 +196,7 @@ class Model:
         if not isinstance(layer, LogisticCost):
             raise ConvnetError(f"a multiview test needs a cost.logreg layer, but {cost!r} is a {layer.type}")
         stacked = 1 if data.views else data.stacked_views
-        if not stacked:
+        if not data.views and stacked == 1:
             raise ConvnetError("a multiview test needs a data provider that has views, such as cifar-cropped")
         if batch.cases % stacked:
             raise ConvnetError(f"a batch of {batch.cases} cases cannot hold {stacked} views of each")
