@@ -1,0 +1,68 @@
+"""Fixtures for every test: the backends, and the data sets that are too large to ship."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from cudaconvnet import native
+from oracle.backends import Backend
+
+# Each GPU backend's tier, precision and the compute capabilities that have it.
+GPU_BACKENDS = {
+    "gpu-plain-fp32": ("plain", "fp32", range(1000)),
+    "gpu-plain-bf16": ("plain", "bf16", range(80, 1000)),
+    "gpu-mma-bf16": ("mma", "bf16", range(80, 1000)),
+    "gpu-hopper-bf16": ("hopper", "bf16", range(90, 100)),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulator-limit",
+        type=float,
+        default=10,
+        metavar="MILLIONS",
+        help="with --emulate-gpu, skip nets of more multiply-adds a forward pass (default: %(default)s)",
+    )
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The properties of the first GPU."""
+    engine = native.load()
+    try:
+        gpus = engine.list_gpus()
+    except engine.DeviceError as error:
+        pytest.skip(f"no usable GPU: {error}")
+    if not gpus:
+        pytest.skip("no GPU")
+    return gpus[0]
+
+
+@pytest.fixture(params=["cpu", *GPU_BACKENDS])
+def backend(request):
+    if request.param == "cpu":
+        return Backend(-1, "plain", "fp32")
+    tier, precision, capabilities = GPU_BACKENDS[request.param]
+    gpu = request.getfixturevalue("gpu")
+    if gpu.capability not in capabilities:
+        pytest.skip(f"{gpu.name} lacks the {tier} tier in {precision}")
+    if request.config.getoption("emulate_gpu", default=False):
+        return Backend(0, tier, precision, work_limit=1e6 * request.config.getoption("emulator_limit"))
+    return Backend(0, tier, precision)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder that holds cifar10/ and samples/."""
+    folder = os.environ.get("CUDACONVNET_TEST_DATA")
+    if not folder:
+        pytest.skip("CUDACONVNET_TEST_DATA does not name the folder of large test data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def samples(test_data):
+    """Real users' cfg files, and a checkpoint of the original program."""
+    return test_data / "samples"

@@ -1,0 +1,1 @@
+"""A naive float64 model of the engine, written from its specification and sharing no code with it."""

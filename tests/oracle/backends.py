@@ -1,0 +1,143 @@
+"""Runs the oracle's graphs on the real engine."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from cudaconvnet import native
+from oracle import compare, ops
+from oracle.graph import Outcome, Pass
+
+
+def _add_node(graph, name, op, inputs):
+    options = {key: value for key, value in vars(op).items() if key not in ("shape", "param")}
+    match op:
+        case ops.Input():
+            graph.input(name, op.shape, **options)
+        case ops.Conv():
+            graph.conv(name, *inputs, op.shape, weights=op.param, **options)
+        case ops.Bias():
+            graph.bias(name, *inputs, biases=op.param)
+        case ops.Pool() | ops.Reshape():
+            getattr(graph, type(op).__name__.lower())(name, *inputs, op.shape, **options)
+        case ops.Norm() | ops.Sum() | ops.Maximum():
+            getattr(graph, type(op).__name__.lower())(name, inputs, **options)
+        case ops.Remap():
+            graph.remap(
+                name, *inputs, **{axis: matrix.astype(np.float32) for axis, matrix in options.items()}
+            )
+        case ops.LogisticCost():
+            graph.logistic_cost(name, *inputs, **options)
+        case ops.SquareCost():
+            graph.square_cost(name, *inputs, **options)
+        case _:
+            getattr(graph, type(op).__name__.lower())(name, *inputs, **options)
+
+
+def engine_graph(graph):
+    built = native.load().Graph()
+    for param in graph.params:
+        extents = dict(zip(("positions", "channels", "taps", "filters"), param.weights.shape, strict=True))
+        built.param(param.name, trainable=param.trainable, **extents)
+    for node in graph.nodes:
+        _add_node(built, node.name, node.op, node.inputs)
+    return built
+
+
+def multiply_adds(graph):
+    """Of one forward pass over the graph's data."""
+    convs = [node.op for node in graph.nodes if isinstance(node.op, ops.Conv)]
+    uses = [1 if op.local else op.shape[1] * op.shape[2] for op in convs]
+    return len(graph.data[0]) * sum(
+        n * graph.params[op.param].weights.size for op, n in zip(convs, uses, strict=True)
+    )
+
+
+class Session:
+    """An Engine that holds a graph's weights, rules and data."""
+
+    def __init__(self, graph, settings):
+        self.graph = graph
+        self.engine = native.load().Engine(engine_graph(graph), settings)
+        self.batch = self.engine.upload(graph.data)
+        self.reset()
+
+    def reset(self):
+        for i, param in enumerate(self.graph.params):
+            self.engine.write(i, "weights", param.weights)
+            self.engine.write(i, "increments", np.full(param.weights.shape, param.increments, np.float32))
+            self.engine.set_rule(i, rate=param.rate, momentum=param.momentum, decay=param.decay)
+
+    @staticmethod
+    def goal(job):
+        return native.load().Goal(job.mode, costs=job.costs, outputs=job.outputs)
+
+    def read(self, part, trainable_only=False):
+        params = [
+            (i, param) for i, param in enumerate(self.graph.params) if param.trainable or not trainable_only
+        ]
+        return {i: self.engine.read(i, part).reshape(param.weights.shape) for i, param in params}
+
+    def submit(self, job, batch=None):
+        options = {"seed": job.seed, "first_step": job.first_step, "view": job.view, "shuffle": job.shuffle}
+        self.engine.submit(batch or self.batch, self.goal(job), **options)
+
+    def finish(self, job):
+        result = self.engine.finish()
+        outcome = Outcome(outputs=dict(zip(job.outputs, result.outputs, strict=True)))
+        if job.costs:
+            outcome.costs = dict(zip(self.graph.costs(), result.costs, strict=True))
+        if job.mode == "gradient":
+            outcome.gradients = self.read("gradient", trainable_only=True)
+        if job.mode == "train":
+            outcome.weights, outcome.increments = self.read("weights"), self.read("increments")
+        return outcome
+
+    def run(self, job, batch=None):
+        self.submit(job, batch)
+        return self.finish(job)
+
+
+@dataclass(frozen=True)
+class Backend:
+    gpu: int
+    tier: str
+    precision: str
+    work_limit: float = np.inf  # in multiply-adds; graphs above it are skipped
+
+    def settings(self, minibatch, **more):
+        options = {"gpu": self.gpu, "precision": self.precision, "tier": self.tier}
+        return native.load().Settings(minibatch=minibatch, **options, **more)
+
+    def skip_if_slow(self, graph):
+        if multiply_adds(graph) > self.work_limit:
+            pytest.skip(f"{multiply_adds(graph) / 1e6:.0f} million multiply-adds exceed --emulator-limit")
+
+    def open(self, graph, minibatch, **settings):
+        self.skip_if_slow(graph)
+        return Session(graph, self.settings(minibatch, **settings))
+
+    def check(self, graph, *, exact=False, **job):
+        """Fails unless the oracle agrees on one Pass, by default for the gradient of all cases at once."""
+        __tracebackhide__ = True
+        job = Pass(**{"minibatch": len(graph.data[0]), **job})
+        return self.verify(self.open(graph, job.minibatch), job, exact=exact)
+
+    def verify(self, session, job, *, exact=False):
+        __tracebackhide__ = True
+        actual = session.run(job)
+        found = compare.complaints(session.graph, job, self.precision, actual, exact)
+        if found:
+            plan = session.engine.describe(session.goal(job))
+            pytest.fail(
+                "\n".join([*found[:8], self._forward_diagnosis(session, job), "Plan:", plan]), pytrace=False
+            )
+        return actual
+
+    def _forward_diagnosis(self, session, job):
+        nodes = tuple(i for i in range(len(session.graph.nodes)) if i not in session.graph.costs())
+        job = replace(job, mode="test" if job.mode == "test" else "gradient", outputs=nodes)
+        session.reset()
+        found = compare.complaints(session.graph, job, self.precision, session.run(job))
+        return "With every node as an output, which undoes fusion: " + (found[0] if found else "all agrees")

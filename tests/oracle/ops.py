@@ -1,0 +1,354 @@
+"""Every op, forward and backward, on float64 arrays of (cases, channels, height, width).
+
+`forward(step, *inputs)` returns the value. `backward(step, g, y, *inputs)` returns a gradient for each input,
+where g = -dE/dy. An op that learns has `param` and `param_gradient(g, x)`. A window is (size, stride, start).
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from oracle.draws import Draws
+
+
+@dataclass
+class Input:
+    shape: tuple
+    source: int
+    element: str
+    stored: tuple
+    mean: np.ndarray | None = None
+    scale: float = 1.0
+    random_crop: bool = False
+    random_mirror: bool = False
+    follows_view: bool = False
+
+    def view(self, step, case):
+        if self.follows_view and step.view is not None:
+            return step.view
+        slack_y, slack_x = self.stored[1] - self.shape[1], self.stored[2] - self.shape[2]
+        draws = Draws(step.seed, step.number, self.source, case)
+        mirror = step.training and self.random_mirror and draws.below(2, 2) == 1
+        if step.training and self.random_crop:
+            return draws.below(0, slack_y + 1), draws.below(1, slack_x + 1), mirror
+        return slack_y // 2, slack_x // 2, mirror
+
+    def forward(self, step):
+        _, height, width = self.shape
+        crops = []
+        for case, image in enumerate(step.data[self.source].reshape(-1, *self.stored)):
+            top, left, mirror = self.view(step, case)
+            crop = image[:, top : top + height, left : left + width]
+            crops.append(crop[:, :, ::-1] if mirror else crop)
+        mean = 0 if self.mean is None else self.mean.reshape(self.shape)
+        return (np.array(crops, dtype=np.float64) - mean) * self.scale
+
+
+def _reach(window, tap, outputs, inputs):
+    """Slices of the outputs whose `tap` lies inside the image, and of the pixels that it lies on."""
+    _, stride, start = window
+    inside = [o for o in range(outputs) if 0 <= start + o * stride + tap < inputs]
+    if not inside:
+        return slice(0), slice(0)
+    first, last = inside[0], inside[-1]
+    return slice(first, last + 1), slice(
+        start + first * stride + tap, start + last * stride + tap + 1, stride
+    )
+
+
+def _taps(op, x):
+    """For each tap of a sliding window: its (y, x), an index into the output, and one into the input."""
+    rows = [_reach(op.y, tap, op.shape[1], x.shape[2]) for tap in range(op.y[0])]
+    columns = [_reach(op.x, tap, op.shape[2], x.shape[3]) for tap in range(op.x[0])]
+    for (ty, (out_y, in_y)), (tx, (out_x, in_x)) in product(enumerate(rows), enumerate(columns)):
+        yield (ty, tx), (..., out_y, out_x), (..., in_y, in_x)
+
+
+@dataclass
+class Conv:
+    shape: tuple
+    param: int
+    y: tuple
+    x: tuple
+    groups: int = 1
+    local: bool = False
+    gradient_scale: float = 1.0
+
+    def _patches(self, x):
+        """(cases, channels, tap y, tap x, output y, output x), zero outside the image."""
+        patches = np.zeros((*x.shape[:2], self.y[0], self.x[0], *self.shape[1:]))
+        for (ty, tx), outputs, inputs in _taps(self, x):
+            patches[:, :, ty, tx][outputs] = x[inputs]
+        return patches
+
+    # Letters: n case, q group, k channel and tap, m output position, f filter within its group.
+
+    def _by_group(self, array):
+        return array.reshape(len(array), self.groups, -1, self.shape[1] * self.shape[2])
+
+    def _weights(self, step):
+        weights = step.product_operand(self.param)
+        weights = weights.reshape(len(weights), -1, self.groups, self.shape[0] // self.groups)
+        return weights if self.local else weights[0]
+
+    @property
+    def _axes(self):
+        return "mkqf" if self.local else "kqf"
+
+    def forward(self, step, x):
+        patches = self._by_group(self._patches(x))
+        y = np.einsum(f"nqkm,{self._axes}->nqfm", patches, self._weights(step), optimize=True)
+        return y.reshape(-1, *self.shape)
+
+    def backward(self, step, g, y, x):
+        patches = np.einsum(f"nqfm,{self._axes}->nqkm", self._by_group(g), self._weights(step), optimize=True)
+        patches = patches.reshape(*x.shape[:2], self.y[0], self.x[0], *self.shape[1:])
+        gx = np.zeros_like(x)
+        for (ty, tx), outputs, inputs in _taps(self, x):
+            gx[inputs] += patches[:, :, ty, tx][outputs]
+        return [gx]
+
+    def param_gradient(self, g, x):
+        patches = self._by_group(self._patches(x))
+        summed = np.einsum(f"nqkm,nqfm->{self._axes}", patches, self._by_group(g), optimize=True)
+        return self.gradient_scale * summed
+
+
+@dataclass
+class Bias:
+    param: int
+    per_element: bool = False
+
+    def forward(self, step, x):
+        return x + step.weights[self.param].reshape(x.shape[1:] if self.per_element else (-1, 1, 1))
+
+    def backward(self, step, g, y, x):
+        return [g]
+
+    def param_gradient(self, g, x):
+        return g.sum(axis=0 if self.per_element else (0, 2, 3))
+
+
+_LAB_KNEE = 0.0088564517
+
+# For each function, its value from (x, a, b) and its slope from (x, y, a, b).
+FUNCTIONS = {
+    "logistic": (lambda x, a, b: 1 / (1 + np.exp(-x)), lambda x, y, a, b: y * (1 - y)),
+    "relu": (lambda x, a, b: np.maximum(x, 0), lambda x, y, a, b: x > 0),
+    "brelu": (lambda x, a, b: np.clip(x, 0, a), lambda x, y, a, b: (x > 0) & (x < a)),
+    "softrelu": (
+        lambda x, a, b: np.where(x > 4, x, np.log1p(np.exp(x))),
+        lambda x, y, a, b: np.where(x > 4, 1, -np.expm1(-y)),
+    ),
+    "abs": (lambda x, a, b: np.abs(x), lambda x, y, a, b: np.where(x > 0, 1, -1)),
+    "square": (lambda x, a, b: x * x, lambda x, y, a, b: 2 * x),
+    "sqrt": (lambda x, a, b: np.sqrt(x), lambda x, y, a, b: 0.5 / y),
+    "tanh": (lambda x, a, b: a * np.tanh(b * x), lambda x, y, a, b: a * b * (1 - (y / a) ** 2)),
+    "linear": (lambda x, a, b: a * x + b, lambda x, y, a, b: a),
+    "lab": (
+        lambda x, a, b: np.where(x > _LAB_KNEE, x**0.3333, 7.787037 * x + 0.13793103) + a,
+        lambda x, y, a, b: np.where(x > _LAB_KNEE, 0.3333 * x ** (0.3333 - 1), 7.787037),
+    ),
+}
+
+
+@dataclass
+class Neuron:
+    function: str
+    a: float = 0.0
+    b: float = 0.0
+
+    def forward(self, step, x):
+        with np.errstate(all="ignore"):
+            return FUNCTIONS[self.function][0](x, self.a, self.b)
+
+    def backward(self, step, g, y, x):
+        with np.errstate(all="ignore"):
+            return [np.where(g == 0, 0, g * FUNCTIONS[self.function][1](x, y, self.a, self.b))]
+
+
+@dataclass
+class Dropout:
+    probability: float
+    stream: int
+
+    def _factor(self, step, x):
+        if not step.training:
+            return 1 - self.probability
+        draws = [
+            Draws(step.seed, step.number, self.stream, case).uniform(x[0].size) for case in range(len(x))
+        ]
+        return np.reshape(draws, x.shape) >= np.float32(self.probability)
+
+    def forward(self, step, x):
+        return x * self._factor(step, x)
+
+    def backward(self, step, g, y, x):
+        return [g * self._factor(step, x)]
+
+
+@dataclass
+class Pool:
+    shape: tuple
+    pooling: str
+    y: tuple
+    x: tuple
+
+    def _fold(self, x, combine, initial):
+        y = np.full((*x.shape[:2], *self.shape[1:]), initial, dtype=np.float64)
+        for _, outputs, inputs in _taps(self, x):
+            y[outputs] = combine(y[outputs], x[inputs])
+        return y
+
+    def _counts(self, x):
+        return self._fold(np.ones_like(x[:1, :1]), np.add, 0)
+
+    def forward(self, step, x):
+        if self.pooling == "max":
+            return self._fold(x, np.maximum, -np.inf)
+        return self._fold(x, np.add, 0) / self._counts(x)
+
+    def backward(self, step, g, y, x):
+        gx = np.zeros_like(x)
+        if self.pooling == "average":
+            shares = g / self._counts(x)
+            for _, outputs, inputs in _taps(self, x):
+                gx[inputs] += shares[outputs]
+            return [gx]
+        maxima, unclaimed = self.forward(step, x), g.copy()
+        for _, outputs, inputs in sorted(_taps(self, x), key=lambda tap: (step.tie_break or tuple)(tap[0])):
+            wins = x[inputs] == maxima[outputs]
+            gx[inputs] += wins * unclaimed[outputs]
+            if step.tie_break:
+                unclaimed[outputs] *= ~wins
+        return [gx]
+
+
+def neighbourhoods(count, size, blocks=False):
+    """A matrix whose (i, j) says whether j is among the neighbours of i."""
+    i, j = np.indices((count, count))
+    first = i // size * size if blocks else i - size // 2
+    return ((first <= j) & (j < first + size)).astype(np.float64)
+
+
+@dataclass
+class Remap:
+    channels: np.ndarray
+    y: np.ndarray
+    x: np.ndarray
+
+    def forward(self, step, x):
+        return np.einsum("ncyx,Cc,Yy,Xx->nCYX", x, self.channels, self.y, self.x, optimize="greedy")
+
+    def backward(self, step, g, y, x):
+        return [Remap(self.channels.T, self.y.T, self.x.T).forward(step, g)]
+
+
+@dataclass
+class Norm:
+    neighbours: str
+    size: int
+    scale: float
+    power: float
+    offset: float = 1.0
+
+    def window_sum(self, x):
+        channels, height, width = x.shape[1:]
+        if self.neighbours == "pixels":
+            return Remap(
+                np.eye(channels), neighbourhoods(height, self.size), neighbourhoods(width, self.size)
+            )
+        blocks = self.neighbours == "channel_blocks"
+        return Remap(neighbourhoods(channels, self.size, blocks), np.eye(height), np.eye(width))
+
+    def _denominator(self, step, u):
+        return self.offset + self.scale * self.window_sum(u).forward(step, u * u)
+
+    def forward(self, step, *inputs):
+        return inputs[0] * self._denominator(step, inputs[-1]) ** -self.power
+
+    def backward(self, step, g, y, *inputs):
+        u = inputs[-1]
+        d = self._denominator(step, u)
+        gx = g * d**-self.power
+        gu = -2 * self.scale * self.power * u * self.window_sum(u).backward(step, g * y / d, None, None)[0]
+        return [gx, gu] if len(inputs) == 2 else [gx + gu]
+
+
+@dataclass
+class Reshape:
+    shape: tuple
+
+    def forward(self, step, x):
+        return x.reshape(-1, *self.shape)
+
+    def backward(self, step, g, y, x):
+        return [g.reshape(x.shape)]
+
+
+@dataclass
+class Sum:
+    coefficients: list
+
+    def forward(self, step, *inputs):
+        return sum(c * x for c, x in zip(self.coefficients, inputs, strict=True))
+
+    def backward(self, step, g, y, *inputs):
+        return [c * g for c in self.coefficients]
+
+
+@dataclass
+class Maximum:
+    def forward(self, step, *inputs):
+        return np.max(inputs, axis=0)
+
+    def backward(self, step, g, y, *inputs):
+        return [g * (x == np.max(inputs, axis=0)) for x in inputs]
+
+
+def _case_sums(x):
+    return x.sum(axis=(1, 2, 3), keepdims=True)
+
+
+@dataclass
+class Softmax:
+    def forward(self, step, x):
+        powers = np.exp(x - x.max(axis=(1, 2, 3), keepdims=True))
+        return powers / _case_sums(powers)
+
+    def backward(self, step, g, y, x):
+        return [y * (g - _case_sums(g * y))]
+
+
+@dataclass
+class Cost:
+    """Its `backward` is given no g."""
+
+    coefficient: float = 1.0
+
+
+class LogisticCost(Cost):
+    @staticmethod
+    def _one_hot(labels, probabilities):
+        return np.trunc(labels) == np.arange(probabilities.shape[1]).reshape(-1, 1, 1)
+
+    def forward(self, step, labels, probabilities):
+        truth = self._one_hot(labels, probabilities)
+        best = probabilities == probabilities.max(axis=1, keepdims=True)
+        with np.errstate(divide="ignore"):
+            surprise = -np.log(_case_sums(truth * probabilities))
+        error = 1 - _case_sums(truth & best) / _case_sums(best)
+        return np.where(_case_sums(truth) == 1, np.concatenate([surprise, error], axis=1), np.nan)
+
+    def backward(self, step, g, y, labels, probabilities):
+        truth = self._one_hot(labels, probabilities)
+        return [np.zeros_like(labels), self.coefficient * truth / np.where(truth, probabilities, 1)]
+
+
+class SquareCost(Cost):
+    def forward(self, step, x):
+        return _case_sums(x * x)
+
+    def backward(self, step, g, y, x):
+        return [-2 * self.coefficient * x]
