@@ -50,7 +50,7 @@ def memory_needed(net: Net, device: native.Device, minibatch: int, train: bool =
     )
 
 
-def _by_index(matrices: Matrices) -> dict[int, NDArray[Any]]:
+def by_index(matrices: Matrices) -> dict[int, NDArray[Any]]:
     pairs = matrices.items() if isinstance(matrices, Mapping) else enumerate(matrices)
     return {index: matrix for index, matrix in pairs if matrix is not None}
 
@@ -108,7 +108,7 @@ class Model:
 
     def upload(self, matrices: Matrices) -> "Batch":
         """Copies a data batch to the device. Matrices that no layer reads are left behind."""
-        given = _by_index(matrices)
+        given = by_index(matrices)
         used: dict[int, NDArray[Any]] = {}
         for layer in self.net.layers:
             if isinstance(layer, Data) and layer.index in given:
@@ -261,7 +261,7 @@ class Model:
 
         Starts from the present weights, so load the last good ones first, and puts them back afterwards.
         """
-        given, saved = _by_index(matrices), self.state()
+        given, saved = by_index(matrices), self.state()
         names = [layer.name for layer in self.net.layers]
         self._set_rules(rate_factor)
         try:

@@ -197,18 +197,18 @@ class Net:
             if source == name
         }
 
-    def overwritten_input(self, layer: Layer) -> int | None:
-        """The input whose buffer the original reused for this layer's output."""
-        if not layer.overwrites_input():
-            return None
-        reusable = [
+    def private_inputs(self, layer: Layer) -> list[int]:
+        """The positions of the inputs that have this layer's size and no other use."""
+        return [
             index
             for index, name in enumerate(layer.inputs)
-            if self[name].yields_output()
-            and self[name].shape.size == layer.shape.size
-            and len(self._consumers[name]) == 1
+            if self[name].shape.size == layer.shape.size and len(self._consumers[name]) == 1
         ]
-        return max(reusable, default=None)
+
+    def overwritten_input(self, layer: Layer) -> int | None:
+        """The input whose buffer the original reused for this layer's output."""
+        candidates = self.private_inputs(layer) if layer.overwrites_input() else []
+        return max((index for index in candidates if self[layer.inputs[index]].yields_output()), default=None)
 
     def feature_layer(self, name: str) -> str:
         """Whose values the original gave as this layer's features: those of the last to overwrite them."""

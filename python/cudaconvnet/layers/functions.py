@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import classic_path
 from .keys import KeyFault, Kind
 
 
@@ -23,6 +24,7 @@ class UserFunction:
         return f"{self.module}.{self.name}" + (f"({','.join(self.params)})" if self.params else "")
 
     def call(self, key_name: str, *arguments: object) -> Any:
+        classic_path.add()  # such modules often import the original's `util` or `gpumodel`
         try:
             function = getattr(importlib.import_module(self.module), self.name)
             return function(*arguments, params=list(self.params))
@@ -46,12 +48,12 @@ FUNCTION = Kind("function", _parse, free_text=True)
 def calling_user_functions(folders: Sequence[str], seed: int) -> Iterator[None]:
     """Makes modules in `folders` importable, and seeds the global generator, which such functions draw from."""
     added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    generator_state = np.random.get_state()  # noqa: NPY002
+    generator_state = np.random.get_state()
     sys.path.extend(added)
     importlib.invalidate_caches()
-    np.random.seed(np.random.SeedSequence(seed).generate_state(4))  # noqa: NPY002
+    np.random.seed(np.random.SeedSequence(seed).generate_state(4))
     try:
         yield
     finally:
-        np.random.set_state(generator_state)  # noqa: NPY002
+        np.random.set_state(generator_state)
         sys.path[:] = [folder for folder in sys.path if folder not in added]
