@@ -1,0 +1,344 @@
+// The driver calls that nvmatrix/cuda_api.h lists, for one GPU.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <list>
+#include <map>
+#include <memory>
+#include <string_view>
+
+#include "nvmatrix/cuda_api.h"
+#include "nvmatrix/text.h"
+#include "tests/emulator/block.h"
+#include "tests/emulator/stream.h"
+
+namespace emulator {
+namespace {
+
+using namespace nvmatrix::api;
+using nvmatrix::concat;
+
+constexpr int kNotFound = 500;
+constexpr int kNotReady = 600;
+constexpr int kNotWhileCapturing = 900;
+
+long setting(const char* name, long otherwise) {
+  const char* text = std::getenv(concat("EMULATED_", name).c_str());
+  return text == nullptr ? otherwise : std::strtol(text, nullptr, 10);
+}
+
+int capability() { return static_cast<int>(setting("CAPABILITY", 90)); }
+int shared_limit() { return static_cast<int>(setting("SHARED_BYTES", 232448)); }
+std::size_t total_bytes() { return static_cast<std::size_t>(setting("MEMORY_MIB", 8192)) << 20U; }
+
+struct Function {
+  std::string name;
+  Entry entry;
+  int shared_limit = 48 << 10U;
+};
+
+struct Module {
+  int file;
+  void* library;
+  std::list<Function> functions;
+};
+
+struct Event {
+  std::shared_ptr<Stream> stream;
+  std::uint64_t position = 0;
+  bool captured = false;
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
+};
+
+std::map<void*, std::shared_ptr<Stream>>& streams() {
+  static auto& all = *new std::map<void*, std::shared_ptr<Stream>>;
+  return all;
+}
+
+template <typename Object>
+Object& as(void* handle) {
+  return *static_cast<Object*>(handle);
+}
+
+template <typename Object>
+int destroy(void* handle) {
+  return guarded([&] { delete static_cast<Object*>(handle); });
+}
+
+void require(bool condition, int status, std::string_view message) {
+  if (!condition) throw Failure(status, std::string(message));
+}
+
+void run_everything() {
+  for (const auto& [handle, stream] : streams()) stream->run(stream->submitted);
+}
+
+int release_when_idle(Space space, void* memory) {
+  return guarded([&] {
+    run_everything();
+    release(space, memory);
+  });
+}
+
+// ---- The device ----
+
+int cuGetErrorName(int, const char** name) { return *name = "EMULATED_ERROR", 0; }
+int cuGetErrorString(int, const char** text) { return *text = last_failure().c_str(), 0; }
+int cuInit(unsigned) { return setting("GPUS", 1) > 0 ? 0 : kNoDevice; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGet(int* device, int index) { return *device = index, 0; }
+int cuDeviceGetName(char* name, int size, int) { return std::snprintf(name, size, "Emulated GPU"), 0; }
+int cuDeviceTotalMem(std::size_t* bytes, int) { return *bytes = total_bytes(), 0; }
+int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &streams(), 0; }
+int cuCtxSetCurrent(void*) { return 0; }
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  const std::map<int, int> values = {{kMultiprocessors, setting("MULTIPROCESSORS", 132)},
+                                     {kCapabilityMajor, capability() / 10},
+                                     {kCapabilityMinor, capability() % 10},
+                                     {kSharedBytesPerBlock, shared_limit()}};
+  return *value = values.at(attribute), 0;
+}
+
+// ---- Memory ----
+
+int cuMemGetInfo(std::size_t* free, std::size_t* total) {
+  *total = total_bytes();
+  return guarded([&] { *free = *total - device_bytes_in_use(); });
+}
+
+int cuMemAlloc(void** memory, std::size_t bytes) {
+  return guarded([&] {
+    require(bytes <= total_bytes() - device_bytes_in_use(), kOutOfMemory, "out of memory");
+    *memory = allocate(Space::device, bytes);
+  });
+}
+
+int cuMemHostAlloc(void** memory, std::size_t bytes, unsigned) {
+  return guarded([&] { *memory = allocate(Space::pinned, bytes); });
+}
+
+int cuMemFree(void* memory) { return release_when_idle(Space::device, memory); }
+int cuMemFreeHost(void* memory) { return release_when_idle(Space::pinned, memory); }
+
+int cuMemcpyHtoDAsync(void* to, const void* from, std::size_t bytes, void* stream) {
+  return guarded([&] {
+    require_device_memory(to, bytes);
+    require(space_of(from, 1) != Space::device, kInvalidValue, "the source is not on the host");
+    if (space_of(from, bytes) == Space::pinned || as<Stream>(stream).capture) {
+      as<Stream>(stream).submit([=] { std::memcpy(to, from, bytes); });
+    } else {
+      const std::string_view source(static_cast<const char*>(from), bytes);
+      as<Stream>(stream).submit(
+          [to, staged = std::string(source)] { staged.copy(static_cast<char*>(to), staged.size()); });
+    }
+  });
+}
+
+int cuMemcpyDtoHAsync(void* to, const void* from, std::size_t bytes, void* handle) {
+  return guarded([&] {
+    require_device_memory(from, bytes);
+    require(space_of(to, 1) != Space::device, kInvalidValue, "the target is not on the host");
+    auto& stream = as<Stream>(handle);
+    stream.submit([=] { std::memcpy(to, from, bytes); });
+    if (space_of(to, bytes) == Space::pageable && !stream.capture) stream.wait(stream.submitted);
+  });
+}
+
+int cuMemcpyDtoDAsync(void* to, const void* from, std::size_t bytes, void* stream) {
+  return guarded([&] {
+    require_device_memory(to, bytes);
+    require_device_memory(from, bytes);
+    as<Stream>(stream).submit([=] { std::memmove(to, from, bytes); });
+  });
+}
+
+int cuMemsetD8Async(void* to, unsigned char value, std::size_t bytes, void* stream) {
+  return guarded([&] {
+    require_device_memory(to, bytes);
+    as<Stream>(stream).submit([=] { std::memset(to, value, bytes); });
+  });
+}
+
+// ---- Kernels. An image is a shared library, preceded by its size. ----
+
+int cuModuleLoadData(void** module, const void* image) {
+  return guarded([&] {
+    ssize_t size = 0;
+    std::memcpy(&size, image, sizeof size);
+    const int file = memfd_create("kernel", MFD_CLOEXEC);
+    require(write(file, static_cast<const char*>(image) + sizeof size, size) == size, kInvalidValue,
+            "a bad image");
+    void* library = dlopen(concat("/proc/", getpid(), "/fd/", file).c_str(), RTLD_NOW);
+    if (library == nullptr) throw Failure(kInvalidValue, dlerror());
+    *module = new Module{file, library};
+  });
+}
+
+int cuModuleUnload(void* handle) {
+  return guarded([&] {
+    run_everything();
+    const std::unique_ptr<Module> module(static_cast<Module*>(handle));
+    dlclose(module->library);
+    close(module->file);
+  });
+}
+
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+  return guarded([&] {
+    void* entry = dlsym(as<Module>(module).library, concat("emulated_", name).c_str());
+    require(entry != nullptr, kNotFound, "the module has no such kernel");
+    *function = &as<Module>(module).functions.emplace_back(name, as<Entry>(entry));
+  });
+}
+
+// Registers are not emulated; 32 is the most that never limits occupancy.
+int cuFuncGetAttribute(int* value, int attribute, void*) {
+  return *value = attribute == kRegisters ? 32 : 0, 0;
+}
+
+int cuFuncSetAttribute(void* function, int attribute, int value) {
+  return guarded([&] {
+    require(attribute == kDynamicSharedLimit && value <= shared_limit(), kInvalidValue,
+            "too much shared memory");
+    as<Function>(function).shared_limit = value;
+  });
+}
+
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void*, int threads, std::size_t shared) {
+  return *blocks =
+             std::min({32, 2048 / threads, (shared_limit() + 1024) / (static_cast<int>(shared) + 1024)}),
+         0;
+}
+
+int cuLaunchKernelEx(const LaunchConfig* config, void* handle, void** arguments, void**) {
+  return guarded([&] {
+    const auto& function = as<Function>(handle);
+    Launch launch{function.name,
+                  function.entry,
+                  {config->grid[0], config->grid[1], 1},
+                  config->block[0],
+                  config->shared_bytes};
+    require(launch.grid.x >= 1 && launch.grid.y >= 1 && launch.grid.y <= 65535, kInvalidValue, "a bad grid");
+    require(launch.threads >= 1 && launch.threads <= 1024, kInvalidValue, "a bad number of threads");
+    require(static_cast<int>(launch.shared_bytes) <= function.shared_limit, kInvalidValue,
+            "too much shared memory");
+    require(config->attribute_count == 0 || capability() >= 90, kInvalidValue,
+            "overlap needs capability 9.0");
+    launch.argument.resize(function.entry.argument_bytes / sizeof(std::max_align_t) + 1);
+    std::memcpy(launch.argument.data(), arguments[0], function.entry.argument_bytes);
+    as<Stream>(config->stream).submit([launch] { run_grid(launch); });
+  });
+}
+
+// ---- Streams, events and graphs ----
+
+int cuStreamCreate(void** handle, unsigned) {
+  return guarded([&] {
+    const auto stream = std::make_shared<Stream>();
+    *handle = stream.get();
+    streams().emplace(*handle, stream);
+  });
+}
+
+int cuStreamDestroy(void* stream) {
+  return guarded([&] {
+    as<Stream>(stream).run(as<Stream>(stream).submitted);
+    streams().erase(stream);
+  });
+}
+
+int cuStreamSynchronize(void* stream) {
+  return guarded([&] {
+    require(!as<Stream>(stream).capture, kNotWhileCapturing, "the stream is being recorded");
+    as<Stream>(stream).wait(as<Stream>(stream).submitted);
+  });
+}
+
+int cuEventCreate(void** event, unsigned) { return *event = new Event, 0; }
+int cuEventDestroy(void* event) { return destroy<Event>(event); }
+
+int cuEventRecord(void* event, void* handle) {
+  return guarded([&] {
+    const std::shared_ptr<Stream>& stream = streams().at(handle);
+    const auto time = std::make_shared<std::chrono::steady_clock::time_point>();
+    stream->submit([time] { *time = std::chrono::steady_clock::now(); });
+    as<Event>(event) = {stream, stream->submitted, stream->capture.has_value(), time};
+  });
+}
+
+int cuEventSynchronize(void* handle) {
+  return guarded([&] {
+    const auto& event = as<Event>(handle);
+    require(!event.captured, kNotWhileCapturing, "the event was signalled inside a recording");
+    if (event.stream) event.stream->wait(event.position);
+  });
+}
+
+int cuEventElapsedTime(float* milliseconds, void* start, void* end) {
+  return guarded([&] {
+    const auto time_of = [](const Event& event) {
+      require(event.time && !event.captured && event.time->time_since_epoch().count() != 0, kNotReady,
+              "an event has not been waited for");
+      return *event.time;
+    };
+    *milliseconds =
+        std::chrono::duration<float, std::milli>(time_of(as<Event>(end)) - time_of(as<Event>(start))).count();
+  });
+}
+
+int cuStreamBeginCapture(void* stream, int) {
+  return guarded([&] {
+    require(!as<Stream>(stream).capture, kNotWhileCapturing, "the stream is being recorded already");
+    as<Stream>(stream).capture.emplace();
+  });
+}
+
+int cuStreamEndCapture(void* stream, void** graph) {
+  return guarded([&] {
+    std::optional<Graph>& capture = as<Stream>(stream).capture;
+    if (!capture) throw Failure(kInvalidValue, "the stream is not being recorded");
+    *graph = new Graph(std::move(*capture));
+    capture.reset();
+  });
+}
+
+using Executable = std::shared_ptr<const Graph>;
+
+int cuGraphInstantiateWithFlags(void** executable, void* graph, unsigned long long) {
+  return *executable = new Executable(std::make_shared<Graph>(as<Graph>(graph))), 0;
+}
+
+int cuGraphDestroy(void* graph) { return destroy<Graph>(graph); }
+int cuGraphExecDestroy(void* executable) { return destroy<Executable>(executable); }
+
+int cuGraphLaunch(void* executable, void* stream) {
+  return guarded([&] {
+    require(!as<Stream>(stream).capture, kNotWhileCapturing, "a graph cannot be replayed inside a recording");
+    as<Stream>(stream).submit([graph = as<Executable>(executable)] {
+      for (const Work& work : *graph) work();
+    });
+  });
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" int cuDriverGetVersion(int* version) {
+  return *version = static_cast<int>(setting("DRIVER", 13000)), 0;
+}
+
+extern "C" int cuGetProcAddress_v2(const char* name, void** address, int, std::uint64_t, int*) {
+#define EMULATOR_ROW(call, ...) {#call, reinterpret_cast<void*>(static_cast<decltype(Driver::call)>(call))},
+  const std::map<std::string_view, void*> calls = {NVMATRIX_DRIVER_CALLS(EMULATOR_ROW)};
+  return *address = calls.at(name), 0;
+}
+#pragma GCC visibility pop
+
+}  // namespace emulator

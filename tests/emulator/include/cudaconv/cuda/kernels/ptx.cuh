@@ -1,0 +1,117 @@
+// The emulated twin of the project's file of this name, which says what each function means.
+#pragma once
+
+#include "device.h"
+
+namespace cudaconv::kernels {
+
+using Word = unsigned;
+
+template <int N>
+struct alignas(N * 4 < 16 ? N * 4 : 16) Words {
+  Word at[N];
+};
+
+// ---- Numbers ----
+
+inline float as_float(Word bits) { return __builtin_bit_cast(float, bits); }
+inline Word as_word(float value) { return __builtin_bit_cast(Word, value); }
+inline float larger(float a, float b) { return a > b || b != b ? a : b; }
+inline float positive_part(float x) { return x <= 0 ? 0.0F : x; }
+inline float exponential(float x) { return expf(x); }
+inline float logarithm(float x) { return logf(x); }
+inline float logarithm_1p(float x) { return log1pf(x); }
+inline float hyperbolic_tangent(float x) { return tanhf(x); }
+inline float square_root(float x) { return sqrtf(x); }
+inline float power(float x, float exponent) { return x < 0 ? __builtin_nanf("") : powf(x, exponent); }
+inline float quotient(float a, float b) { return a / b; }
+
+inline Word pick_bytes(Word a, Word b, Word selector) {
+  const unsigned long long bytes = static_cast<unsigned long long>(b) << 32 | a;
+  Word picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return picked;
+}
+
+namespace halves {
+
+inline Word equal(Word a, Word b) {
+  const bool is_nan = (a & 0x7FFF) > 0x7C00;
+  return (a == b && !is_nan) || ((a | b) & 0x7FFF) == 0 ? 0xFFFF : 0;
+}
+
+inline Word rounded(float value) {
+  const Word bits = as_word(value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+inline Word sum(Word a, Word b) { return rounded(as_float(a << 16) + as_float(b << 16)); }
+
+inline Word most(Word a, Word b) {
+  const float x = as_float(a << 16);
+  const float y = as_float(b << 16);
+  if (x != x || y != y) return 0x7FFF;
+  if (x == y) return a & b;  // +0 beats -0
+  return x > y ? a : b;
+}
+
+template <Word (*Function)(Word, Word)>
+Word each(Word a, Word b) {
+  return Function(a & 0xFFFF, b & 0xFFFF) | Function(a >> 16, b >> 16) << 16;
+}
+
+}  // namespace halves
+
+inline Word equal_halves(Word a, Word b) { return halves::each<halves::equal>(a, b); }
+inline Word pack_bf16(float low, float high) { return halves::rounded(low) | halves::rounded(high) << 16; }
+inline Word add_bf16(Word a, Word b) { return halves::each<halves::sum>(a, b); }
+inline Word larger_bf16(Word a, Word b) { return halves::each<halves::most>(a, b); }
+
+// ---- Threads ----
+
+inline int thread_index() { return static_cast<int>(threadIdx.x); }
+inline int block_x() { return static_cast<int>(blockIdx.x); }
+inline int block_y() { return static_cast<int>(blockIdx.y); }
+using emulator::sync_block;
+inline float from_lane_xor(float value, int mask) {
+  return as_float(emulator::from_lane(as_word(value), (thread_index() ^ mask) & 31));
+}
+inline long long clock_ticks() { return static_cast<long long>(__builtin_ia32_rdtsc()); }
+
+// Emulated kernels never overlap.
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() {}
+
+// ---- Shared memory ----
+
+inline char* shared_memory() { return emulator::place.shared; }
+inline Word shared_address(int offset) { return offset; }
+
+using emulator::commit_copies;
+using emulator::copy_async;
+
+template <int Pending>
+void wait_for_copies() {
+  emulator::wait_for_copies(Pending);
+}
+
+using emulator::copy_bulk;
+using emulator::init_copy_barrier;
+using emulator::wait_for_bulk;
+
+// ---- Tensor cores ----
+
+template <int N, bool Transposed>
+Words<N> load_matrices(int offset) {
+  Words<N> m;
+  emulator::load_matrices(m.at, N, Transposed, offset);
+  return m;
+}
+
+using emulator::transpose_matrix;
+
+inline void multiply_add(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
+  emulator::multiply_add(sums, a.at, b0, b1);
+}
+
+}  // namespace cudaconv::kernels

@@ -1,0 +1,197 @@
+// Asynchronous copies and warp-wide instructions. A copy poisons its target when it starts, and lands only
+// when it is waited for.
+#include <bit>
+#include <cstring>
+
+#include "nvmatrix/text.h"
+#include "tests/emulator/block.h"
+#include "tests/emulator/memory.h"
+
+namespace emulator {
+namespace {
+
+using nvmatrix::concat;
+using Lanes = std::span<void* const, kWarpSize>;
+
+// The states of a copy barrier, kept in its own eight bytes so that overwriting it shows.
+constexpr std::uint64_t kIdle = 0xBA221E2000000001;
+constexpr std::uint64_t kCopying = kIdle + 1;
+constexpr std::uint64_t kLanded = kIdle + 2;
+
+std::uint64_t& barrier_at(int offset, const void* site) {
+  return *reinterpret_cast<std::uint64_t*>(checked_shared(offset, 8, 8, "a copy barrier", site));
+}
+
+void check_source(const void* from, int bytes, const void* site) {
+  if (space_of(from, bytes) == Space::pageable)
+    fail(concat("copying ", bytes, " bytes from ", describe_address(from)), site);
+  if (reinterpret_cast<std::uintptr_t>(from) % 16 != 0)
+    fail("a misaligned copy from " + describe_address(from), site);
+}
+
+// An 8 x 8 matrix of 16-bit values. Lane l holds word l of it.
+struct Matrix {
+  std::array<std::uint16_t, 64> values;
+
+  [[nodiscard]] unsigned word(int lane, bool transposed) const {
+    const int row = lane / 4;
+    const int column = lane % 4 * 2;
+    const auto at = [&](int c) -> unsigned { return transposed ? values[c * 8 + row] : values[row * 8 + c]; };
+    return at(column) | at(column + 1) << 16U;
+  }
+};
+
+template <typename Operands>
+Operands& of(Lanes lanes, int lane) {
+  return *static_cast<Operands*>(lanes[lane]);
+}
+
+struct Shuffle {
+  unsigned value;
+  int source;
+  unsigned result;
+};
+
+void perform_shuffle(Lanes lanes) {
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    if (lanes[lane] == nullptr) continue;
+    auto& mine = of<Shuffle>(lanes, lane);
+    mine.result = lanes[mine.source] == nullptr ? ~0U : of<Shuffle>(lanes, mine.source).value;
+  }
+}
+
+struct Load {
+  unsigned* matrices;
+  int count;
+  bool transposed;
+  const char* row;
+};
+
+void perform_load(Lanes lanes) {
+  const Load& first = of<Load>(lanes, 0);
+  for (int index = 0; index < first.count; ++index) {
+    Matrix matrix;
+    for (int row = 0; row < 8; ++row)
+      std::memcpy(&matrix.values[row * 8], of<Load>(lanes, index * 8 + row).row, 16);
+    for (int lane = 0; lane < kWarpSize; ++lane)
+      of<Load>(lanes, lane).matrices[index] = matrix.word(lane, first.transposed);
+  }
+}
+
+void perform_transpose(Lanes lanes) {
+  Matrix matrix;
+  for (int lane = 0; lane < kWarpSize; ++lane) std::memcpy(&matrix.values[lane * 2], lanes[lane], 4);
+  for (int lane = 0; lane < kWarpSize; ++lane) of<unsigned>(lanes, lane) = matrix.word(lane, true);
+}
+
+struct Multiply {
+  float* sums;
+  const unsigned* a;
+  std::array<unsigned, 2> b;
+};
+
+void perform_multiply(Lanes lanes) {
+  const auto half = [](unsigned word, int which) {
+    return std::bit_cast<float>(which == 0 ? word << 16U : word & 0xFFFF0000);
+  };
+  std::array<std::array<float, 16>, 16> a;  // [m][k]
+  std::array<std::array<float, 8>, 16> b;   // [k][n]
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const Multiply& mine = of<Multiply>(lanes, lane);
+    for (int which = 0; which < 2; ++which) {
+      const int k = lane % 4 * 2 + which;
+      for (int i = 0; i < 4; ++i) a[lane / 4 + i % 2 * 8][k + i / 2 * 8] = half(mine.a[i], which);
+      for (int i = 0; i < 2; ++i) b[k + i * 8][lane / 4] = half(mine.b[i], which);
+    }
+  }
+  for (int m = 0; m < 16; ++m) {
+    std::array<float, 8> row{};
+    for (int k = 0; k < 16; ++k) {
+#pragma omp simd
+      for (int n = 0; n < 8; ++n) row[n] += a[m][k] * b[k][n];
+    }
+    for (int n = 0; n < 8; ++n) of<Multiply>(lanes, m % 8 * 4 + n / 2).sums[m / 8 * 2 + n % 2] += row[n];
+  }
+}
+
+constexpr Collective kShuffle{"a shuffle", false, perform_shuffle};
+constexpr Collective kLoad{"load_matrices", true, perform_load};
+constexpr Collective kTranspose{"transpose_matrix", true, perform_transpose};
+constexpr Collective kMultiply{"multiply_add", true, perform_multiply};
+
+}  // namespace
+
+void copy_async(int offset, const void* from, bool valid) {
+  const void* site = __builtin_return_address(0);
+  AsyncCopy copy{.group = thread_copies().groups, .offset = offset};
+  std::memset(checked_shared(offset, 16, 16, "copy_async", site), kPoison, 16);
+  if (valid) {
+    check_source(from, 16, site);
+    std::memcpy(copy.bytes.data(), from, 16);
+  }
+  thread_copies().started.push_back(copy);
+}
+
+void commit_copies() { ++thread_copies().groups; }
+
+void wait_for_copies(int pending) {
+  auto& [started, groups] = thread_copies();
+  for (; !started.empty() && started.front().group < groups - pending; started.pop_front()) {
+    std::memcpy(place.shared + started.front().offset, started.front().bytes.data(), 16);
+  }
+}
+
+void init_copy_barrier(int barrier) { barrier_at(barrier, __builtin_return_address(0)) = kIdle; }
+
+void copy_bulk(int offset, const void* from, int bytes, int barrier) {
+  const void* site = __builtin_return_address(0);
+  std::uint64_t& state = barrier_at(barrier, site);
+  if (state != kIdle) fail("copy_bulk's barrier is not fresh from init_copy_barrier", site);
+  if (bytes <= 0 || bytes % 16 != 0)
+    fail(concat("copy_bulk of ", bytes, " bytes, not a multiple of 16"), site);
+  check_source(from, bytes, site);
+  state = kCopying;
+  std::memset(checked_shared(offset, bytes, 16, "copy_bulk", site), kPoison, bytes);
+  const auto* source = static_cast<const char*>(from);
+  block_copies().push_back({barrier, offset, {source, source + bytes}});
+}
+
+void wait_for_bulk(int barrier) {
+  const void* site = __builtin_return_address(0);
+  std::uint64_t& state = barrier_at(barrier, site);
+  if (state == kIdle) wait_for_change(state, site);
+  if (state == kLanded) return;
+  if (state != kCopying) fail("wait_for_bulk's barrier is uninitialised or overwritten", site);
+  state = kLanded;
+  std::erase_if(block_copies(), [&](const BulkCopy& copy) {
+    if (copy.barrier == barrier)
+      std::memcpy(place.shared + copy.offset, copy.bytes.data(), copy.bytes.size());
+    return copy.barrier == barrier;
+  });
+}
+
+unsigned from_lane(unsigned value, int lane) {
+  Shuffle operands{.value = value, .source = lane};
+  join_warp(kShuffle, &operands, __builtin_return_address(0));
+  return operands.result;
+}
+
+void load_matrices(unsigned* matrices, int count, bool transposed, int offset) {
+  const void* site = __builtin_return_address(0);
+  const bool gives_row = static_cast<int>(place.thread.x) % kWarpSize < count * 8;
+  Load operands{matrices, count, transposed,
+                gives_row ? checked_shared(offset, 16, 16, kLoad.name, site) : nullptr};
+  join_warp(kLoad, &operands, site);
+}
+
+unsigned transpose_matrix(unsigned matrix) {
+  join_warp(kTranspose, &matrix, __builtin_return_address(0));
+  return matrix;
+}
+
+void multiply_add(float* sums, const unsigned* a, unsigned b0, unsigned b1) {
+  Multiply operands{sums, a, {b0, b1}};
+  join_warp(kMultiply, &operands, __builtin_return_address(0));
+}
+
+}  // namespace emulator
