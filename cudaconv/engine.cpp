@@ -42,8 +42,9 @@ void check_param(const Graph& graph, ParamId id) {
 
 const char* name(Element element) { return element == Element::uint8 ? "uint8" : "float32"; }
 
+// The excess lets a kernel load a whole vector at the end of the last Param.
 std::int64_t store_length(const Graph& graph) {
-  return std::max<std::int64_t>(1, graph.param_offset(static_cast<ParamId>(graph.params().size())));
+  return graph.param_offset(static_cast<ParamId>(graph.params().size())) + 64;
 }
 
 bool stores_gradient(std::span<const Goal> goals) {

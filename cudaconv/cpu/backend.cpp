@@ -1,15 +1,161 @@
 #include "cudaconv/cpu/backend.h"
 
-#include "nvmatrix/error.h"
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <future>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "cudaconv/cpu/executor.h"
+#include "cudaconv/cpu/memory.h"
+#include "nvmatrix/text.h"
 
 namespace cudaconv::cpu {
+namespace {
 
-std::unique_ptr<Backend> make_backend(const Graph&, const Settings&, ParamStore&) {
-  throw nvmatrix::DeviceError("this build has no CPU backend");
+// Every thread has a lane of at least one case.
+int thread_count(const Settings& settings) {
+  return std::min(settings.threads > 0 ? settings.threads : nvmatrix::available_cores(), settings.minibatch);
 }
 
-std::size_t memory_needed(const Graph&, const Settings&, std::span<const Goal>) {
-  throw nvmatrix::DeviceError("this build has no CPU backend");
+// Runs passes in order on a thread of its own. Those that have not started when it ends never do.
+class PassQueue {
+ public:
+  PassQueue() = default;
+  PassQueue(const PassQueue&) = delete;
+  PassQueue& operator=(const PassQueue&) = delete;
+
+  ~PassQueue() {
+    {
+      const std::scoped_lock lock(mutex_);
+      closed_ = true;
+    }
+    changed_.notify_one();
+    thread_.join();
+  }
+
+  [[nodiscard]] const std::atomic<bool>& closed() const { return closed_; }
+
+  std::future<Result> push(std::packaged_task<Result()> pass) {
+    std::future<Result> result = pass.get_future();
+    {
+      const std::scoped_lock lock(mutex_);
+      waiting_.push_back(std::move(pass));
+    }
+    changed_.notify_one();
+    return result;
+  }
+
+ private:
+  void serve() {
+    while (true) {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [this] { return closed_ || !waiting_.empty(); });
+      if (closed_) return;
+      std::packaged_task<Result()> pass = std::move(waiting_.front());
+      waiting_.pop_front();
+      lock.unlock();
+      pass();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::packaged_task<Result()>> waiting_;
+  std::atomic<bool> closed_ = false;
+  std::thread thread_{&PassQueue::serve, this};
+};
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Graph& graph, const Settings& settings, ParamStore& store)
+      : graph_(graph), settings_(settings), store_(store), pool_(thread_count(settings)) {}
+
+  std::shared_ptr<void> upload(const HostMatrix& matrix) override {
+    std::shared_ptr<void> memory = allocate(matrix.bytes());
+    matrix.pack(memory.get());
+    return memory;
+  }
+
+  void prepare(std::span<const Goal> goals) override {
+    std::size_t bytes = 0;
+    for (const Goal& goal : goals) {
+      const Plan& plan =
+          plans_.try_emplace(goal, graph_, goal, settings_.minibatch, pool_.threads()).first->second;
+      bytes = std::max(bytes, plan.arena_bytes());
+    }
+    if (bytes <= arena_bytes_) return;
+    std::shared_ptr<void> larger = allocate(bytes);
+    drain();
+    arena_ = std::move(larger);
+    arena_bytes_ = bytes;
+    std::memset(arena_.get(), 0, bytes);
+  }
+
+  void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) override {
+    results_.push_back(queue_.push(std::packaged_task<Result()>(
+        [machine = machine(), &plan = plans_.at(pass.goal), batch = std::move(batch), pass,
+         rules = std::move(rules)] { return run_pass(machine, plan, *batch, pass, rules); })));
+  }
+
+  Result finish() override {
+    std::future<Result> oldest = std::move(results_.front());
+    results_.pop_front();
+    return oldest.get();
+  }
+
+  void drain() override {
+    if (!results_.empty()) results_.back().wait();
+  }
+
+  // Each step transposes the weights afresh, and nothing else is derived from them.
+  void weights_changed() override {}
+
+  std::string describe(const Goal& goal) override {
+    return nvmatrix::concat("CPU: ", kernels_.name, " kernels, ", pool_.threads(),
+                            pool_.threads() == 1 ? " thread, " : " threads, ", plans_.at(goal).describe());
+  }
+
+  std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) override {
+    drain();
+    return profile_step(machine(), plans_.at(goal), *batch, goal);
+  }
+
+ private:
+  Machine machine() {
+    return {graph_,          kernels_,       store_, pool_, static_cast<float*>(arena_.get()),
+            settings_.debug, queue_.closed()};
+  }
+
+  const Graph& graph_;
+  Settings settings_;
+  ParamStore& store_;
+  const Kernels& kernels_ = choose_kernels();
+  nvmatrix::ThreadPool pool_;
+  std::map<Goal, Plan> plans_;
+  std::shared_ptr<void> arena_;  // passes run one at a time, so every plan uses the same
+  std::size_t arena_bytes_ = 0;
+  std::deque<std::future<Result>> results_;
+  PassQueue queue_;  // last, so that a running pass has stopped before anything else goes
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Graph& graph, const Settings& settings, ParamStore& store) {
+  return std::make_unique<CpuBackend>(graph, settings, store);
+}
+
+std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals) {
+  std::size_t bytes = 0;
+  for (const Goal& goal : goals) {
+    bytes = std::max(bytes, Plan(graph, goal, settings.minibatch, thread_count(settings)).arena_bytes());
+  }
+  return bytes;
 }
 
 }  // namespace cudaconv::cpu

@@ -1,0 +1,194 @@
+#include "cudaconv/cpu/executor.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <limits>
+#include <new>
+#include <utility>
+
+#include "cudaconv/cpu/memory.h"
+#include "nvmatrix/error.h"
+#include "nvmatrix/text.h"
+
+namespace cudaconv::cpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kProfiledSteps = 5;
+constexpr std::size_t kUncheckedResultBytes = std::size_t{64} << 20U;
+
+// One pass. All that it allocates, it allocates on construction.
+class Run {
+ public:
+  Run(const Machine& machine, const Plan& plan, const Batch& batch, const Pass& pass,
+      const std::vector<Rule>& rules, Index cases)
+      : machine_(machine),
+        plan_(plan),
+        works_(plan.program.works),
+        results_(make_results(cases)),
+        minibatch_{machine.kernels, batch, pass, rules, machine.store, results_, machine.arena, 0, 0, 0},
+        cases_(cases) {
+    std::size_t most_reads = 0;
+    for (const Work& work : works_) most_reads = std::max(most_reads, work.reads.size());
+    // The excess keeps the workers off each other's cache lines.
+    operands_.assign(plan.threads, std::vector<Cases>(most_reads + 8));
+    std::fill_n(machine.arena, plan.program.sum_floats, 0.0F);
+  }
+
+  void step(Index number) {
+    minibatch_.step = minibatch_.pass.first_step + number;
+    minibatch_.first_place = number * plan_.minibatch;
+    minibatch_.cases = std::min<Index>(plan_.minibatch, cases_ - minibatch_.first_place);
+    if (machine_.debug) {
+      std::fill(machine_.arena + plan_.program.sum_floats,
+                machine_.arena + plan_.arena_bytes() / sizeof(float),
+                std::numeric_limits<float>::quiet_NaN());
+    }
+    for (const Phase& phase : plan_.phases) {
+      machine_.pool.for_each(tasks(phase), [this, &phase](Index task, int worker) {
+        const FlushDenormals flush;
+        if (phase.tasks == 0) {
+          run_lane(phase, task, worker);
+        } else {
+          run_task(phase, task, worker);
+        }
+      });
+    }
+  }
+
+  // The seconds that each Work took, averaged over the threads of its phase.
+  std::vector<double> timed_step() {
+    seconds_.assign(plan_.threads, std::vector<double>(works_.size()));
+    step(0);
+    std::vector<double> means(works_.size());
+    for (const Phase& phase : plan_.phases) {
+      const auto threads = static_cast<double>(std::min<Index>(plan_.threads, tasks(phase)));
+      for (std::size_t i = phase.first; i < phase.end; ++i) {
+        for (const std::vector<double>& worker : seconds_) means[i] += worker[i] / threads;
+      }
+    }
+    return means;
+  }
+
+  Result take_result() {
+    Result result{cases_, {}, {}};
+    for (std::size_t slot = 0; slot < results_.size(); ++slot) {
+      if (slot < minibatch_.pass.goal.outputs.size()) {
+        result.outputs.push_back(std::move(results_[slot]));
+        continue;
+      }
+      std::vector<double>& sums = result.costs.emplace_back(results_[slot].size() / cases_);
+      for (std::size_t i = 0; i < results_[slot].size(); ++i) sums[i % sums.size()] += results_[slot][i];
+    }
+    return result;
+  }
+
+ private:
+  [[nodiscard]] std::vector<std::vector<float>> make_results(Index cases) const {
+    std::vector<std::vector<float>> results;
+    for (const NodeId id : plan_.program.returned) {
+      const Node& node = machine_.graph.node(id);
+      const auto count = static_cast<std::size_t>(cases * node.shape.size());
+      if (count * sizeof(float) > kUncheckedResultBytes && count * sizeof(float) > free_bytes()) {
+        throw nvmatrix::OutOfMemory(nvmatrix::concat("the outputs of layer '", node.layer, "' for ", cases,
+                                                     " cases need ", count / 250000, " MB of memory and ",
+                                                     free_bytes() / 1000000, " MB are free"));
+      }
+      results.emplace_back(count);
+    }
+    return results;
+  }
+
+  [[nodiscard]] Index lanes() const { return std::min<Index>(plan_.threads, minibatch_.cases); }
+  [[nodiscard]] Index tasks(const Phase& phase) const { return phase.tasks == 0 ? lanes() : phase.tasks; }
+
+  // A lane's cases and its gradient sums depend on its number alone, never on the worker that takes it.
+  void run_lane(const Phase& phase, Index lane, int worker) {
+    const Index end = minibatch_.cases * (lane + 1) / lanes();
+    for (Index first = minibatch_.cases * lane / lanes(); first < end; first += plan_.piece) {
+      for (std::size_t i = phase.first; i < phase.end; ++i) {
+        run_work(i, first, std::min(plan_.piece, end - first), lane, worker);
+      }
+    }
+  }
+
+  void run_task(const Phase& phase, Index task, int worker) {
+    std::size_t i = phase.first;
+    for (; task >= works_[i].tasks; ++i) task -= works_[i].tasks;
+    run_work(i, 0, minibatch_.cases, task, worker);
+  }
+
+  void run_work(std::size_t number, Index first, Index cases, Index task, int worker) {
+    const Work& work = works_[number];
+    float* scratch = machine_.arena + plan_.scratch_offset + worker * plan_.scratch_floats;
+    const auto locate = [&](TensorId tensor) {
+      if (tensor == kNoTensor) return Cases{};
+      const auto [in_scratch, offset] = plan_.places[tensor];
+      const Index stride = plan_.program.strides[tensor];
+      return Cases{in_scratch ? scratch + offset : machine_.arena + offset + first * stride, stride};
+    };
+    const std::span<Cases> in(operands_[worker].data(), work.reads.size());
+    std::ranges::transform(work.reads, in.begin(), locate);
+    const Frame frame{minibatch_, machine_.kernels,
+                      in,         locate(work.writes),
+                      first,      cases,
+                      task,       scratch + plan_.workspace_offset};
+    if (seconds_.empty()) {
+      work.run(frame);
+      return;
+    }
+    const Clock::time_point start = Clock::now();
+    work.run(frame);
+    seconds_[worker][number] += std::chrono::duration<double>(Clock::now() - start).count();
+  }
+
+  const Machine& machine_;
+  const Plan& plan_;
+  const std::vector<Work>& works_;
+  std::vector<std::vector<float>> results_;
+  Minibatch minibatch_;
+  Index cases_;
+  std::vector<std::vector<Cases>> operands_;  // of each worker
+  std::vector<std::vector<double>> seconds_;  // of each worker, while profiling
+};
+
+}  // namespace
+
+Result run_pass(const Machine& machine, const Plan& plan, const Batch& batch, const Pass& pass,
+                const std::vector<Rule>& rules) {
+  Run run(machine, plan, batch, pass, rules, batch.cases);
+  for (Index step = 0; step < divide_up(batch.cases, plan.minibatch) && !machine.cancelled; ++step) {
+    run.step(step);
+  }
+  return run.take_result();
+}
+
+std::vector<KernelProfile> profile_step(const Machine& machine, const Plan& plan, const Batch& batch,
+                                        const Goal& goal) {
+  const Pass pass{goal};
+  const std::vector<Rule> frozen(machine.graph.params().size());
+  const Index cases = std::min<Index>(batch.cases, plan.minibatch);
+  Run run(machine, plan, batch, pass, frozen, cases);
+  std::vector<double> best = run.timed_step();
+  for (int step = 1; step < kProfiledSteps; ++step) {
+    std::ranges::transform(best, run.timed_step(), best.begin(), std::ranges::min);
+  }
+
+  std::vector<KernelProfile> profiles;
+  for (std::size_t i = 0; i < best.size(); ++i) {
+    const Work& work = plan.program.works[i];
+    Index floats = work.writes == kNoTensor ? 0 : plan.program.strides[work.writes];
+    for (const TensorId tensor : work.reads) floats += plan.program.strides[tensor];
+    profiles.push_back({work.name,
+                        {work.layer},
+                        best[i] * 1e6,
+                        work.flops * static_cast<double>(cases),
+                        work.param_bytes + static_cast<double>(floats * cases) * sizeof(float)});
+  }
+  return profiles;
+}
+
+}  // namespace cudaconv::cpu

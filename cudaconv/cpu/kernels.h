@@ -1,0 +1,140 @@
+// The loops that are compiled once for each instruction set. Tensors are [y][x][channel].
+//
+// Loads are not masked: every array must be followed by kSlack readable floats, whatever they hold. Kernels
+// marked "whole vectors" also write into that slack.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cudaconv/ops.h"
+#include "nvmatrix/random.cuh"
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define CUDACONV_X86
+#endif
+
+namespace cudaconv::cpu {
+
+using Index = std::int64_t;
+
+inline constexpr Index kSlack = 16;
+
+constexpr Index divide_up(Index number, Index divisor) { return (number + divisor - 1) / divisor; }
+constexpr Index round_up(Index number, Index multiple) { return divide_up(number, multiple) * multiple; }
+
+// One loop of a Contraction, with its strides in the two arrays that it walks.
+struct Axis {
+  Index count = 1;
+  Index a_stride = 0;
+  Index other_stride = 0;  // in c for a row axis, in b for a depth axis
+};
+
+// c[row][column] (+)= scale * sum over depth of a[row][depth] * b[depth][column], where a row and a depth
+// each have three coordinates, outermost first, and columns are contiguous.
+struct Contraction {
+  const float* a = nullptr;
+  const float* b = nullptr;
+  float* c = nullptr;
+  std::array<Axis, 3> rows;
+  std::array<Axis, 3> depth;
+  Index columns = 0;
+  float scale = 1;
+  bool accumulate = false;
+};
+
+struct PoolShapes {
+  Pool op;
+  Shape in;
+  Shape out;
+};
+
+// One case of a Norm. `workspace` holds norm_workspace(shape) floats.
+struct NormCase {
+  Norm op;
+  Shape shape;
+  const float* x;
+  const float* u;
+  float* workspace;
+};
+
+constexpr Index padded_size(const Shape& shape) {
+  return round_up(Index{shape.channels} * shape.height * shape.width, kSlack) + kSlack;
+}
+constexpr Index norm_workspace(const Shape& shape) { return 5 * padded_size(shape); }
+
+// `count` floats in each of `copies` arrays that lie `stride` apart.
+struct PartialSums {
+  float* data;
+  Index count;
+  Index copies;
+  Index stride;
+};
+
+struct Descent {
+  float momentum;
+  float gradient_factor;
+  float weight_factor;
+};
+
+// Unless a comment says otherwise, the output may be the first input.
+struct Kernels {
+  const char* name;
+
+  // c must overlap neither a nor b.
+  void (*contract)(const Contraction& contraction);
+
+  // Whole vectors. `saved` is the output if slope_from_output(), and otherwise the input.
+  void (*neuron)(const Neuron& op, const float* x, float* y, Index count);
+  void (*neuron_gradient)(const Neuron& op, const float* g, const float* saved, float* gx, Index count);
+  // Whole vectors: p * x + q * z; max(x, z); g where x equals y.
+  void (*blend)(float p, const float* x, float q, const float* z, float* y, Index count);
+  void (*maximum)(const float* x, const float* z, float* y, Index count);
+  void (*where_equal)(const float* g, const float* x, const float* y, float* gx, Index count);
+  void (*dropout)(nvmatrix::RandomSequence random, float probability, const Shape& shape, const float* x,
+                  float* y);
+
+  void (*add_to_rows)(const float* x, const float* row, float* y, Index rows, Index columns);
+  void (*add_up_rows)(const float* x, float* sums, Index rows, Index columns);
+
+  // y must not overlap x. An average's gradient reads neither x nor y.
+  void (*pool)(const PoolShapes& shapes, const float* x, float* y);
+  void (*pool_gradient)(const PoolShapes& shapes, const float* x, const float* y, const float* g, float* gx);
+
+  // Whole vectors. The gradient has a term through x, a term through u, or both.
+  void (*norm)(const NormCase& norm, float* y);
+  void (*norm_gradient)(const NormCase& norm, bool through_x, bool through_u, const float* g, float* gx);
+
+  // Whole vectors. Both leave the sums at zero. `total` may be null.
+  void (*descend)(const PartialSums& sums, const Descent& descent, float* weights, float* increments);
+  void (*collect)(const PartialSums& sums, float* total);
+};
+
+constexpr bool slope_from_output(Function function) {
+  return function != Function::softrelu && function != Function::abs && function != Function::square &&
+         function != Function::lab;
+}
+
+// The widest that this CPU runs and the variable CUDACONVNET_CPU (avx512, avx2 or portable) allows.
+const Kernels& choose_kernels();
+
+extern const Kernels kPortableKernels;
+#ifdef CUDACONV_X86
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+#endif
+
+// Makes this thread treat denormal numbers as zero for a while. Momentum decays into them, and they can take
+// a hundred times as long as other numbers.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+
+ private:
+  std::uint64_t saved_;
+};
+
+}  // namespace cudaconv::cpu

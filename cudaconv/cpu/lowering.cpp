@@ -1,0 +1,185 @@
+#include "cudaconv/cpu/lowering.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <utility>
+
+#include "cudaconv/cpu/conv.h"
+#include "cudaconv/cpu/moves.h"
+#include "cudaconv/cpu/node_works.h"
+
+namespace cudaconv::cpu {
+namespace {
+
+// How many floats of the sums a task of the update takes, over all the copies.
+constexpr Index kSumsPerTask = 16384;
+
+// A node's gradient is last read by its InputGradient, which can then overwrite it.
+std::vector<Step> with_param_gradients_first(std::vector<Step> steps) {
+  for (std::size_t i = 1; i < steps.size(); ++i) {
+    const auto* before = std::get_if<InputGradient>(&steps[i - 1]);
+    const auto* after = std::get_if<ParamGradient>(&steps[i]);
+    if (before != nullptr && after != nullptr && before->node == after->node)
+      std::swap(steps[i - 1], steps[i]);
+  }
+  return steps;
+}
+
+Work update_work(const Graph& graph, ParamId id, GradientSums sums) {
+  const Index size = graph.param(id).size();
+  const Index offset = graph.param_offset(id);
+  const Index per_task = round_up(kSumsPerTask / std::max<Index>(1, sums.copies), 4 * kSlack);
+  Work work{"update", {}, [=](const Frame& frame) {
+              const Minibatch& minibatch = frame.minibatch;
+              const Index first = frame.task * per_task;
+              const PartialSums part{sums.copies == 0 ? nullptr : sums.of(frame, 0) + first,
+                                     std::min(per_task, size - first), sums.copies, sums.stride};
+              const Rule& rule = minibatch.rules[id];
+              if (minibatch.pass.goal.mode == Mode::gradient) {
+                frame.kernels.collect(part, minibatch.store.gradient.data() + offset + first);
+              } else if (rule.rate <= 0) {
+                frame.kernels.collect(part, nullptr);
+              } else {
+                const Descent descent{rule.momentum, rule.rate / static_cast<float>(minibatch.cases),
+                                      -rule.rate * std::max(0.0F, rule.decay)};
+                frame.kernels.descend(part, descent, frame.weights(offset + first),
+                                      minibatch.store.increments.data() + offset + first);
+              }
+            }};
+  work.tasks = divide_up(size, per_task);
+  work.param_bytes = static_cast<double>((4 + 2 * sums.copies) * size) * sizeof(float);
+  return work;
+}
+
+class Lowering {
+ public:
+  Lowering(const Graph& graph, const Goal& goal, int minibatch, int threads)
+      : graph_(graph),
+        mode_(goal.mode),
+        minibatch_(minibatch),
+        threads_(threads),
+        values_(graph.nodes().size(), kNoTensor),
+        gradients_(graph.nodes().size(), kNoTensor),
+        transposed_(graph.nodes().size()),
+        sums_(graph.params().size()) {
+    program_.returned = goal.outputs;
+    if (goal.costs) std::ranges::copy(graph.costs(), std::back_inserter(program_.returned));
+    const std::vector<Step> steps = with_param_gradients_first(schedule(graph, goal));
+    place_sums(steps);
+    transpose_weights(steps);
+    for (const Step& step : steps) std::visit([this](const auto& kind) { lower(kind); }, step);
+  }
+
+  Program take() { return std::move(program_); }
+
+ private:
+  [[nodiscard]] bool is_conv(NodeId id) const { return std::holds_alternative<Conv>(graph_.node(id).op); }
+  [[nodiscard]] Convolution convolution(NodeId id) const { return {graph_, id, minibatch_, threads_}; }
+
+  [[nodiscard]] Site site(NodeId id) const {
+    Site site{graph_, graph_.node(id), mode_, {}, values_[id], gradients_[id]};
+    for (const NodeId input : site.node.inputs) site.x.push_back(values_[input]);
+    return site;
+  }
+
+  Index reserve(Index floats) { return std::exchange(program_.param_floats, program_.param_floats + floats); }
+
+  void place_sums(const std::vector<Step>& steps) {
+    for (const Step& step : steps) {
+      const auto* use = std::get_if<ParamGradient>(&step);
+      if (use == nullptr) continue;
+      const Index copies = is_conv(use->node) && is_large(graph_.param(use->param)) ? 1 : threads_;
+      sums_[use->param].copies = std::max(sums_[use->param].copies, copies);
+    }
+    for (ParamId id = 0; std::cmp_less(id, sums_.size()); ++id) {
+      sums_[id].stride = round_up(graph_.param(id).size(), kSlack) + kSlack;
+      sums_[id].offset = reserve(sums_[id].copies * sums_[id].stride);
+    }
+    program_.sum_floats = program_.param_floats;
+  }
+
+  void transpose_weights(const std::vector<Step>& steps) {
+    for (const Step& step : steps) {
+      const auto* use = std::get_if<InputGradient>(&step);
+      if (use == nullptr || !is_conv(use->node) || !convolution(use->node).needs_transposed_weights())
+        continue;
+      const Node& node = graph_.node(use->node);
+      transposed_[use->node] = reserve(sums_[std::get<Conv>(node.op).weights].stride);
+      add(convolution(use->node).transpose_weights(transposed_[use->node]), node.layer);
+    }
+  }
+
+  void add(Work work, const std::string& layer) {
+    work.layer = layer;
+    program_.works.push_back(std::move(work));
+  }
+
+  TensorId add(Work work, const std::string& layer, const Shape& output) {
+    const auto tensor = static_cast<TensorId>(program_.strides.size());
+    program_.strides.push_back(padded_size(output));
+    work.writes = tensor;
+    add(std::move(work), layer);
+    return tensor;
+  }
+
+  void lower(const Forward& step) {
+    const Site here = site(step.node);
+    const Shape shape = here.node.shape;
+    values_[step.node] =
+        add(is_conv(step.node) ? convolution(step.node).forward(here.x[0]) : forward_work(here),
+            here.node.layer, shape);
+    for (std::size_t slot = 0; slot < program_.returned.size(); ++slot) {
+      if (program_.returned[slot] != step.node) continue;
+      const auto run = [slot, shape](const Frame& f, Index i) {
+        float* to = f.minibatch.results[slot].data() + (f.minibatch.first_place + f.first + i) * shape.size();
+        transpose(f.in[0][i], shape.pixels(), shape.channels, to);
+      };
+      add(per_case("return", {values_[step.node]}, run), here.node.layer);
+    }
+  }
+
+  void lower(const InputGradient& step) {
+    const Site here = site(step.node);
+    const Shape& shape = graph_.node(step.target).shape;
+    TensorId share =
+        add(is_conv(step.node) ? convolution(step.node).input_gradient(here.g, transposed_[step.node])
+                               : gradient_work(here, step),
+            here.node.layer, shape);
+    if (step.accumulate) {
+      share = add(sum_work({gradients_[step.target], share}, {1, 1}, shape.size()), here.node.layer, shape);
+    }
+    gradients_[step.target] = share;
+  }
+
+  void lower(const ParamGradient& step) {
+    const Site here = site(step.node);
+    add(is_conv(step.node) ? convolution(step.node).weight_gradient(here.x[0], here.g, sums_[step.param])
+                           : bias_gradient_work(here, sums_[step.param]),
+        here.node.layer);
+  }
+
+  void lower(const Update& step) {
+    const auto owner = std::ranges::find_if(
+        graph_.nodes(), [&](const Node& node) { return param_of(node.op) == step.param; });
+    add(update_work(graph_, step.param, sums_[step.param]),
+        owner == graph_.nodes().end() ? graph_.param(step.param).name : owner->layer);
+  }
+
+  const Graph& graph_;
+  Mode mode_;
+  int minibatch_;
+  int threads_;
+  std::vector<TensorId> values_;
+  std::vector<TensorId> gradients_;
+  std::vector<Index> transposed_;
+  std::vector<GradientSums> sums_;
+  Program program_;
+};
+
+}  // namespace
+
+Program lower(const Graph& graph, const Goal& goal, int minibatch, int threads) {
+  return Lowering(graph, goal, minibatch, threads).take();
+}
+
+}  // namespace cudaconv::cpu

@@ -1,0 +1,22 @@
+// Turns a Goal's schedule into Works.
+#pragma once
+
+#include <vector>
+
+#include "cudaconv/cpu/work.h"
+
+namespace cudaconv::cpu {
+
+// Each tensor is written by one Work, before any reads it. The Works refer to the Graph.
+struct Program {
+  std::vector<Work> works;
+  std::vector<Index> strides;    // of each tensor
+  std::vector<NodeId> returned;  // the nodes of Minibatch::results
+  // The arena starts with the GradientSums, and the transposed weights follow them.
+  Index sum_floats = 0;
+  Index param_floats = 0;  // both together
+};
+
+Program lower(const Graph& graph, const Goal& goal, int minibatch, int threads);
+
+}  // namespace cudaconv::cpu

@@ -1,0 +1,142 @@
+// Pooling, with vectors along the channels. Backward, each input gathers from the windows that cover it.
+#pragma once
+
+#include "cudaconv/cpu/simd/prelude.h"
+
+namespace cudaconv::cpu::simd {
+
+struct Range {
+  Index begin = 0;
+  Index end = 0;
+};
+
+template <class V>
+Range clipped(const Window& window, Index output, Index inputs) {
+  const Index begin = window.start + output * window.stride;
+  return {std::max<Index>(begin, 0), std::min(begin + window.size, inputs)};
+}
+
+// Moves `outputs` on to those that cover `input`, without dividing.
+template <class V>
+void advance(Range& outputs, const Window& window, Index input, Index count) {
+  while (outputs.end < count && window.start + outputs.end * window.stride <= input) ++outputs.end;
+  while (outputs.begin < outputs.end && window.start + outputs.begin * window.stride + window.size <= input) {
+    ++outputs.begin;
+  }
+}
+
+template <class V, int kVectors>
+void store_vectors(const V* vectors, float* to, Index last_lanes) {
+  CUDACONV_UNROLLED for (int v = 0; v < kVectors - 1; ++v) vectors[v].store(to + v * V::kLanes);
+  vectors[kVectors - 1].store(to + (kVectors - 1) * V::kLanes, last_lanes);
+}
+
+// Both loops take kVectors vectors of channels, starting at the pointers, across the whole image.
+template <class V, Pooling kPooling, int kVectors>
+void pool_channels(const PoolShapes shapes, const float* x, float* y, Index last_lanes) {
+  const auto& [op, in, out] = shapes;
+  const Index channels = in.channels;
+  for (Index oy = 0; oy < out.height; ++oy) {
+    const Range ys = clipped<V>(op.y, oy, in.height);
+    for (Index ox = 0; ox < out.width; ++ox) {
+      const Range xs = clipped<V>(op.x, ox, in.width);
+      V pooled[kVectors];  // NOLINT(*-avoid-c-arrays)
+      CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        pooled[v] = V::all(kPooling == Pooling::max ? -std::numeric_limits<float>::infinity() : 0);
+      }
+      for (Index iy = ys.begin; iy < ys.end; ++iy) {
+        for (Index ix = xs.begin; ix < xs.end; ++ix) {
+          CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) {
+            const V value = V::load(x + (iy * in.width + ix) * channels + v * V::kLanes);
+            pooled[v] = kPooling == Pooling::max ? V::larger(pooled[v], value) : pooled[v] + value;
+          }
+        }
+      }
+      if constexpr (kPooling == Pooling::average) {
+        const V area = V::all(static_cast<float>((ys.end - ys.begin) * (xs.end - xs.begin)));
+        CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) pooled[v] = pooled[v] / area;
+      }
+      store_vectors<V, kVectors>(pooled, y + (oy * out.width + ox) * channels, last_lanes);
+    }
+  }
+}
+
+template <class V, Pooling kPooling, int kVectors>
+void unpool_channels(const PoolShapes shapes, const float* x, const float* y, const float* g, float* gx,
+                     Index last_lanes) {
+  const auto& [op, in, out] = shapes;
+  const Index channels = in.channels;
+  Range ys;
+  for (Index iy = 0; iy < in.height; ++iy) {
+    advance<V>(ys, op.y, iy, out.height);
+    Range xs;
+    for (Index ix = 0; ix < in.width; ++ix) {
+      advance<V>(xs, op.x, ix, out.width);
+      const Index here = (iy * in.width + ix) * channels;
+      V sums[kVectors];  // NOLINT(*-avoid-c-arrays)
+      CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) sums[v] = V::all(0);
+      for (Index oy = ys.begin; oy < ys.end; ++oy) {
+        for (Index ox = xs.begin; ox < xs.end; ++ox) {
+          const Index there = (oy * out.width + ox) * channels;
+          if constexpr (kPooling == Pooling::max) {
+            CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) {
+              const Index lane = v * V::kLanes;
+              sums[v] = V::if_equal(V::load(x + here + lane), V::load(y + there + lane),
+                                    sums[v] + V::load(g + there + lane), sums[v]);
+            }
+          } else {
+            const Range rows = clipped<V>(op.y, oy, in.height);
+            const Range columns = clipped<V>(op.x, ox, in.width);
+            const V share =
+                V::all(1 / static_cast<float>((rows.end - rows.begin) * (columns.end - columns.begin)));
+            CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) {
+              sums[v] = V::fused(V::load(g + there + v * V::kLanes), share, sums[v]);
+            }
+          }
+        }
+      }
+      store_vectors<V, kVectors>(sums, gx + here, last_lanes);
+    }
+  }
+}
+
+// Takes the channels from `first` on, four vectors at a time while it can, then two, then one.
+template <class V, Pooling kPooling, int kVectors = 4>
+void pool_from(Index first, const PoolShapes& shapes, const float* x, float* y) {
+  constexpr Index kAllButLast = (kVectors - 1) * V::kLanes;
+  for (Index left = 0; (left = shapes.in.channels - first - kAllButLast) > 0; first += kVectors * V::kLanes) {
+    pool_channels<V, kPooling, kVectors>(shapes, x + first, y + first, std::min(left, V::kLanes));
+  }
+  if constexpr (kVectors > 1) pool_from<V, kPooling, kVectors / 2>(first, shapes, x, y);
+}
+
+template <class V, Pooling kPooling, int kVectors = 4>
+void unpool_from(Index first, const PoolShapes& shapes, const float* x, const float* y, const float* g,
+                 float* gx) {
+  constexpr Index kAllButLast = (kVectors - 1) * V::kLanes;
+  for (Index left = 0; (left = shapes.in.channels - first - kAllButLast) > 0; first += kVectors * V::kLanes) {
+    unpool_channels<V, kPooling, kVectors>(shapes, x + first, y + first, g + first, gx + first,
+                                           std::min(left, V::kLanes));
+  }
+  if constexpr (kVectors > 1) unpool_from<V, kPooling, kVectors / 2>(first, shapes, x, y, g, gx);
+}
+
+template <class V>
+void pool(const PoolShapes& shapes, const float* x, float* y) {
+  if (shapes.op.pooling == Pooling::max) {
+    pool_from<V, Pooling::max>(0, shapes, x, y);
+  } else {
+    pool_from<V, Pooling::average>(0, shapes, x, y);
+  }
+}
+
+template <class V>
+void pool_gradient(const PoolShapes& shapes, const float* x, const float* y, const float* g, float* gx) {
+  if (shapes.op.pooling == Pooling::max) {
+    unpool_from<V, Pooling::max>(0, shapes, x, y, g, gx);
+  } else {
+    unpool_from<V, Pooling::average>(0, shapes, g, g, g, gx);
+  }
+}
+
+}  // namespace cudaconv::cpu::simd

@@ -1,0 +1,33 @@
+// Everything that the vector code uses from elsewhere.
+//
+// Each instruction set has one source file, which includes this header, switches the instructions on by a
+// pragma, defines its vector type V and includes table.h. A compiler flag would also apply to the inline
+// functions of these headers, and the linker could then hand their wide versions to code for any CPU. For the
+// same reason, all that table.h brings in is a template on V.
+//
+// V has kLanes floats and these members:
+//   all(x), load(p), load(p, count), store(p), store(p, count), + - * /, root(), fused(a, b, c) = a * b + c
+//   if_less(a, b, yes, no), if_equal(a, b, yes, no), larger(a, b), which keeps a NaN
+//   power_of_two(n) for whole n in [-126, 127]; exponent(x) = floor(log2 x) for normal positive x
+//   kTileRows[n - 1]: how many rows of n vectors fit in the registers beside their operands
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <limits>
+#include <utility>
+
+#include "cudaconv/cpu/kernels.h"
+
+#ifdef CUDACONV_X86
+#include <immintrin.h>
+#endif
+
+#ifdef __GNUC__
+#define CUDACONV_UNROLLED _Pragma("GCC unroll 16")
+#else
+#define CUDACONV_UNROLLED
+#endif

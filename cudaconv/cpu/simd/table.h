@@ -1,0 +1,31 @@
+// Every kernel for one vector type. See prelude.h.
+#pragma once
+
+#include "cudaconv/cpu/simd/contraction.h"
+#include "cudaconv/cpu/simd/elementwise.h"
+#include "cudaconv/cpu/simd/norm.h"
+#include "cudaconv/cpu/simd/pool.h"
+
+namespace cudaconv::cpu::simd {
+
+template <class V>
+constexpr Kernels table(const char* name) {
+  return {.name = name,
+          .contract = contract<V>,
+          .neuron = neuron<V>,
+          .neuron_gradient = neuron_gradient<V>,
+          .blend = blend<V>,
+          .maximum = maximum<V>,
+          .where_equal = where_equal<V>,
+          .dropout = dropout<V>,
+          .add_to_rows = add_to_rows<V>,
+          .add_up_rows = add_up_rows<V>,
+          .pool = pool<V>,
+          .pool_gradient = pool_gradient<V>,
+          .norm = norm<V>,
+          .norm_gradient = norm_gradient<V>,
+          .descend = descend<V>,
+          .collect = collect<V>};
+}
+
+}  // namespace cudaconv::cpu::simd
