@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import emulator
 from cudaconvnet import native
 from oracle.backends import Backend
 
@@ -18,6 +19,7 @@ GPU_BACKENDS = {
 
 
 def pytest_addoption(parser):
+    parser.addoption("--emulate-gpu", action="store_true", help="run the GPU tests on tests/emulator")
     parser.addoption(
         "--emulator-limit",
         type=float,
@@ -25,6 +27,13 @@ def pytest_addoption(parser):
         metavar="MILLIONS",
         help="with --emulate-gpu, skip nets of more multiply-adds a forward pass (default: %(default)s)",
     )
+
+
+def pytest_configure(config):
+    if config.getoption("emulate_gpu"):
+        if problem := emulator.missing():
+            raise pytest.UsageError(problem)
+        os.environ.update(emulator.environment())
 
 
 @pytest.fixture(scope="session")
