@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "cudaconv/cpu/memory.h"
 #include "cudaconv/cuda/backend.h"
 #include "pyext/bindings.h"
 #include "pyext/choice.h"
@@ -236,6 +237,7 @@ void bind_engine(py::module_& module) {
         return memory_needed(graph, settings, goals);
       },
       "graph"_a, "settings"_a, "goals"_a, WithoutGil());
+  module.def("free_host_bytes", &cpu::free_bytes);
   module.def("kernel_sources", &named_kernel_sources, "graph"_a, "settings"_a, "goal"_a, "gpu"_a,
              WithoutGil());
 }

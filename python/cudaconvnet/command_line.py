@@ -57,10 +57,21 @@ def resumed_options(given: Mapping[str, Any], stored: Options) -> Options:
         if flag.fixed and changes.pop(name) != getattr(stored, name):
             warn(f"{flag.flag} cannot change when a run is resumed; it stays {getattr(stored, name)}")
     if "overrides" in changes:
-        changes["overrides"] = stored.overrides + changes["overrides"]
+        changes["overrides"] = (
+            tuple(o for o in stored.overrides if o not in given["overrides"]) + given["overrides"]
+        )
     if changes.get("device", stored.device) != stored.device:
         changes.setdefault("precision", None)  # it was chosen for the other device
-    return replace(stored, **changes)
+    if ":" in stored.dp_type and "dp_type" not in given:
+        raise ConvnetError(
+            f"a checkpoint may not import code, so repeat --data-provider={stored.dp_type} if you trust it"
+        )
+    options = replace(stored, **changes)
+    if not options.test_batch_range or not (options.train_batch_range or options.test_only):
+        raise ConvnetError(
+            "the checkpoint names no data, so give --data-provider, --data-path, --train-range and --test-range"
+        )
+    return options
 
 
 def describe(flags: Iterable[Flag]) -> str:

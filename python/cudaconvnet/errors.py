@@ -7,6 +7,10 @@ class ConvnetError(Exception):
     """Bad input or a fault of the machine. Commands print its message, without a traceback, and exit with 1."""
 
 
+class DivergenceError(ConvnetError):
+    """Training produced nan or inf."""
+
+
 class ConvnetWarning(UserWarning):
     """Input that works, but probably not as its author meant."""
 

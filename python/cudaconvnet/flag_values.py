@@ -55,6 +55,10 @@ def _read_range(text: str) -> tuple[int, ...]:
     return tuple(range(first, last + 1))
 
 
+def _read_seeds(text: str) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(seed for part in text.split(",") for seed in _read_range(part)))
+
+
 def _read_steps(text: str) -> tuple[tuple[int, float], ...]:
     pairs = (step.split(":") for step in _split(text))
     steps = tuple((int(epoch), float(factor)) for epoch, factor in pairs)
@@ -94,6 +98,7 @@ RANGE = Kind(
     lambda batches: f"{batches[0]}-{batches[-1]}" if batches else "",
     lambda batches: tuple(map(int, batches)),  # a script may have stored any list
 )
+SEEDS = Kind("A-B,...", "numbers or rising ranges, such as 1-3 or 1,5,9", _read_seeds, _join)
 INTEGERS = _listed("N,...", "whole numbers separated by commas", int)
 LAYERS = _listed("LAYER,...", "names separated by commas", str)
 RATE_STEPS = Kind(

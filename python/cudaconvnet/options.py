@@ -50,14 +50,14 @@ class Options:
     layer_def: str = _old("--layer-def", _FILE, "", "Layer definition file", required=True, fixed=True)
     layer_params: str = _old("--layer-params", _FILE, "", "Layer parameter file", required=True)
     num_epochs: int = _old("--epochs", _COUNT, 50000, "Number of the last epoch")
-    minibatch_size: int = _old("--mini", _POSITIVE, 128, "Minibatch size")
+    minibatch_size: int = _old("--mini", kinds.integer(1, 1 << 20), 128, "Minibatch size")
     testing_freq: int = _old("--test-freq", _POSITIVE, 50, "Data batches between tests and saves")
     test_one: bool = _old("--test-one", _BOOLEAN, True, "Test on one batch at a time, in turn")
     test_only: bool = _old("--test-only", _BOOLEAN, False, "Test once and exit", once=True)
     max_filesize_mb: int = _old("--max-filesize", _COUNT, 0, "MiB of checkpoints to keep; 0 keeps one")
     zip_save: bool = _old("--zip-save", _BOOLEAN, False, "Compress checkpoints")
     gpu: tuple[int, ...] = _old("--gpu", kinds.INTEGERS, (-1,), "GPU number; -1 takes the fastest")
-    num_gpus: int = _old("--num-gpus", _COUNT, 1, "Accepted, without effect")
+    num_gpus: int = _old("--num-gpus", _COUNT, 1, "Number of GPUs; without effect")
     crop_border: int = _old("--crop-border", _COUNT, 4, "Pixels cropped from each side", fixed=True)
     multiview_test: bool = _old("--multiview-test", _BOOLEAN, False, "Test on the average of several crops")
     logreg_name: str = _old("--logreg-name", _NAME, "", "Cost that multiview tests and rankings use")
@@ -68,7 +68,7 @@ class Options:
     unshare_weights: tuple[str, ...] = _old(
         "--unshare-weights", kinds.LAYERS, (), "Give these layers their own weights", once=True
     )
-    conserve_mem: bool = _old("--conserve-mem", _BOOLEAN, False, "Accepted, without effect")
+    conserve_mem: bool = _old("--conserve-mem", _BOOLEAN, False, "Conserve memory; without effect")
 
     device: Literal["auto", "cpu", "cuda"] = _new(
         "--device", kinds.choice("auto", "cpu", "cuda"), "auto", "Where to run"
@@ -80,7 +80,7 @@ class Options:
     lr_steps: tuple[tuple[int, float], ...] = _new(
         "--lr-steps", kinds.RATE_STEPS, (), "After each epoch, this fraction of the cfg's rates"
     )
-    threads: int = _new("--threads", kinds.integer(0, 4096), 0, "CPU threads; 0 takes every core")
+    threads: int = _new("--threads", kinds.integer(0, 1024), 0, "CPU threads; 0 takes every core")
     kernels: Literal["plain", "mma", "hopper"] = _new(
         "--kernels", kinds.choice("plain", "mma", "hopper"), "hopper", "Newest kind of GPU kernel to use"
     )

@@ -1,0 +1,27 @@
+"""Fast training of convolutional nets from cuda-convnet's cfg files.
+
+The names in `__all__` are the public interface; docs/python.md shows their use. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import ConvnetError, ConvnetWarning, DivergenceError
+
+if TYPE_CHECKING:
+    from .network import Epoch, Network
+
+__all__ = ["ConvnetError", "ConvnetWarning", "DivergenceError", "Epoch", "Network"]
+
+# Imported on first use, so that a command pays only for what it needs.
+_HOMES = {"Epoch": "network", "Network": "network"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,189 @@
+"""All that a run needs in order to go on, and how it is stored. docs/checkpoints.md describes the format."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import checkpoint_file, foreign_values
+from .cfg import CfgFile
+from .checkpoint_file import DamagedCheckpoint, is_new_format
+from .errors import ConvnetError, warn
+from .history import History
+from .inputs import DataSpec, InputSpec, Shape, View
+from .net import Net, State
+from .options import Options
+
+__all__ = ["Best", "Checkpoint", "Position", "is_new_format", "load", "number_of", "numbered_files", "write"]
+
+_STATE = "state/"
+
+
+class Position(NamedTuple):
+    """The last data batch that was trained on, and how many minibatches there have been. All 0 at first."""
+
+    epoch: int = 0
+    batch: int = 0
+    step: int = 0
+
+
+class Best(NamedTuple):
+    """The best test so far."""
+
+    score: float
+    epoch: int
+    batch: int
+    tests_since: int = 0
+
+
+def new_run_id() -> str:
+    return os.urandom(8).hex()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Checkpoint:
+    net: Net
+    state: State
+    options: Options = field(default_factory=Options)
+    position: Position = field(default_factory=Position)
+    train_history: History = field(default_factory=History)
+    test_history: History = field(default_factory=History)
+    best: Best | None = None
+    cfg_files: Mapping[str, CfgFile] = field(default_factory=dict)  # "definition" and "parameters", as read
+    extra: Mapping[str, Any] = field(default_factory=dict)  # what forks and scripts add to `model_state`
+    run: str = field(default_factory=new_run_id)  # only files of the same run are ever pruned
+    path: Path | None = None  # the file that it was read from
+    classic: bool = False  # whether that file is in the original's format
+
+    @property
+    def data(self) -> DataSpec:
+        """A file in the original's format gives only sizes."""
+        return self.net.data
+
+    def first_non_finite_array(self) -> str | None:
+        return next((key for key, values in self.state.items() if not np.isfinite(values).all()), None)
+
+
+def number_of(name: str) -> tuple[int, int] | None:
+    """The epoch and batch in a checkpoint's file name."""
+    match = re.fullmatch(r"([0-9]+)\.([0-9]+)", name)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def numbered_files(folder: Path) -> list[tuple[tuple[int, int], Path]]:
+    """Oldest first."""
+    return sorted((n, path) for path in folder.iterdir() if (n := number_of(path.name)) and path.is_file())
+
+
+def load(path: str | os.PathLike[str]) -> Checkpoint:
+    """Opens a file of either format, or the newest undamaged one in a run folder."""
+    path = Path(path)
+    try:
+        return _load_newest(path) if path.is_dir() else _load_file(path)
+    except OSError as error:
+        raise ConvnetError(
+            f"cannot read the checkpoint {error.filename or path}: {error.strerror}"
+        ) from error
+
+
+def _load_newest(folder: Path) -> Checkpoint:
+    files = [path for _, path in numbered_files(folder)]
+    if not files:
+        runs = sorted(folder.glob("ConvNet__*"))
+        hint = f"; name a run inside it, such as {runs[-1]}" if runs else ""
+        raise ConvnetError(f"{folder} holds no checkpoint (a file named EPOCH.BATCH){hint}")
+    while True:
+        path = files.pop()
+        try:
+            return _load_file(path)
+        except DamagedCheckpoint as error:
+            if not files:
+                raise
+            warn(f"{error}; trying {files[-1].name}, the one before")
+        except FileNotFoundError:  # the run is going on, and has just replaced it
+            return _load_newest(folder)
+
+
+def _load_file(path: Path) -> Checkpoint:
+    if not is_new_format(path):
+        from . import classic_checkpoint
+
+        return classic_checkpoint.read(path)
+    document, tensors = checkpoint_file.read(path)
+    try:
+        return _from_document(document, tensors, path)
+    except ConvnetError as error:
+        raise ConvnetError(f"{path}: {error}") from error
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise DamagedCheckpoint(path, f"its contents make no sense ({error!r})") from error
+
+
+def write(saved: Checkpoint, path: str | os.PathLike[str]) -> None:
+    if key := saved.first_non_finite_array():
+        raise ConvnetError(f"{key} is not finite, so {path} was not written")
+    tensors: dict[str, NDArray[Any]] = {_STATE + key: values for key, values in saved.state.items()}
+    histories = {"train": saved.train_history, "test": saved.test_history}
+    tensors |= {f"history/{name}": history.table() for name, history in histories.items()}
+    document = {
+        "run": saved.run,
+        "net": saved.net.to_json(),
+        "data": _data_to_json(saved.data, tensors),
+        "options": replace(saved.options, extra={}).stored(),
+        "position": saved.position._asdict(),
+        "best": saved.best and saved.best._asdict(),
+        "history": {name: history.widths for name, history in histories.items()},
+        "cfg": {role: {"name": file.name, "text": file.text} for role, file in saved.cfg_files.items()},
+        "extra_options": foreign_values.pack(saved.options.extra, tensors),
+        "extra_state": foreign_values.pack(saved.extra, tensors),
+    }
+    checkpoint_file.write(Path(path), document, tensors, run=saved.run, zipped=saved.options.zip_save)
+
+
+def _from_document(
+    document: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]], path: Path
+) -> Checkpoint:
+    net = Net.from_json(document["net"], _data_from_json(document["data"], tensors))
+    state = {key.removeprefix(_STATE): values for key, values in tensors.items() if key.startswith(_STATE)}
+    net.check_state(state)
+    train, test = (
+        History.from_table(document["history"][name], tensors[f"history/{name}"])
+        for name in ("train", "test")
+    )
+    options = Options.from_stored(document["options"])
+    extra_options = {**options.extra, **foreign_values.unpack(document["extra_options"], tensors)}
+    return Checkpoint(
+        net=net,
+        state=state,
+        options=replace(options, extra=extra_options),
+        position=Position(*(int(document["position"][name]) for name in Position._fields)),
+        train_history=train,
+        test_history=test,
+        best=Best(**document["best"]) if document["best"] else None,
+        cfg_files={role: CfgFile(file["name"], file["text"]) for role, file in document["cfg"].items()},
+        extra=foreign_values.unpack(document["extra_state"], tensors),
+        run=str(document["run"]),
+        path=path,
+    )
+
+
+def _data_to_json(data: DataSpec, tensors: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    inputs = {}
+    for index, spec in data.inputs.items():
+        inputs[index] = {each.name: getattr(spec, each.name) for each in fields(spec) if each.name != "mean"}
+        if spec.mean is not None:
+            tensors[f"mean/{index}"] = spec.mean
+    return {each.name: getattr(data, each.name) for each in fields(data)} | {"inputs": inputs}
+
+
+def _data_from_json(stored: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]]) -> DataSpec:
+    inputs = {}
+    for index, spec in stored["inputs"].items():
+        shapes = {"shape": Shape(*spec["shape"]), "stored": spec["stored"] and Shape(*spec["stored"])}
+        inputs[int(index)] = InputSpec(**(spec | shapes), mean=tensors.get(f"mean/{index}"))
+    views, names = tuple(View(*view) for view in stored["views"]), tuple(stored["label_names"])
+    return DataSpec(**{**stored, "inputs": inputs, "views": views, "label_names": names})

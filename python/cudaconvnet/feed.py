@@ -1,0 +1,80 @@
+"""Brings a provider's batches to the engine, and keeps those that never change there."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from .providers import Matrix, Provider
+
+if TYPE_CHECKING:
+    from ._convnet import Batch
+    from .model import Model
+
+_MOST_READ_EARLY = 1 << 30
+
+
+class Work(NamedTuple):
+    epoch: int
+    batch: int
+    data: "Batch"
+    matrices: Sequence[Matrix] | None = None  # left out where the provider can give them again
+
+
+class Feed:
+    """Outlives a Model, so that a sweep reads its data once."""
+
+    def __init__(self, train: Provider, test: Provider | None) -> None:
+        self.train, self.test = train, test
+        self.room = 0  # bytes that more resident batches may take
+        self._resident: dict[tuple[bool, int], Batch] = {}
+        self._read_early: dict[tuple[bool, int], list[Matrix]] = {}
+
+    def get(self, model: "Model", train: bool, epoch: int, batch: int) -> Work:
+        provider = self.provider(train)
+        if (train, batch) in self._resident:
+            return Work(epoch, batch, self._resident[train, batch])
+        matrices = self._read_early.pop((train, batch), None) or provider.load(epoch, batch)
+        data = model.upload(matrices)
+        if not provider.static:
+            return Work(epoch, batch, data, matrices)
+        if _size(matrices) <= self.room:
+            self.room -= _size(matrices)
+            self._resident[train, batch] = data
+        return Work(epoch, batch, data)
+
+    @contextmanager
+    def reading_early(self, wanted: Sequence[tuple[bool, int]], cap: int | None) -> Iterator[None]:
+        """Reads these (train, batch) pairs while the caller opens the device, and so finds bad files early."""
+        failures: list[Exception] = []
+        abandoned = threading.Event()
+
+        def read() -> None:
+            room = _MOST_READ_EARLY if cap is None else min(cap, _MOST_READ_EARLY)
+            try:
+                for train, batch in wanted:
+                    if self.provider(train).static and room > 0 and not abandoned.is_set():
+                        self._read_early[train, batch] = self.provider(train).load(1, batch)
+                        room -= _size(self._read_early[train, batch])
+            except Exception as error:
+                failures.append(error)
+
+        reader = threading.Thread(target=read, name="reader")
+        reader.start()
+        try:
+            yield
+            reader.join()
+        finally:
+            abandoned.set()
+            reader.join()
+        if failures:
+            raise failures[0]
+
+    def provider(self, train: bool) -> Provider:
+        provider = self.train if train else self.test
+        assert provider is not None
+        return provider
+
+
+def _size(matrices: Sequence[Matrix]) -> int:
+    return sum(matrix.nbytes for matrix in matrices)

@@ -1,0 +1,71 @@
+"""The console on a terminal: one progress bar in place of the batch lines, with the tests above it."""
+
+import sys
+import threading
+import time
+from collections.abc import Collection
+from typing import Any
+
+from tqdm import tqdm
+
+from .console import Console, format_costs
+from .history import Record
+from .training import Trainer, first_non_finite
+
+_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+
+
+class ProgressConsole(Console):
+    def __init__(self, given: Collection[str] = ()) -> None:
+        super().__init__(given)
+        self._bar: Any = None
+        self._unfinished_line = ""
+        self._batch_line = ""
+        self._in_test = False
+        self._cases, self._started = 0, 0.0
+
+    def run_started(self, trainer: Trainer) -> None:
+        super().run_started(trainer)
+        schedule, position = trainer.schedule, trainer.position
+        tqdm.set_lock(threading.RLock())  # its own lock would import multiprocessing
+        self._bar = tqdm(
+            total=len(schedule.batch_range) * trainer.options.num_epochs,
+            initial=schedule.batches_done(position.epoch, position.batch),
+            file=sys.stdout,
+            bar_format=_LAYOUT,
+            dynamic_ncols=True,
+            leave=False,
+        )
+        self._started = time.perf_counter()
+
+    def batch_started(self, trainer: Trainer, epoch: int, batch: int) -> None:
+        self._bar.set_description_str(f"epoch {epoch}/{trainer.options.num_epochs}", refresh=not self._cases)
+
+    def batch_finished(self, trainer: Trainer, record: Record) -> None:
+        costs = format_costs(record.costs)
+        self._batch_line = f"{record.epoch}.{record.batch}... {costs} "
+        self._cases += record.cases
+        speed = self._cases / (time.perf_counter() - self._started)
+        self._bar.set_postfix_str(f"{speed:,.0f} cases/s, {costs}", refresh=False)
+        self._bar.update()
+        self.write(self._batch_line if first_non_finite(record.costs.items()) else "")
+
+    def tested(self, trainer: Trainer, record: Record) -> None:
+        self._in_test = True
+        self.write(self._batch_line)
+        super().tested(trainer, record)
+
+    def batch_ended(self, trainer: Trainer, seconds: float) -> None:
+        if self._in_test:
+            super().batch_ended(trainer, seconds)
+        self._in_test = False
+
+    def run_ended(self, trainer: Trainer) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        super().run_ended(trainer)
+
+    def show(self, text: str) -> None:
+        lines, line_break, self._unfinished_line = (self._unfinished_line + text).rpartition("\n")
+        if line_break:
+            tqdm.write(lines, file=sys.stdout)

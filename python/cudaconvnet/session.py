@@ -1,0 +1,276 @@
+"""From options to a Trainer: the data, the net, the device and the run folder."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from . import checkpoint, native, surgery
+from .callbacks import Callback
+from .cfg import CfgFile
+from .checkpoint import Checkpoint
+from .drafts import Draft, Override
+from .errors import ConvnetError, warn
+from .feed import Feed
+from .inputs import DataSpec
+from .layers import LogisticCost
+from .layers.keys import File
+from .metrics import JsonLines, TensorBoard
+from .model import Model
+from .native import Device
+from .net import Net, State
+from .options import Options
+from .providers import Provider, ProviderOptions, open_provider
+from .run_folder import RunFolder
+from .schedule import Schedule
+from .training import Trainer
+
+_MIB = 1 << 20
+_HOST_COPIES_OF_STATE = 3  # a snapshot, its successor, and the file being written
+
+
+def settle(options: Options, resumed: Checkpoint | None) -> Options:
+    """Fills in what depends on other options, on the checkpoint or on chance."""
+    if options.seed is None:
+        options = replace(options, seed=default_seed())
+    if options.precision is None and (
+        options.check_grads or (options.test_only and resumed and resumed.classic)
+    ):
+        options = replace(options, precision="fp32")
+    if (options.keep_best or options.patience) and not options.test_only:
+        options = replace(options, test_one=False)  # only tests on the same cases can be ranked
+    return options
+
+
+def default_seed() -> int:
+    if text := os.environ.get("CONVNET_RANDOM_SEED"):  # the fork read it with C's atoi
+        digits = re.match(r"\s*[+-]?[0-9]{1,18}", text)
+        return int(digits[0]) % (1 << 32) if digits else 0
+    return int.from_bytes(os.urandom(4), "little") >> 1
+
+
+def open_data(options: Options, test: bool, resumed: Checkpoint | None = None) -> Provider:
+    batch_range = options.test_batch_range if test else options.train_batch_range
+    settings = ProviderOptions(
+        crop_border=options.crop_border,
+        multiview_test=options.multiview_test,
+        seed=options.seed or 0,
+        start=Schedule(batch_range).after(*resumed.position[:2]) if resumed and not test else None,
+    )
+    return open_provider(options.dp_type, options.data_path, batch_range, test, settings)
+
+
+def starting_point(
+    options: Options,
+    data: DataSpec,
+    resumed: Checkpoint | None = None,
+    cfg_files: Mapping[str, CfgFile] | None = None,
+) -> Checkpoint:
+    """The run before its first batch: new, or the checkpoint with this command's changes."""
+    if resumed is None:
+        start = _new_run(options, data, cfg_files or read_cfg_files(options))
+    else:
+        start = _resumed_run(options, data, resumed)
+    net, state = start.net, start.state
+    if options.init_from:
+        state = state | _matching_weights(net, checkpoint.load(options.init_from))
+    if options.unshare_weights:
+        net, state = surgery.unshare_weights(net, state, options.unshare_weights)
+    if options.conv_to_local:
+        net, state = surgery.conv_to_local(net, state, options.conv_to_local)
+    options = replace(start.options, logreg_name=logreg_name(net, options))
+    return replace(start, net=net, state=state, options=options)
+
+
+def read_cfg_files(options: Options) -> dict[str, CfgFile]:
+    return {"definition": CfgFile.read(options.layer_def), "parameters": CfgFile.read(options.layer_params)}
+
+
+def _new_run(options: Options, data: DataSpec, cfg_files: Mapping[str, CfgFile]) -> Checkpoint:
+    definition, parameters = cfg_files["definition"], cfg_files["parameters"]
+    net = Net.from_cfg(definition, parameters, data, overrides=options.overrides, seed=options.seed or 0)
+    needed, free = _HOST_COPIES_OF_STATE * _state_bytes(net), native.load().free_host_bytes()
+    if needed > free:  # or the system would kill the process without a word
+        raise ConvnetError(
+            f"the net's weights, momentum and checkpoints need {needed // _MIB:,} MiB of main memory and "
+            f"{free // _MIB:,} MiB are free, whatever the minibatch; `convnet check` shows the largest layers"
+        )
+    return Checkpoint(
+        net=net,
+        state=net.initial_state(options.seed or 0),
+        options=options,
+        cfg_files=cfg_files,
+    )
+
+
+def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Checkpoint:
+    stored = resumed.options
+    cfg_files, parameters = dict(resumed.cfg_files), None
+    if options.layer_params != stored.layer_params or Path(options.layer_params).is_file():
+        cfg_files["parameters"] = parameters = CfgFile.read(options.layer_params)
+    elif options.layer_params:
+        warn(f"the parameter file {options.layer_params} is gone, so the checkpoint's values hold")
+    # Stored overrides of the definition are part of the net by now.
+    drafts = list(map(Draft.of, resumed.net.layers))
+    overrides = [
+        text
+        for text in options.overrides
+        if text not in stored.overrides or Override.parse(text).apply(drafts, File.PARAMETERS)
+    ]
+    net = resumed.net.with_parameters(parameters, overrides).with_data(_as_trained(data, resumed))
+    same_test = all(
+        getattr(options, name) == getattr(stored, name)
+        for name in ("test_batch_range", "test_one", "multiview_test", "logreg_name", "keep_best")
+    )
+    return replace(
+        resumed, net=net, options=options, cfg_files=cfg_files, best=resumed.best if same_test else None
+    )
+
+
+def _as_trained(data: DataSpec, resumed: Checkpoint) -> DataSpec:
+    """A net works only with the mean that it was trained with."""
+    inputs = dict(data.inputs)
+    for index, spec in data.inputs.items():
+        trained = resumed.data.inputs.get(index)
+        if resumed.classic and spec.mean_computed:
+            warn(
+                "the data folder's mean was computed from its images, and the old checkpoint was probably "
+                "trained with another one, so its results may differ"
+            )
+        elif trained and trained.mean is not None and spec.mean is not None and trained.shape == spec.shape:
+            if not np.array_equal(trained.mean, spec.mean):
+                warn("the data has another mean than the net was trained with, so the checkpoint's is used")
+            inputs[index] = replace(spec, mean=trained.mean)
+    names = resumed.data.label_names
+    if names and data.label_names and names != data.label_names and len(names) == len(data.label_names):
+        old, new = next(pair for pair in zip(names, data.label_names, strict=True) if pair[0] != pair[1])
+        warn(f"the data names its classes differently: it has {new!r} where the net learnt {old!r}")
+    return replace(data, inputs=inputs)
+
+
+def _matching_weights(net: Net, donor: Checkpoint) -> State:
+    """Of the layers whose every array has a twin of the same name and shape. Momentum starts from rest."""
+    shapes = net.learnt_shapes()
+    weights: State = {}
+    copied, left = [], []
+    for layer in net.weight_layers:
+        theirs = [other for other in donor.net.weight_layers if other.name == layer.name]
+        keys = [*net.weight_keys(layer.name), layer.bias_key]
+        arrays = [donor.state[k] for t in theirs for k in (*donor.net.weight_keys(t.name), t.bias_key)]
+        if [array.shape for array in arrays] == [shapes[key] for key in keys]:
+            weights = dict(zip(keys, arrays, strict=True)) | weights
+            copied.append(layer.name)
+        else:
+            left.append(layer.name)
+    if not copied:
+        raise ConvnetError(f"--init-from: no layer of {donor.path} matches one of this net in name and shape")
+    print(f"Copied {', '.join(copied)} from {donor.path}" + (f"; not {', '.join(left)}" if left else ""))
+    return weights
+
+
+def logreg_name(net: Net, options: Options) -> str:
+    names = [cost.name for cost in net.costs if isinstance(cost, LogisticCost)]
+    if options.multiview_test and not options.logreg_name and len(names) == 1:
+        return names[0]
+    if (options.logreg_name or options.multiview_test) and options.logreg_name not in names:
+        raise ConvnetError(
+            f"--logreg-name must name a cost.logreg layer, not {options.logreg_name!r}; "
+            f"the net has {', '.join(names) or 'none'}"
+        )
+    return options.logreg_name
+
+
+def _state_bytes(net: Net) -> int:
+    return np.float32().itemsize * sum(map(math.prod, net.state_shapes().values()))
+
+
+def why_finished(start: Checkpoint, feed: Feed) -> str:
+    options, (epoch, batch, _) = start.options, start.position
+    if Schedule(feed.train.batch_range).after(epoch, batch)[0] > options.num_epochs:
+        return f"the run is at {epoch}.{batch}, and --epochs={options.num_epochs} is the number of its last epoch"
+    if start.best and 0 < options.patience <= start.best.tests_since:
+        return f"the run stopped early at {epoch}.{batch}; --patience=0 lets it go on"
+    return ""
+
+
+def choose_device(options: Options, inherited: bool = False) -> Device:
+    """An `inherited` choice came from a checkpoint, which may have been written on another machine."""
+    try:
+        return native.choose_device(options.device, (*options.gpu, -1)[0], options.precision)
+    except ConvnetError:
+        if not inherited:
+            raise
+    device = native.choose_device("auto", -1, options.precision)
+    warn("the GPU that the checkpoint names is not here, so the device is chosen anew")
+    return device
+
+
+def open_model(start: Checkpoint, device: Device) -> Model:
+    options = start.options
+    return Model(
+        start.net,
+        start.state,
+        device,
+        options.minibatch_size,
+        options.seed or 0,
+        options.kernels,
+        options.debug,
+        options.threads,
+    )
+
+
+def open_engine(start: Checkpoint, feed: Feed, inherited_device: bool = False) -> Model:
+    """Opens the device and compiles while the first batches are read."""
+    options = start.options
+    cap = None if options.data_memory_mb is None else options.data_memory_mb * _MIB
+    with feed.reading_early(_batches_in_order(start, feed), cap):
+        model = open_model(start, choose_device(options, inherited=inherited_device))
+        model.prepare(train=not options.test_only)
+    feed.room = default_room(model.device) if cap is None else cap
+    return model
+
+
+def default_room(device: Device) -> int:
+    engine = native.load()
+    return int(engine.free_gpu_bytes(device.gpu) if device.gpu >= 0 else engine.free_host_bytes()) // 2
+
+
+def _batches_in_order(start: Checkpoint, feed: Feed) -> list[tuple[bool, int]]:
+    options = start.options
+    tests = [(False, batch) for batch in feed.test.batch_range] if feed.test else []
+    if options.test_only:
+        return tests[:1] if options.test_one else tests
+    batches = list(feed.train.batch_range)
+    first = batches.index(Schedule(batches).after(*start.position[:2])[1])
+    order = [(True, batch) for batch in batches[first:] + batches[:first]]
+    return order[:1] if options.profile else order[:1] + tests[:1] + order[1:] + tests[1:]
+
+
+def open_folder(start: Checkpoint) -> RunFolder:
+    save_path = Path(start.options.save_path)
+    folder = RunFolder.create(save_path) if start.path is None else RunFolder.resume(start, save_path)
+    try:
+        folder.require_space(_state_bytes(start.net), start.options.keep_best)
+    except ConvnetError:
+        folder.close()
+        raise
+    return folder
+
+
+def recorders(options: Options) -> list[Callback]:
+    return [JsonLines(), TensorBoard()] if options.tensorboard else [JsonLines()]
+
+
+def open_trainer(
+    start: Checkpoint, model: Model, feed: Feed, callbacks: Sequence[Callback], kind: type[Trainer] = Trainer
+) -> Trainer:
+    """With a run folder, and what records the run there."""
+    callbacks = [*recorders(start.options), *callbacks]
+    folder = open_folder(start)
+    if start.path is None or not folder.path.samefile(start.path.parent):
+        start = replace(start, run=checkpoint.new_run_id(), best=None)
+    return kind(start, model, feed, folder, callbacks)

@@ -1,0 +1,37 @@
+"""Turns Ctrl-C and SIGTERM into a request to stop, so that a run can test and save first."""
+
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+# `timeout` and some launchers deliver one Ctrl-C twice, so only a later one means "now".
+_REPEAT_SECONDS = 1.0
+
+
+class StopSignals:
+    """Inside the `with` block, `received` is the number of the first signal, or 0."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._received_at = 0.0
+        self._usual: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if sys.platform == "win32":
+                numbers.append(signal.SIGBREAK)
+            self._usual = {number: signal.signal(number, self._handle) for number in numbers}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._usual.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if not self.received:
+            self.received, self._received_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _REPEAT_SECONDS:
+            raise KeyboardInterrupt

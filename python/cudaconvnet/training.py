@@ -1,0 +1,331 @@
+"""The one training loop, for the command, the classic `ConvNet` and the Python API."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple, NoReturn
+
+from .callbacks import Callback
+from .checkpoint import Best, Checkpoint, Position
+from .errors import ConvnetError, DivergenceError, warn
+from .feed import Feed, Work
+from .history import Record
+from .layers import LogisticCost
+from .model import Costs, Model
+from .net import Net
+from .run_folder import RunFolder, SaveFailed
+from .schedule import Schedule
+from .stop_signals import StopSignals
+
+# Copies of the weights shorten the search for a divergence's cause. They may take this share of the time.
+_SNAPSHOT_SHARE = 0.01
+
+
+class _Pass(NamedTuple):
+    work: Work
+    train: bool
+    first_step: int
+
+
+class Trainer:
+    """`run` does all its work through the public methods below it, so a subclass can change any step.
+
+    The device is kept busy: the next batch is fetched while one runs, and with `look_ahead` queued behind it.
+    """
+
+    def __init__(
+        self,
+        start: Checkpoint,
+        model: Model,
+        feed: Feed,
+        folder: RunFolder | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self.model, self.feed, self.folder, self.callbacks = model, feed, folder, list(callbacks)
+        self.options, self.position, self.best = start.options, start.position, start.best
+        self.train_history, self.test_history = start.train_history.copy(), start.test_history.copy()
+        self.extra = dict(start.extra)
+        self.snapshot = start  # the latest finite copy of the run
+        self.schedule = Schedule(feed.train.batch_range)
+        self.look_ahead = self.background_saves = self.is_fast()
+        self.signals = StopSignals()
+        self.stop_reason = ""
+        self._fetched = start.position[:2]
+        self._tests_fetched = 0
+        self._next_step = start.position.step
+        self._running: deque[_Pass] = deque()
+        self._latest: _Pass | None = None
+        self._saved = start.position
+        self._next_snapshot = 0.0
+        self._data_failure: Exception | None = None
+
+    def run(self) -> None:
+        """Trains to the last epoch, or until it is stopped, and ends with a test and a checkpoint."""
+        with self.signals:
+            try:
+                for callback in self.callbacks:
+                    callback.run_started(self)
+                self._train()
+                if self.folder is not None:
+                    self.folder.wait()
+            except (DivergenceError, SaveFailed):
+                raise
+            except Exception:
+                self._save_what_is_sound()
+                raise
+            finally:
+                if self.folder is not None:
+                    self.folder.close()
+                for callback in self.callbacks:
+                    callback.run_ended(self)
+        if self._data_failure is not None:
+            raise self._data_failure
+
+    def is_fast(self) -> bool:
+        """On the CPU a batch takes far longer than what queueing hides, and Ctrl-C should wait for only one."""
+        return self.model.device.gpu >= 0
+
+    def stop(self, reason: str) -> None:
+        """Asks the loop to finish what it has started, test and save."""
+        self.stop_reason = self.stop_reason or reason
+
+    def next_batch(self, train: bool = True) -> Work | None:
+        """None after the last epoch. Test batches go round for ever."""
+        if train:
+            self._fetched = epoch, batch = self.schedule.after(*self._fetched)
+            return self.feed.get(self.model, True, epoch, batch) if epoch <= self.options.num_epochs else None
+        assert self.feed.test is not None
+        epochs, place = divmod(self._tests_fetched, len(self.feed.test.batch_range))
+        self._tests_fetched += 1
+        return self.feed.get(self.model, False, epochs + 1, self.feed.test.batch_range[place])
+
+    def start_batch(self, work: Work, train: bool = True) -> None:
+        if train:
+            self.model.submit_train(work.data, self._next_step, self.options.rate_factor(work.epoch))
+        elif not self.options.multiview_test:
+            self.model.submit_test(work.data)
+        self._running.append(_Pass(work, train, self._next_step))
+        if train:
+            self._next_step += self._steps(work.data.cases)
+
+    def finish_batch(self) -> Costs:
+        """Waits for the oldest batch that was started."""
+        self._latest = work, train, _ = self._running.popleft()
+        if not train and self.options.multiview_test:
+            return self.model.multiview_test(work.data, self.options.logreg_name)
+        return self.model.finish()
+
+    def test_batches(self) -> Iterable[tuple[int, Costs]]:
+        """Each batch of one test, with its number."""
+        assert self.feed.test is not None
+        count = 1 if self.options.test_one else len(self.feed.test.batch_range)
+        upcoming = self.next_batch(train=False)
+        for remaining in reversed(range(count)):
+            assert upcoming is not None
+            work = upcoming
+            self.start_batch(work, train=False)
+            upcoming = self.next_batch(train=False) if remaining else None
+            yield work.batch, self.finish_batch()
+
+    def test(self) -> Costs:
+        parts = []
+        for _, costs in self.test_batches():
+            parts.append(costs)
+            if first_non_finite(costs.sums.items()):
+                break
+        return total(parts)
+
+    def take_snapshot(self) -> Checkpoint:
+        """Waits for the device. Raises DivergenceError unless every weight is finite."""
+        started = time.perf_counter()
+        snapshot = replace(self._with_progress(self.snapshot), net=self.model.net, state=self.model.state())
+        if key := snapshot.first_non_finite_array():
+            self._diverged(key.rpartition("/weights")[0] or key.rpartition("/")[0])
+        self.snapshot = snapshot
+        self._next_snapshot = started + (time.perf_counter() - started) / _SNAPSHOT_SHARE
+        return snapshot
+
+    def save(self) -> None:
+        """Writes the latest snapshot."""
+        if self.folder is None:
+            return
+        saved = replace(self.snapshot, options=self.options, extra=dict(self.extra))
+        is_best = saved.best is not None and (saved.best.epoch, saved.best.batch) == saved.position[:2]
+        writing = self.folder.save(saved, best=is_best and self.options.keep_best)
+        self._saved = saved.position
+        if not self.background_saves:
+            self.folder.wait()
+        for callback in self.callbacks:
+            callback.saved(self, writing)
+
+    def _train(self) -> None:
+        upcoming = self.next_batch()
+        clock = time.perf_counter()
+        while upcoming is not None:
+            work = upcoming
+            for callback in self.callbacks:
+                callback.batch_started(self, work.epoch, work.batch)
+            if not self._running:
+                self.start_batch(work)
+            upcoming = self._fetch()
+            due = self.schedule.batches_done(work.epoch, work.batch) % self.options.testing_freq == 0
+            if not due:
+                self._queue(upcoming)
+            self._record(work, self.finish_batch())
+
+            scheduled = due or (upcoming is None and self._data_failure is None)
+            saving = scheduled or upcoming is None or (self._stopping() and not self._running)
+            if saving:
+                self._test_and_save(upcoming, scheduled)
+            elif not self._running and time.perf_counter() > self._next_snapshot:
+                self.take_snapshot()
+            if self.folder is not None:
+                self.folder.check()
+            previous, clock = clock, time.perf_counter()
+            for callback in self.callbacks:
+                callback.batch_ended(self, clock - previous)
+            if saving and self._stopping() and not self._running:
+                return
+
+    def _stopping(self) -> bool:
+        return bool(self.stop_reason or self.signals.received)
+
+    def _steps(self, cases: int) -> int:
+        return -(-cases // self.model.minibatch)
+
+    def _fetch(self) -> Work | None:
+        try:
+            return self.next_batch()
+        except Exception as error:  # the run ends with it, but only after saving what has been learnt
+            self._data_failure = error
+            return None
+
+    def _queue(self, upcoming: Work | None) -> None:
+        if self.look_ahead and upcoming is not None and not self._stopping():
+            self.start_batch(upcoming)
+
+    def _record(self, work: Work, costs: Costs) -> None:
+        record = self._advance(work, costs)
+        for callback in self.callbacks:
+            callback.batch_finished(self, record)
+        if cost := first_non_finite(record.costs.items()):
+            self._diverged(cost)
+
+    def _advance(self, work: Work, costs: Costs) -> Record:
+        self.position = Position(work.epoch, work.batch, self.position.step + self._steps(work.data.cases))
+        record = record_of(work.epoch, work.batch, costs)
+        self.train_history.append(record)
+        return record
+
+    def _test_and_save(self, upcoming: Work | None, scheduled: bool) -> None:
+        self.take_snapshot()
+        if self.feed.test is not None:
+            record = record_of(self.position.epoch, self.position.batch, self.test())
+            cost = first_non_finite(record.costs.items())
+            if cost is None:
+                self.test_history.append(record)
+                if scheduled:  # so that stopping and resuming changes neither the best nor an early stop
+                    self._judge(record)
+                self.snapshot = self._with_progress(self.snapshot)
+                self._queue(upcoming)
+            for callback in self.callbacks:
+                callback.tested(self, record)
+            if cost is not None:
+                self._diverged(cost)
+        self.save()
+
+    def _judge(self, record: Record) -> None:
+        value = score(self.model.net, record, self.options.logreg_name)
+        if self.best is None or value < self.best.score:
+            self.best = Best(value, record.epoch, record.batch)
+        else:
+            self.best = self.best._replace(tests_since=self.best.tests_since + 1)
+        if 0 < self.options.patience <= self.best.tests_since:
+            self.stop(f"no test has improved on {self.best.epoch}.{self.best.batch}")
+
+    def _with_progress(self, snapshot: Checkpoint) -> Checkpoint:
+        histories = self.train_history.copy(), self.test_history.copy()
+        return replace(
+            snapshot,
+            position=self.position,
+            best=self.best,
+            train_history=histories[0],
+            test_history=histories[1],
+        )
+
+    def _save_what_is_sound(self) -> None:
+        """After a failure that is no fault of the net's, such as a closed pipe or a provider's exception."""
+        self.callbacks, watchers = [], self.callbacks
+        with suppress(Exception):  # the first failure is the one to report
+            while self._running:
+                work, train, _ = self._running[0]
+                costs = self.finish_batch()
+                if train:
+                    self._advance(work, costs)
+            # The two differ if the device failed in a batch, which leaves the weights in doubt.
+            if self.position.step == self._next_step and self.position != self._saved:
+                self.take_snapshot()
+                self.save()
+                if self.folder is not None:
+                    self.folder.wait()
+                    warn(f"the run failed, but its work is saved in {self.folder.newest()}")
+        self.callbacks = watchers
+
+    def _diverged(self, noticed_in: str) -> NoReturn:
+        layer = noticed_in
+        with suppress(ConvnetError):
+            layer = self._replay() or layer
+        self.model.reset(self.model.net, self.snapshot.state, self.model.seed)
+        message = (
+            f"training diverged in batch {self.position.epoch}.{self.position.batch}: layer {layer!r} was the "
+            "first to give nan or inf. Lower the learning rates epsW and epsB (try a tenth), or momW or initW"
+        )
+        if self.folder is not None:
+            self.folder.wait()
+            if newest := self.folder.newest():
+                message += f". The last good checkpoint is {newest}"
+        raise DivergenceError(message)
+
+    def _replay(self) -> str | None:
+        """Goes from the snapshot to the fault again, for by the end of a batch every layer is not finite."""
+        if self._latest is None:
+            return None
+        work, train, first_step = self._latest
+        model, step = self.model, self.snapshot.position.step
+        model.reset(model.net, self.snapshot.state, model.seed)
+        if self.feed.train.static:  # others need not give the same batch twice
+            for record in self.train_history[len(self.snapshot.train_history) : -1]:
+                data = self.feed.get(model, True, record.epoch, record.batch).data
+                model.submit_train(data, step, self.options.rate_factor(record.epoch))
+                step += self._steps(model.finish().cases)
+        matrices = work.matrices or self.feed.provider(train).load(work.epoch, work.batch)
+        rate_factor = self.options.rate_factor(work.epoch) if train else 0.0
+        return model.first_non_finite_layer(matrices, first_step, rate_factor)
+
+
+def record_of(epoch: int, batch: int, costs: Costs) -> Record:
+    means = {name: tuple(value / costs.cases for value in sums) for name, sums in costs.sums.items()}
+    return Record(epoch, batch, costs.cases, means)
+
+
+def total(parts: Sequence[Costs]) -> Costs:
+    sums = {
+        name: [sum(column) for column in zip(*(part.sums[name] for part in parts), strict=True)]
+        for name in parts[0].sums
+    }
+    return Costs(sums, sum(part.cases for part in parts))
+
+
+def first_non_finite(costs: Iterable[tuple[str, Sequence[float]]]) -> str | None:
+    return next((name for name, values in costs if not all(map(math.isfinite, values))), None)
+
+
+def score(net: Net, record: Record, logreg_name: str = "") -> float:
+    """What ranks tests, lowest first: the error rate, or without a classifier what training minimises."""
+    classifiers = [cost.name for cost in net.costs if isinstance(cost, LogisticCost)]
+    if classifiers:
+        return record.costs[logreg_name if logreg_name in classifiers else classifiers[0]][1]
+    return sum(cost.coefficient * record.costs[cost.name][0] for cost in net.costs)
