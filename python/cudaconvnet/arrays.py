@@ -42,8 +42,8 @@ class Arrays:
         needed = _data_layers(net, layers)
         if missing := next((layer for layer in needed if layer.index >= len(arrays)), None):
             raise ConvnetError(
-                f"layer {missing.name!r} has dataIdx={missing.index}, so it needs {missing.index + 1} arrays, "
-                f"not {len(arrays)}"
+                f"layer {missing.name!r} has dataIdx={missing.index}, so it needs "
+                f"{missing.index + 1} arrays, not {len(arrays)}"
             )
         self._matrices = {layer.index: _matrix(net, layer, arrays[layer.index]) for layer in needed}
         counts = [len(matrix) for matrix in self._matrices.values()]

@@ -76,8 +76,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
             raise DamagedCheckpoint(path, "its checksum does not match")
         if int(metadata["version"]) > VERSION:
             raise ConvnetError(
-                f"{path} has checkpoint format {metadata['version']}, and this release reads up to {VERSION}; "
-                "upgrade cudaconvnet"
+                f"{path} has checkpoint format {metadata['version']}, and this release reads up to "
+                f"{VERSION}; upgrade cudaconvnet"
             )
         return json.loads(metadata["document"]), safetensors.numpy.load(content)
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:

@@ -1,20 +1,25 @@
-"""Reads a checkpoint of the original."""
+"""The original's checkpoints: reading one, and making its dict from any checkpoint."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from . import flag_values as kinds
 from . import pickles
 from .checkpoint import Checkpoint, Position
 from .checkpoint_file import DamagedCheckpoint
-from .classic_layers import from_classic
+from .classic_layers import from_classic, to_classic
 from .errors import ConvnetError, warn
 from .history import History, Record
-from .options import FLAGS, Options
+from .options import FLAGS, Flag, Options
 from .schedule import Schedule
 
 _KNOWN_STATE = ("layers", "epoch", "batchnum", "train_outputs", "test_outputs")
+_EXCUSES = {
+    "load_file": "all",
+    "check_grads": ["data_path", "save_path", "train_batch_range", "test_batch_range"],
+}
 
 
 def read(path: Path) -> Checkpoint:
@@ -69,6 +74,74 @@ def from_model_state(stored: Mapping[str, Any], options: Options) -> Checkpoint:
         test_history=test,
         extra={name: value for name, value in stored.items() if name not in _KNOWN_STATE},
     )
+
+
+def to_dict(run: Checkpoint) -> dict[str, Any]:
+    """What the original pickles. Its objects of the module `options` are stand-ins."""
+    first = (*run.options.train_batch_range, 1)[0]
+    model_state = {
+        "layers": to_classic(run.net, run.state),
+        "epoch": run.position.epoch or 1,
+        "batchnum": run.position.batch if run.position.epoch else first,
+        "train_outputs": outputs_of(run.train_history),
+        "test_outputs": outputs_of(run.test_history),
+    }
+    options = {name: _foreign_option(name, value) for name, value in run.options.extra.items()}
+    options |= {name: _own_option(flag, run.options) for name, flag in FLAGS.items() if flag.classic}
+    return {
+        "model_state": {**run.extra, **model_state},
+        "op": pickles.stand_in("OptionsParser")(options=options),
+    }
+
+
+def outputs_of(history: History) -> list[tuple[dict[str, list[float]], int]]:
+    return [({name: list(values) for name, values in each.costs.items()}, each.cases) for each in history]
+
+
+def _own_option(flag: Flag, options: Options) -> pickles.StandIn:
+    value = flag.default if flag.once else getattr(options, flag.name)
+    example = {kinds.INTEGERS: [0], kinds.LAYERS: [""], kinds.RANGE: range(0)}.get(flag.kind, flag.default)
+    return _option(
+        flag.name,
+        flag.flag,
+        _parser_of(example),
+        desc=flag.help,
+        value=_plain(value),
+        default=None if flag.required else _plain(flag.default),
+        value_given=flag.required or value != flag.default,
+        set_once=flag.fixed,
+        excuses=_EXCUSES.get(flag.name, []),
+        requires=["logreg_name"] if flag.name == "multiview_test" else [],
+    )
+
+
+def _foreign_option(name: str, value: Any) -> pickles.StandIn:
+    """Only its value was kept."""
+    return _option(name, f"--{name.replace('_', '-')}", _parser_of(value), value=value, default=value)
+
+
+def _option(name: str, flag: str, parser: object, **attributes: Any) -> pickles.StandIn:
+    usual = {
+        "desc": name,
+        "value_given": False,
+        "set_once": False,
+        "excuses": [],
+        "requires": [],
+        "save": True,
+    }
+    spelling = {"name": name, "letter": flag.lstrip("-"), "prefixed_letter": flag, "parser": parser}
+    return pickles.stand_in("Option")(**spelling, **(usual | attributes))
+
+
+def _parser_of(value: object) -> object:
+    if isinstance(value, list):
+        return pickles.stand_in("ListOptionParser")(parsers=_parser_of((*value, "")[0]), sepchar=",")
+    kind = {bool: "Boolean", int: "Integer", float: "Float", range: "Range"}.get(type(value), "String")
+    return pickles.stand_in(f"{kind}OptionParser")
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else int(value) if isinstance(value, bool) else value
 
 
 def _history(outputs: Sequence[Any], schedule: Schedule, last: int, interval: int) -> History:

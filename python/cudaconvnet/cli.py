@@ -1,4 +1,4 @@
-"""The command `convnet`: chooses a sub-command, and turns its failures into one message and an exit status."""
+"""The command `convnet`: chooses a sub-command, and turns a failure into one message and an exit status."""
 
 import importlib
 import io

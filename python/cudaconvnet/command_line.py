@@ -69,7 +69,7 @@ def resumed_options(given: Mapping[str, Any], stored: Options) -> Options:
     options = replace(stored, **changes)
     if not options.test_batch_range or not (options.train_batch_range or options.test_only):
         raise ConvnetError(
-            "the checkpoint names no data, so give --data-provider, --data-path, --train-range and --test-range"
+            "the checkpoint names no data, so give --data-provider, --data-path and both ranges"
         )
     return options
 

@@ -4,7 +4,7 @@ import warnings
 
 
 class ConvnetError(Exception):
-    """Bad input or a fault of the machine. Commands print its message, without a traceback, and exit with 1."""
+    """Bad input or a fault of the machine. Commands print only its message, and exit with 1."""
 
 
 class DivergenceError(ConvnetError):

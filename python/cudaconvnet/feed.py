@@ -45,7 +45,7 @@ class Feed:
 
     @contextmanager
     def reading_early(self, wanted: Sequence[tuple[bool, int]], cap: int | None) -> Iterator[None]:
-        """Reads these (train, batch) pairs while the caller opens the device, and so finds bad files early."""
+        """Reads these (train, batch) pairs while the caller opens the device; bad files show early."""
         failures: list[Exception] = []
         abandoned = threading.Event()
 

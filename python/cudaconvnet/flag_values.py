@@ -1,4 +1,4 @@
-"""The kinds of value that a flag takes: how each is read from text, written as text, and restored from a file."""
+"""The kinds of value that a flag takes: how each is read, written, and restored from a file."""
 
 import math
 from collections.abc import Callable

@@ -160,7 +160,7 @@ class Network:
         return record_of(0, 0, total(parts)).costs
 
     def predict(self, *arrays: Any, multiview: bool = False) -> Floats:
-        """Probabilities of (cases, classes). `multiview` averages the crops of a net that trained on crops."""
+        """Probabilities of (cases, classes). `multiview` averages over the crops of a cropping net."""
         return self._outputs(self._run.net.output_layer(), arrays, self._views() if multiview else [None])
 
     def features(self, layer: str, *arrays: Any) -> Floats:
@@ -280,7 +280,7 @@ def _with_mean(data: DataSpec, mean: Any) -> DataSpec:
         values = np.broadcast_to(values.reshape(-1, 1, 1), shape)
     else:
         raise ConvnetError(
-            f"the mean must be one number, one for each channel or of shape {tuple(shape)}, not {values.shape}"
+            f"the mean must be a number, one per channel or of shape {tuple(shape)}, not {values.shape}"
         )
     values = checks.finite_floats(values, "the mean", "channel {}, row {}, column {}").copy()
     return replace(data, inputs=data.inputs | {0: replace(data.inputs[0], mean=values)})

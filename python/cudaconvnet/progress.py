@@ -1,5 +1,6 @@
 """The console on a terminal: one progress bar in place of the batch lines, with the tests above it."""
 
+import shutil
 import sys
 import threading
 import time
@@ -13,6 +14,11 @@ from .history import Record
 from .training import Trainer, first_non_finite
 
 _LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+_ROWS = 24  # tqdm would show nothing on a terminal that reports no size
+
+
+def _width() -> int:
+    return (shutil.get_terminal_size().columns or 80) - 1
 
 
 class ProgressConsole(Console):
@@ -33,12 +39,14 @@ class ProgressConsole(Console):
             initial=schedule.batches_done(position.epoch, position.batch),
             file=sys.stdout,
             bar_format=_LAYOUT,
-            dynamic_ncols=True,
+            ncols=_width(),
+            nrows=_ROWS,
             leave=False,
         )
         self._started = time.perf_counter()
 
     def batch_started(self, trainer: Trainer, epoch: int, batch: int) -> None:
+        self._bar.ncols = _width()
         self._bar.set_description_str(f"epoch {epoch}/{trainer.options.num_epochs}", refresh=not self._cases)
 
     def batch_finished(self, trainer: Trainer, record: Record) -> None:

@@ -191,7 +191,7 @@ def _state_bytes(net: Net) -> int:
 def why_finished(start: Checkpoint, feed: Feed) -> str:
     options, (epoch, batch, _) = start.options, start.position
     if Schedule(feed.train.batch_range).after(epoch, batch)[0] > options.num_epochs:
-        return f"the run is at {epoch}.{batch}, and --epochs={options.num_epochs} is the number of its last epoch"
+        return f"the run is at {epoch}.{batch}, and --epochs={options.num_epochs} names its last epoch"
     if start.best and 0 < options.patience <= start.best.tests_since:
         return f"the run stopped early at {epoch}.{batch}; --patience=0 lets it go on"
     return ""

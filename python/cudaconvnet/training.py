@@ -85,7 +85,7 @@ class Trainer:
             raise self._data_failure
 
     def is_fast(self) -> bool:
-        """On the CPU a batch takes far longer than what queueing hides, and Ctrl-C should wait for only one."""
+        """On the CPU queueing would hide next to nothing, and make Ctrl-C wait for two long batches."""
         return self.model.device.gpu >= 0
 
     def stop(self, reason: str) -> None:
@@ -172,7 +172,7 @@ class Trainer:
                 self.start_batch(work)
             upcoming = self._fetch()
             due = self.schedule.batches_done(work.epoch, work.batch) % self.options.testing_freq == 0
-            if not due:
+            if not due and not self._needs_snapshot():
                 self._queue(upcoming)
             self._record(work, self.finish_batch())
 
@@ -192,6 +192,10 @@ class Trainer:
 
     def _stopping(self) -> bool:
         return bool(self.stop_reason or self.signals.received)
+
+    def _needs_snapshot(self) -> bool:
+        """Batches that cannot be had again cannot be replayed, so they need a recent copy of the weights."""
+        return not self.feed.train.static and time.perf_counter() > self._next_snapshot
 
     def _steps(self, cases: int) -> int:
         return -(-cases // self.model.minibatch)
@@ -275,13 +279,14 @@ class Trainer:
         self.callbacks = watchers
 
     def _diverged(self, noticed_in: str) -> NoReturn:
-        layer = noticed_in
+        cause = f"layer {noticed_in!r} has nan or inf"
         with suppress(ConvnetError):
-            layer = self._replay() or layer
+            if layer := self._replay():
+                cause = f"layer {layer!r} was the first to give nan or inf"
         self.model.reset(self.model.net, self.snapshot.state, self.model.seed)
         message = (
-            f"training diverged in batch {self.position.epoch}.{self.position.batch}: layer {layer!r} was the "
-            "first to give nan or inf. Lower the learning rates epsW and epsB (try a tenth), or momW or initW"
+            f"training diverged in batch {self.position.epoch}.{self.position.batch}: {cause}. "
+            "Lower the learning rates epsW and epsB (try a tenth), or momW or initW"
         )
         if self.folder is not None:
             self.folder.wait()
