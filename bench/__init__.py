@@ -1,0 +1,9 @@
+"""Times cudaconvnet beside the best PyTorch. See docs/benchmarks.md."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# Last, so that an installed package comes first.
+sys.path.append(str(ROOT / "python"))

@@ -1,0 +1,77 @@
+"""What gets timed: a net, the shape of its random data, and how it is run."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudaconvnet.cfg import CfgFile
+from cudaconvnet.inputs import DataSpec, InputSpec, Shape
+from cudaconvnet.layers import Data, LogisticCost
+from cudaconvnet.model import Mode, Tier
+from cudaconvnet.net import Net
+
+LABELS = Shape(1, 1, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str
+    definition: tuple[str, str]  # a file's name and text
+    parameters: tuple[str, str]
+    inputs: tuple[Shape, ...] = (Shape(3, 32, 32), LABELS)  # by dataIdx, as the net sees them
+    border: int = 0  # images are stored this much larger on each side, and cropped and mirrored at random
+    minibatch: int = 128
+    mode: Mode = "train"
+    device: str = "cuda"
+    precision: str | None = None
+    tier: Tier = "hopper"
+    threads: int = 0
+    target: float | None = None  # the ratio to reach
+    group: str = ""  # cases of one group also get a geometric mean
+
+    @property
+    def title(self) -> str:
+        notes = {
+            f"minibatch {self.minibatch}": self.minibatch != 128,
+            "inference": self.mode == "test",
+            "CPU": self.device == "cpu",
+            f"{self.tier} tier": self.device != "cpu" and self.tier != "hopper",
+            "fp32": self.device != "cpu" and self.precision == "fp32",
+        }
+        return ", ".join([self.name, *(note for note, applies in notes.items() if applies)])
+
+    def for_peer(self) -> "Case":
+        """Without what only we have, so that cases which differ in no more share one timing of the peer."""
+        return replace(self, tier="hopper", precision=None, target=None, group="")
+
+    def _input_spec(self, shape: Shape) -> InputSpec:
+        if shape.height * shape.width == 1:
+            return InputSpec(shape=shape)
+        stored = Shape(shape.channels, shape.height + 2 * self.border, shape.width + 2 * self.border)
+        return InputSpec(
+            shape=shape,
+            stored=stored if self.border else None,
+            element="uint8",
+            mean=np.full(shape, 127.5, np.float32),
+            random_crop=self.border > 0,
+            random_mirror=self.border > 0,
+        )
+
+    def net(self) -> Net:
+        data = DataSpec(inputs=dict(enumerate(map(self._input_spec, self.inputs))))
+        return Net.from_cfg(CfgFile(*self.definition), CfgFile(*self.parameters), data)
+
+
+def random_matrices(net: Net, cases: int) -> dict[int, NDArray[Any]]:
+    rng = np.random.default_rng(0)
+    matrices: dict[int, NDArray[Any]] = {}
+    for index, spec in net.data.inputs.items():
+        size = cases, (spec.stored or spec.shape).size
+        is_image = spec.element == "uint8"
+        matrices[index] = rng.integers(0, 256, size, np.uint8) if is_image else rng.random(size, np.float32)
+    for cost in net.costs:
+        if isinstance(cost, LogisticCost) and isinstance(labels := net[cost.inputs[0]], Data):
+            matrices[labels.index] = rng.integers(0, cost.sources[1].size, (cases, 1)).astype(np.float32)
+    return matrices

@@ -1,0 +1,49 @@
+"""Times our step as training runs it: whole resident batches of uint8 pixels, with the next one queued."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cudaconvnet import native
+from cudaconvnet.model import Model
+
+from .cases import Case, random_matrices
+from .timing import microseconds_per_step
+
+BATCH_CASES = 10_000
+BATCH_BYTES = 2**28
+PROFILE_FIELDS = ("name", "layers", "microseconds", "flops", "bytes", "registers", "occupancy")
+
+
+def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
+    start = time.perf_counter()
+    net, device = case.net(), native.choose_device(case.device, precision=case.precision)
+    case_size = sum((spec.stored or spec.shape).size for spec in net.data.inputs.values())
+    cases = min(BATCH_CASES, BATCH_BYTES // case_size) if device.gpu >= 0 else 0
+    steps = max(2, cases // case.minibatch)
+    model = Model(net, net.initial_state(0), device, case.minibatch, tier=case.tier, threads=case.threads)
+    batch = model.upload(random_matrices(net, steps * case.minibatch))
+    plan = model.describe(case.mode)  # compiles
+    startup = time.perf_counter() - start
+    costs: list[float] = []
+
+    def run(passes: int) -> None:
+        for number in range(passes + 1):
+            if number < passes and case.mode == "train":
+                model.submit_train(batch, number * steps)
+            elif number < passes:
+                model.submit_test(batch)
+            if number > 0:
+                costs[:] = [values[0] for values in model.finish().sums.values()]
+
+    wait_for_turn()
+    times = microseconds_per_step(run, steps)
+    kernels = model.profile(batch, case.mode)
+    return times | {
+        "device": device.description,
+        "startup_seconds": startup,
+        "finite": all(map(math.isfinite, costs)),
+        "plan": plan,
+        "kernels": [{field: getattr(kernel, field) for field in PROFILE_FIELDS} for kernel in kernels],
+    }

@@ -1,0 +1,93 @@
+"""The nets and suites that can be named on the command line."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from cudaconvnet.cfg import CfgFile
+from cudaconvnet.inputs import Shape
+
+from . import ROOT
+from .cases import LABELS, Case
+
+EXAMPLES = ("19pct", "80sec", "18pct", "conv-local-13pct", "conv-local-11pct")
+
+# Nets as a user might edit them: the image's side, the minibatch and the layers before the classifier.
+EDITED = {
+    "narrow": (24, 256, "conv:16:5 max conv:16:5 avg conv:32:5 avg"),
+    "wide": (32, 128, "conv:64:5 max conv:128:5 avg conv:128:5 avg"),
+    "odd-widths": (32, 128, "conv:20:5 max conv:50:5 avg conv:72:3 avg"),
+    "deep-3x3": (32, 128, "conv:32:3 conv:32:3 max conv:64:3 conv:64:3 max conv:128:3 avg"),
+    "7x7": (40, 96, "conv:24:7 max conv:48:7 max conv:48:5 avg"),
+    "large-images": (64, 64, "conv:32:5 max conv:48:5 max conv:64:3 avg conv:64:3 avg"),
+    "dropout-fc": (32, 128, "conv:32:5 max conv:64:5 max conv:64:5 avg dropout fc:256 dropout"),
+    "dropout-conv": (48, 192, "conv:40:3 max dropout conv:80:3 max dropout conv:100:3 avg"),
+    "norms": (28, 100, "conv:48:5 max cmrnorm conv:96:5 cmrnorm max fc:128"),
+}
+
+
+def read_case(name: str, definition: Path, parameters: Path) -> Case:
+    texts = [(str(path), CfgFile.read(path).text) for path in (definition, parameters)]
+    return Case(name=name, definition=texts[0], parameters=texts[1])
+
+
+def example(name: str) -> Case:
+    folder = ROOT / "example-layers"
+    case = read_case(name, folder / f"layers-{name}.cfg", folder / f"layer-params-{name}.cfg")
+    return replace(case, inputs=(Shape(3, 24, 24), LABELS), border=4) if "local" in name else case
+
+
+def _cfg(sections: dict[str, str]) -> str:
+    return "".join(f"[{name}]\n" + keys.replace(" ", "\n") + "\n" for name, keys in sections.items())
+
+
+def edited(name: str) -> Case:
+    side, minibatch, words = EDITED[name]
+    learning = "epsW=0.001 epsB=0.002 momW=0.9 momB=0.9 wc=0.004"
+    layers = {"labels": "type=data dataIdx=1", "data": "type=data dataIdx=0"}
+    rules = {"logprob": "coeff=1"}
+    top = "data"
+    for number, word in enumerate(words.split(), 1):
+        kind, *sizes = word.split(":")
+        layer = f"{kind}{number}"
+        match kind, [*map(int, sizes)]:
+            case "conv", [filters, size]:
+                keys = f"type=conv filters={filters} filterSize={size} padding={size // 2} neuron=relu"
+                keys += " initW=0.0001" if top == "data" else ""
+                rules[layer] = learning
+            case "fc", [outputs]:
+                keys, rules[layer] = f"type=fc outputs={outputs} neuron=relu", learning
+            case "cmrnorm", []:
+                keys, rules[layer] = "type=cmrnorm size=5", "scale=0.001 pow=0.75"
+            case "dropout", []:
+                rules[top] = f"{rules.get(top, '')} dropout=0.5"
+                continue
+            case _:
+                keys = f"type=pool pool={kind} sizeX=3 stride=2"
+        layers[layer], top = f"{keys} inputs={top}", layer
+    layers["fc10"], rules["fc10"] = f"type=fc outputs=10 inputs={top}", learning
+    layers |= {"probs": "type=softmax inputs=fc10", "logprob": "type=cost.logreg inputs=labels,probs"}
+    return Case(
+        name=name,
+        definition=(f"layers-{name}.cfg", _cfg(layers)),
+        parameters=(f"layer-params-{name}.cfg", _cfg(rules)),
+        inputs=(Shape(3, side, side), LABELS),
+        minibatch=minibatch,
+    )
+
+
+def named() -> dict[str, list[Case]]:
+    nets = {name: example(name) for name in EXAMPLES}
+    nets |= {name: replace(edited(name), group="edited nets") for name in EDITED}
+    classic = [
+        replace(nets["19pct"], target=7),
+        replace(nets["80sec"], target=7),
+        replace(nets["18pct"], target=5),
+        replace(nets["conv-local-11pct"], target=5),
+        replace(nets["19pct"], minibatch=1024, target=5),
+        replace(nets["19pct"], tier="mma", target=6),
+        replace(nets["19pct"], mode="test", target=4),
+    ]
+    changed = [replace(nets[name], target=2) for name in EDITED]
+    cpu = [replace(nets[name], device="cpu", target=1) for name in ("19pct", "conv-local-11pct")]
+    suites = {"classic": classic, "edited": changed, "cpu": cpu, "targets": classic + changed + cpu}
+    return suites | {name: [case] for name, case in nets.items()}

@@ -1,0 +1,53 @@
+"""Results as Markdown. A result is a row of the JSON file."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from cudaconvnet.profile_table import format_profile
+
+Result = dict[str, Any]
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+
+
+def ratio(result: Result) -> float | None:
+    ours, peer = (result.get(side, {}).get("microseconds") for side in ("ours", "peer"))
+    return peer / ours if ours and peer else None
+
+
+def time_text(timing: dict[str, Any], notes: bool = True) -> str:
+    if "microseconds" not in timing:
+        return str(timing.get("error", ""))[:200]
+    micro = timing["microseconds"]
+    spread = (timing["slowest"] - timing["fastest"]) / micro
+    text = f"{micro / 1000:.1f} ms" if micro >= 10_000 else f"{micro:.1f} us"
+    if notes and spread > 0.05:
+        text += f" (spread {spread:.0%})"
+    if notes and not timing["finite"]:
+        text += " (diverged)"
+    return text
+
+
+def summary(results: Sequence[Result]) -> str:
+    rows, groups = [], dict[str, list[float | None]]()
+    for result in results:
+        speedup, target = ratio(result), result["target"]
+        verdict = f"{target:g}" + (", missed" if speedup and speedup < target else "") if target else ""
+        times = [time_text(result.get(side, {})) for side in ("ours", "peer")]
+        rows.append([result["title"], *times, f"{speedup:.2f}" if speedup else "", verdict])
+        groups.setdefault(result["group"], []).append(speedup)
+    for group, speedups in groups.items():
+        known = [speedup for speedup in speedups if speedup]
+        if group and len(known) > 1:
+            title = f"Geometric mean of {len(known)} {group}"
+            rows.append([title, "", "", f"{statistics.geometric_mean(known):.2f}", ""])
+    return markdown(["Step", "Ours", "PyTorch", "Ratio", "Target"], rows)
+
+
+def profile(kernels: Sequence[dict[str, Any]], cases: int) -> str:
+    records: list[Any] = [SimpleNamespace(**kernel) for kernel in kernels]
+    return format_profile(records, cases)

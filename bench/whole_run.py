@@ -1,0 +1,76 @@
+"""Measures what surrounds the steps of `19pct`: the whole command, a cold start, and GPU memory."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from cudaconvnet import native
+from cudaconvnet.cli import guarded
+from cudaconvnet.errors import ConvnetError
+from cudaconvnet.model import Model
+
+from . import ROOT, suites
+from .cases import Case, random_matrices
+from .tables import markdown
+
+
+def run_command(case: Case, scratch: Path, *flags: str) -> tuple[float, float]:
+    """Seconds from launch until the first batch has been trained, and until exit."""
+    command = [
+        *(sys.executable, str(ROOT / "convnet.py"), f"--save-path={scratch}", "--data-provider=cifar"),
+        *(f"--layer-def={case.definition[0]}", f"--layer-params={case.parameters[0]}"),
+        *("--train-range=1-5", "--test-range=6", "--test-freq=13", *flags),
+    ]
+    environment = os.environ | {"CUDACONVNET_CACHE": str(scratch / "kernels"), "CUDA_CACHE_DISABLE": "1"}
+    start, first_batch = time.perf_counter(), 0.0
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        for line in process.stdout or ():
+            if not first_batch and re.match(rb"1\.1\.\.\. \S", line):
+                first_batch = time.perf_counter() - start
+    if process.returncode:
+        raise ConvnetError(f"the training command failed with status {process.returncode}")
+    return first_batch, time.perf_counter() - start
+
+
+def gpu_megabytes(case: Case) -> float:
+    """What the driver says is gone once the net has trained and tested, with six batches resident."""
+    net, device, engine = case.net(), native.choose_device("cuda"), native.load()
+    before: int = engine.free_gpu_bytes(device.gpu)
+    model = Model(net, net.initial_state(0), device)
+    matrices = random_matrices(net, 10_000)
+    batches = [model.upload(matrices) for _ in range(6)]
+    model.submit_train(batches[0], 0)
+    model.submit_test(batches[-1])
+    model.finish(), model.finish()
+    after: int = engine.free_gpu_bytes(device.gpu)
+    return (before - after) / 1e6
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.whole_run", description=__doc__)
+    parser.add_argument("--data-path", default=ROOT / "data" / "cifar-10-py-colmajor", help="CIFAR-10")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--epochs", type=int, default=140)
+    options = parser.parse_args()
+    case, flags = suites.example("19pct"), [f"--data-path={options.data_path}", f"--device={options.device}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        cold, _ = run_command(case, Path(scratch), *flags, "--epochs=1")
+        warm, whole = run_command(case, Path(scratch), *flags, f"--epochs={options.epochs}")
+    rows = [
+        ["Launch to the end of the first batch, nothing cached", f"{cold:.2f} s"],
+        ["The same with kernels cached", f"{warm:.2f} s"],
+        [f"Launch to exit, {options.epochs} epochs, kernels cached", f"{whole:.2f} s"],
+    ]
+    if options.device == "cuda":
+        rows.append(["GPU memory beyond the context, data included", f"{gpu_megabytes(case):.0f} MB"])
+    print(markdown(["`19pct`", "Measured"], rows))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(guarded(main))
