@@ -51,6 +51,15 @@ def gpu():
 
 @pytest.fixture(params=["cpu", *GPU_BACKENDS])
 def backend(request):
+    return _backend(request)
+
+
+@pytest.fixture(params=["cpu", "gpu-plain-fp32"])
+def float32_backend(request):
+    return _backend(request)
+
+
+def _backend(request):
     if request.param == "cpu":
         return Backend(-1, "plain", "fp32")
     tier, precision, capabilities = GPU_BACKENDS[request.param]

@@ -17,6 +17,7 @@ from oracle.rounding import Disturbance
 DISTURBED_RUNS = 4
 FLOAT32_SUMS = 2.0**-20  # relative to a tensor's largest value
 NEGLIGIBLE = 1e-12
+FEW = 32  # A few runs say little about the spread of fewer numbers than this.
 
 PARAM_AXES = ("position", "channel", "tap", "filter")
 AXES = {
@@ -59,8 +60,7 @@ class Expected:
         finite = np.isfinite(self.values)
         floor = FLOAT32_SUMS * np.abs(self.values[finite]).max(initial=0) + NEGLIGIBLE
         errors = [self._errors(other) for other in self.disturbed]
-        # A few runs say little about the spread of a few numbers.
-        margin = 1.5 if self.values.size >= 32 else 4
+        margin = 1.5 if self.values.size >= FEW else 4
         self.largest = floor + margin * max(error.max() for error in errors)
         self.typical = floor + margin * max(_rms(error) for error in errors)
         self.exact = self.largest <= 2 * floor
@@ -125,6 +125,14 @@ class Expectation:
         return [
             tensor.title for (kind, _), tensor in self.tensors.items() if kind != "costs" and not tensor.exact
         ]
+
+    def is_sharp(self, share):
+        """Whether no tensor may stray by more than this share of its size, or thrice that if it is small."""
+        return all(
+            tensor.typical
+            <= share * (1 if tensor.values.size >= FEW else 3) * _rms(tensor.values) + NEGLIGIBLE
+            for tensor in self.tensors.values()
+        )
 
 
 def complaints(graph, job, precision, actual, exact=False):

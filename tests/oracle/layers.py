@@ -1,0 +1,191 @@
+"""What the sections of a cfg pair mean, in the oracle's terms. It shares no code with the package."""
+
+from math import isqrt, prod
+
+import numpy as np
+
+from oracle import imaging, ops
+from oracle.builder import Builder
+from oracle.graph import Outcome
+from oracle.rounding import to_bf16
+
+PARAMETER_KEYS = {"epsW", "epsB", "momW", "momB", "wc", "coeff", "dropout", "pow"}
+NORMS = ("rnorm", "cnorm", "cmrnorm")
+FIRST_DROPOUT_STREAM = 2**16  # plus the layer's place in the list
+
+
+def _text(value):
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+class CfgNet(Builder):
+    """Takes sections one at a time, with the keys of both files as Python values, and makes up weights."""
+
+    def __init__(self, cases, **options):
+        super().__init__(cases, **options)
+        self.sections = {}
+        self.own_node = {}  # by the name that the parameter file uses, in the order of the layer list
+        self.node = {}  # by the name that `inputs` uses: after any `neuron=`
+        self.matrices = {}  # (layer, input) to its first use's node
+        self.places = {}  # for each param, its key in a state, that of its increments, and their shape
+
+    def files(self):
+        """The text of the definition file and of the parameter file."""
+        texts = ["", ""]
+        for name, keys in self.sections.items():
+            is_parameter = PARAMETER_KEYS | ({"scale"} if keys["type"] in NORMS else set())
+            for file in (0, 1):
+                lines = [f"{k}={_text(v)}" for k, v in keys.items() if (k in is_parameter) == file]
+                texts[file] += "\n".join([f"[{name}]", *lines, ""])
+        return texts
+
+    def state(self):
+        state = {}
+        for param, (key, increments, shape) in zip(self.params, self.places.values(), strict=True):
+            state[key] = param.weights.reshape(shape)
+            state[increments] = np.full(shape, param.increments, np.float32)
+        return state
+
+    def outcome(self, costs, state):
+        """Of a training pass that gave these costs by name, and left this state."""
+        return Outcome(
+            costs={self.own_node[name]: values for name, values in costs.items()},
+            weights={i: state[key] for i, (key, _, _) in self.places.items()},
+            increments={i: state[key] for i, (_, key, _) in self.places.items()},
+        )
+
+    def is_exact(self, node):
+        return np.array_equal(to_bf16(self.values[node]), self.values[node])
+
+    def data_layer(self, name, node):
+        self.sections[name] = {"type": "data", "dataIdx": self.nodes[node].op.source}
+        self.node[name] = self.own_node[name] = node
+
+    def layer(self, name, **keys):
+        self.sections[name] = keys
+        inputs = [self.node[source] for source in keys["inputs"]]
+        if keys["type"] in ("fc", "conv", "local"):
+            node = self._weighted(name, keys, inputs)
+        else:
+            node = self._weightless(keys, inputs)
+        if keys.get("dropout", 0) > 0:
+            node = self.add(ops.Dropout(keys["dropout"], FIRST_DROPOUT_STREAM + len(self.own_node)), node)
+        self.nodes[node].name = name
+        self.node[name] = self.own_node[name] = node
+        if keys["type"] != "neuron" and "neuron" in keys:
+            self.attach_neuron(name, keys["neuron"])
+
+    def attach_neuron(self, name, spec):
+        """Gives the latest layer the key `neuron`."""
+        self.sections[name]["neuron"] = spec
+        self.node[name] = self.own_node[f"{name}_neuron"] = self._neuron(self.own_node[name], spec)
+
+    def _neuron(self, x, spec):
+        function, _, numbers = spec.rstrip("]").partition("[")
+        if function == "ident":
+            return self.neuron(x, "linear", 1, 0)
+        return self.neuron(x, function, *(map(float, numbers.split(",")) if numbers else ()))
+
+    def _as(self, x, shape):
+        return x if self.shape(x) == shape else self.add(ops.Reshape(shape), x)
+
+    def _image(self, x, channels):
+        if self.shape(x)[0] == channels:
+            return x
+        side = isqrt(prod(self.shape(x)) // channels)
+        return self._as(x, (channels, side, side))
+
+    def _flat(self, x):
+        return self._as(x, (prod(self.shape(x)), 1, 1))
+
+    def _weightless(self, keys, inputs):
+        kind, x = keys["type"], inputs[0]
+        if "channels" in keys or kind.startswith("rgb"):
+            x = self._image(x, keys.get("channels", 3))
+        if kind in ("eltsum", "eltmax"):
+            inputs = [self._as(other, self.shape(x)) for other in inputs]
+        match kind:
+            case "neuron":
+                return self._neuron(x, keys["neuron"])
+            case "pool":
+                pooling, count = {"max": "max", "avg": "average"}[keys["pool"]], keys.get("outputsX")
+                window = keys["sizeX"], keys["stride"], keys.get("start", 0)
+                return self.pool(x, pooling, *window, outputs=count and (count, count))
+            case "rnorm":
+                op = ops.Norm("pixels", keys["size"], keys["scale"] / keys["size"] ** 2, keys["pow"])
+            case "cnorm":
+                op = imaging.ContrastNorm(keys["size"], keys["scale"] / keys["size"] ** 2, keys["pow"])
+            case "cmrnorm":
+                neighbours = "channel_blocks" if keys.get("blocked") else "channels"
+                op = ops.Norm(neighbours, keys["size"], keys["scale"] / keys["size"], keys["pow"])
+            case "blur":
+                op = imaging.Blur(keys["filterSize"], keys["stdev"])
+            case "nailbed":
+                op = imaging.Nailbed(keys["stride"])
+            case "resize":
+                op = imaging.Resize(keys["scale"])
+            case "rgb2yuv":
+                op = imaging.RgbToYuv()
+            case "rgb2lab":
+                op = imaging.RgbToLab(keys.get("center", False))
+            case "softmax":
+                op = ops.Softmax()
+            case "eltsum":
+                return self.sum(*inputs, coefficients=keys.get("coeffs"))
+            case "eltmax":
+                return self.add(ops.Maximum(), *inputs)
+            case "cost.sum2":
+                op = ops.SquareCost(keys["coeff"])
+            case "cost.logreg":
+                return self.add(ops.LogisticCost(keys["coeff"]), x, self._flat(inputs[1]))
+        return self.add(op, x)
+
+    def _weighted(self, name, keys, inputs):
+        products = [self._product(name, keys, index, x) for index, x in enumerate(inputs)]
+        total = self.sum(*products) if len(products) > 1 else products[0]
+        shared = keys["type"] == "conv" and keys.get("sharedBiases", True)
+        node = self.bias(total, per_element=not shared, **self._rule(keys["epsB"], keys["momB"], 0))
+        count = self.params[-1].weights.size
+        shape = (1, count) if keys["type"] == "fc" else (count, 1)
+        self._place(f"{name}/biases", f"{name}/biasesInc", shape)
+        return node
+
+    def _product(self, name, keys, index, x):
+        own = {key: value[index] for key, value in keys.items() if isinstance(value, list)}
+        options = self._rule(own["epsW"], own["momW"], own["wc"])
+        options["terms"] = 5 if self.is_exact(x) and keys["type"] != "fc" else np.inf
+        if source := own.get("weightSource"):
+            lender, _, number = source.rstrip("]").partition("[")
+            first_use = self.matrices[lender, int(number or 0)]
+            owners_rate = self.params[self.nodes[first_use].op.param].rate
+            options = {"shared": first_use, "gradient_scale": own["epsW"] / owners_rate if owners_rate else 0}
+        if keys["type"] == "fc":
+            node = self.fc(self._flat(x), keys["outputs"], **options)
+        else:
+            x, groups = self._image(x, own["channels"]), own.get("groups", 1)
+            if own.get("randSparse"):
+                listed = keys["initCFunc"].rstrip(")").partition("(")[2].split(",")[index]
+                x = self.add(imaging.PickChannels(list(map(int, listed.split()))), x)
+            window = own["filterSize"], own.get("padding", 0), own.get("stride", 1)
+            local = keys["type"] == "local"
+            node = self.conv(x, own["filters"] * groups, *window, groups=groups, local=local, **options)
+        self.matrices[name, index] = options.get("shared", node)
+        if not source:
+            self._rescale(node, min(3, np.abs(self.values[node]).max() + 0.5))
+            shape = self.params[-1].weights.shape
+            self._place(f"{name}/weights/{index}", f"{name}/weightsInc/{index}", (prod(shape[:3]), shape[3]))
+        return node
+
+    def _place(self, key, increments, shape):
+        self.params[-1].name = key
+        self.places[len(self.params) - 1] = key, increments, shape
+
+    @staticmethod
+    def _rule(rate, momentum, decay):
+        return {
+            "trainable": rate > 0,
+            "rate": rate,
+            "momentum": momentum,
+            "decay": decay,
+            "increments": 2**-10,
+        }
