@@ -8,6 +8,7 @@ from __future__ import annotations  # so that an old Python gets as far as the m
 import argparse
 import ast
 import ctypes
+import io
 import os
 import re
 import shutil
@@ -184,6 +185,8 @@ def train(data: str) -> None:
 
 
 def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a folder's name may lie outside the code page
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("action", nargs="?", choices=["test"], help="run the tests; pytest gets other flags")
     parser.add_argument("--offline", action="store_true", help="train on generated images, not on CIFAR-10")

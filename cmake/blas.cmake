@@ -1,7 +1,8 @@
-# Defines the target chosen_blas, the files to install beside the module (blas_bundled_files), and where the
-# installed module looks for its library (blas_rpath).
+# Defines the target chosen_blas, the files to install beside the module (blas_bundled_files) with their licences
+# (blas_licences), and where the installed module looks for its library (blas_rpath).
 add_library(chosen_blas INTERFACE)
 set(blas_bundled_files "")
+set(blas_licences "")
 set(blas_rpath "")
 
 if(CUDACONVNET_BLAS STREQUAL "bundled")
@@ -21,12 +22,17 @@ if(CUDACONVNET_BLAS STREQUAL "bundled")
                         "or take the system's with -DCUDACONVNET_BLAS=openblas.")
   endif()
   file(GLOB blas_bundled_files "${package}/lib/*.so*" "${package}/lib/*.dll")
+  # Releases for Windows differ in whether the name starts with "lib".
   if(MSVC)
-    set(suffix .lib)
+    file(GLOB library "${package}/lib/*scipy_openblas.lib")
   else()
-    set(suffix "${CMAKE_SHARED_LIBRARY_SUFFIX}")
+    file(GLOB library "${package}/lib/*scipy_openblas${CMAKE_SHARED_LIBRARY_SUFFIX}")
   endif()
-  target_link_libraries(chosen_blas INTERFACE "${package}/lib/libscipy_openblas${suffix}")
+  if(NOT library)
+    message(FATAL_ERROR "${package}/lib holds no OpenBLAS for ${CMAKE_SYSTEM_NAME}.")
+  endif()
+  file(GLOB blas_licences "${package}-*.dist-info/LICENSE*" "${package}-*.dist-info/licenses/LICENSE*")
+  target_link_libraries(chosen_blas INTERFACE ${library})
   target_compile_definitions(chosen_blas INTERFACE NVMATRIX_BLAS_SCIPY)
   set(blas_rpath "$ORIGIN")
 elseif(CUDACONVNET_BLAS STREQUAL "openblas")

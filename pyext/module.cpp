@@ -2,6 +2,7 @@
 
 PYBIND11_MODULE(_convnet, module) {
   module.doc() = "The engine of cudaconvnet.";
+  module.def("describe_build", [] { return CUDACONVNET_BUILD; });
   bind_nvmatrix(module);
   bind_graph(module);
   bind_engine(module);

@@ -125,7 +125,7 @@ def test_random_slices_match_numpy(device):
 def test_random_fills_have_their_distribution_and_agree_between_devices(device):
     uniform = NVMatrix.uniform(200, 200, device, seed=1).numpy()
     normal = NVMatrix.normal(200, 200, device, seed=1).numpy()
-    assert 0 <= uniform.min() and uniform.max() < 1
+    assert uniform.min() >= 0 and uniform.max() < 1
     # Four standard errors of 40,000 draws of deviation 1.
     assert_allclose([(uniform.mean() - 0.5) * 12**0.5, uniform.std() * 12**0.5], [0, 1], atol=0.02)
     assert_allclose([normal.mean(), normal.std()], [0, 1], atol=0.02)

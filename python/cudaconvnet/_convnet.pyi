@@ -12,6 +12,8 @@ _Floats = NDArray[np.float32]
 _Mode = Literal["train", "test", "gradient"]
 _Part = Literal["weights", "increments", "gradient"]
 
+def describe_build() -> str: ...
+
 # nvmatrix/error.h, gpu.h, compiler.h
 
 class DeviceError(RuntimeError): ...
