@@ -18,6 +18,8 @@ def launch(module_name: str, *command: str) -> None:
         from cudaconvnet.cli import main
 
         sys.exit(main([*command, *sys.argv[1:]]))
+    if module_name == "__mp_main__":  # a worker of `multiprocessing`, which needs only the package
+        return
     from cudaconvnet import classic_path
 
     classic_path.become(module_name)

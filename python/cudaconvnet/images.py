@@ -8,14 +8,10 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from cudaconvnet.errors import ConvnetError
 from cudaconvnet.inputs import Fit, Shape
-
-try:
-    from PIL import Image, ImageOps
-except ImportError as missing:
-    raise ConvnetError("reading pictures needs Pillow: pip install 'cudaconvnet[images]'") from missing
 
 SUFFIXES = frozenset(
     [".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm"]
@@ -48,11 +44,13 @@ def find_images(folder: str | os.PathLike[str]) -> list[Path]:
 
 
 @contextmanager
-def _upright(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+def _upright(path: str | os.PathLike[str], enough: int) -> Iterator[Image.Image]:
+    """A large JPEG is decoded at a fraction of its size, with at least `enough` pixels a side."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Odd metadata does no harm, and Pillow's size limit still holds.
             with Image.open(path, formats=_known_formats()) as image:
+                image.draft(None, (enough, enough))
                 ImageOps.exif_transpose(image, in_place=True)
                 yield image
     except Image.UnidentifiedImageError as error:
@@ -67,7 +65,8 @@ def _known_formats() -> list[str]:
 
 
 def natural_shape(path: str | os.PathLike[str]) -> Shape:
-    with _upright(path) as image:
+    """Of a JPEG with sides above 512 pixels, only the proportions are kept."""
+    with _upright(path, 256) as image:
         grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
         return Shape(1 if grey else 3, image.height, image.width)
 
@@ -80,7 +79,7 @@ def prepare_image(path: str | os.PathLike[str], shape: Shape, fit: Fit = "crop")
     if shape.channels not in (1, 3):
         raise ConvnetError(f"a picture gives 1 or 3 channels, but the net takes {shape.channels}")
     mode, size = "L" if shape.channels == 1 else "RGB", (shape.width, shape.height)
-    with _upright(path) as source:
+    with _upright(path, 2 * max(size)) as source:
         image = _opaque(_eight_bits(source))
         if image.mode != mode:
             image = image.convert(mode)

@@ -22,6 +22,8 @@ from cudaconvnet.errors import ConvnetError
 # Limits on what a compressed file may unpack to. A plain file is bounded by its own size.
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_UNPACKED_PIECES = 10_000_000  # opcodes and their arguments; an array's contents are one piece
+_FRAMED_PROTOCOL = 4  # from this on, the unpickler reads ahead of what it has decoded
+_LARGE_ARRAY_BYTES = 4 << 20
 
 
 class StandIn:
@@ -47,13 +49,12 @@ def load(path: str | os.PathLike[str], encoding: str = "utf-8") -> Any:
     """
     try:
         with open(path, "rb") as file:
-            return read(file, str(path), encoding)
+            return _read(file, str(path), encoding)
     except OSError as error:
         raise ConvnetError(f"{path}: cannot be read: {error.strerror}") from error
 
 
-def read(file: IO[bytes], name: str, encoding: str = "utf-8") -> Any:
-    """As `load`, from an open file that can seek. `name` is for messages."""
+def _read(file: io.BufferedReader, name: str, encoding: str) -> Any:
     try:
         with ExitStack() as stack:
             return _Unpickler(_unpacked(file, stack), encoding=encoding, errors="surrogateescape").load()
@@ -68,21 +69,39 @@ def read(file: IO[bytes], name: str, encoding: str = "utf-8") -> Any:
 class _Bounded:
     """A stream that refuses an oversized read before any memory is spent on it."""
 
-    def __init__(self, stream: IO[bytes] | gzip.GzipFile, size: int, pieces: int, excess: Exception) -> None:
+    def __init__(self, stream: Any, size: int, pieces: int, excess: Exception) -> None:
         self._stream, self._bytes_left, self._pieces_left, self._excess = stream, size, pieces, excess
 
-    def read(self, size: int) -> bytes:
+    def _spend(self, size: int, pieces: int) -> None:
         self._bytes_left -= size
-        self._pieces_left -= 1
+        self._pieces_left -= pieces
         if self._bytes_left < 0 or self._pieces_left < 0:
             raise self._excess
-        data = self._stream.read(size)
+
+    def read(self, size: int) -> bytes:
+        self._spend(size, 1)
+        data: bytes = self._stream.read(size)
         if len(data) != size:
             raise EOFError("it ends too early")
         return data
 
+    def read_array(self, size: int) -> NDArray[np.uint8]:
+        """NumPy asks for huge pages, which fill three times as fast as the memory of `bytes`."""
+        self._spend(size, 1)
+        data = np.empty(size, np.uint8)
+        if self._stream.readinto(data) != size:
+            raise EOFError("it ends too early")
+        return data
+
+    def read_matching(self, pattern: re.Pattern[bytes]) -> bytes:
+        """As much of what is buffered as matches, counted as a piece for each byte."""
+        match = pattern.match(self._stream.peek(1))
+        size = match.end() if match else 0
+        self._spend(size, size)
+        return bytes(self._stream.read(size))
+
     def readline(self) -> bytes:
-        line = self._stream.readline(self._bytes_left)
+        line: bytes = self._stream.readline(self._bytes_left)
         self._bytes_left -= len(line)
         if not line.endswith(b"\n"):
             raise EOFError("it ends too early") if self._bytes_left else self._excess
@@ -93,7 +112,7 @@ class _Bounded:
         self._stream.read(1)
 
 
-def _unpacked(file: IO[bytes], stack: ExitStack) -> _Bounded:
+def _unpacked(file: io.BufferedReader, stack: ExitStack) -> _Bounded:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     magic = file.read(2)
@@ -180,19 +199,34 @@ def _checking_keys(opcode: bytes, keys: slice) -> Callable[[Any], None]:
     return checked
 
 
+def _taking_runs(opcode: bytes, number: str) -> Callable[[Any], None]:
+    """A batch's labels are thousands of one opcode, which would take longer than its pixels one by one."""
+    run, layout = pickle._Unpickler.dispatch[opcode[0]], np.dtype([("opcode", "u1"), ("number", number)])
+    pattern = re.compile(b"(?:%s.{%d}){8,}" % (opcode, layout.itemsize - 1), re.DOTALL)
+
+    def take(unpickler: Any) -> None:
+        run(unpickler)
+        if unpickler.proto < _FRAMED_PROTOCOL and (more := unpickler.stream.read_matching(pattern)):
+            unpickler.stack += np.frombuffer(more, layout)["number"].tolist()
+
+    return take
+
+
 class _Unpickler(pickle._Unpickler):
     """Builds on the Python unpickler, because the C one hands a file's state straight to `__setstate__`."""
 
     stack: list[Any]
+    memo: dict[int, Any]
+    proto: int
     read: Callable[[int], bytes]
 
     def __init__(self, stream: _Bounded, *, encoding: str, errors: str) -> None:
         super().__init__(stream, encoding=encoding, errors=errors)
-        self._stream, self._codec = stream, (encoding, errors)
+        self.stream, self._codec = stream, (encoding, errors)
 
     def load(self) -> Any:
         value = super().load()
-        self._stream.verify()
+        self.stream.verify()
         return value
 
     def find_class(self, module: str, name: str) -> Any:
@@ -212,10 +246,14 @@ class _Unpickler(pickle._Unpickler):
         return data if isinstance(data, bytes) else data.encode(*self._codec)
 
     def _long_string(self) -> None:
-        data = self.read(int.from_bytes(self.read(4), "little"))
-        # An array's contents follow its dtype and order flag. Left as bytes, they are never copied.
-        is_contents = len(data) > 255 and len(self.stack) > 1 and isinstance(self.stack[-2], _Dtype)
-        self.stack.append(data if is_contents else data.decode(*self._codec))
+        size = int.from_bytes(self.read(4), "little")
+        # An array's contents follow its dtype and order flag. Left undecoded, they are never copied.
+        if size < 256 or len(self.stack) < 2 or not isinstance(self.stack[-2], _Dtype):
+            self.stack.append(self.read(size).decode(*self._codec))
+        elif size < _LARGE_ARRAY_BYTES or self.proto >= _FRAMED_PROTOCOL:
+            self.stack.append(self.read(size))
+        else:
+            self.stack.append(self.stream.read_array(size).data)
 
     def _byte_array(self) -> None:
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
@@ -238,15 +276,21 @@ class _Unpickler(pickle._Unpickler):
         if kind.dtype.hasobject:
             fits = isinstance(data, list) and len(data) == math.prod(shape)
         else:
-            data = self._bytes(data)
+            data = data if isinstance(data, memoryview) else self._bytes(data)
             fits = kind.dtype.itemsize > 0 and len(data) == math.prod(shape) * kind.dtype.itemsize
         if not fits or array.size or array.base is not None:
             raise pickle.UnpicklingError("array contents do not match the shape")
-        array.__setstate__((1, shape, kind.dtype, bool(fortran), data))
+        if isinstance(data, memoryview):  # An array cannot adopt it, so another takes the array's place.
+            self.stack[-1] = np.frombuffer(data, kind.dtype).reshape(shape, order="F" if fortran else "C")
+            self.memo.update({key: self.stack[-1] for key, value in self.memo.items() if value is array})
+        else:
+            array.__setstate__((1, shape, kind.dtype, bool(fortran), data))
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
         **pickle._Unpickler.dispatch,
         pickle.BINSTRING[0]: _long_string,
+        pickle.BININT1[0]: _taking_runs(pickle.BININT1, "u1"),
+        pickle.BININT[0]: _taking_runs(pickle.BININT, "<i4"),
         pickle.BYTEARRAY8[0]: _byte_array,
         pickle.BUILD[0]: _build,
         pickle.SETITEM[0]: _checking_keys(pickle.SETITEM, slice(-2, -1)),

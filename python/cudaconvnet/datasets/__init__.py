@@ -1,0 +1,1 @@
+"""Makes data folders, from a download or from picture files."""
