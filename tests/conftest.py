@@ -27,6 +27,13 @@ def pytest_addoption(parser):
         metavar="MILLIONS",
         help="with --emulate-gpu, skip nets of more multiply-adds a forward pass (default: %(default)s)",
     )
+    parser.addoption(
+        "--fuzz-rounds",
+        type=int,
+        default=2000,
+        metavar="N",
+        help="damaged files to try (default: %(default)s)",
+    )
 
 
 def pytest_configure(config):
@@ -84,3 +91,8 @@ def test_data():
 def samples(test_data):
     """Real users' cfg files, and a checkpoint of the original program."""
     return test_data / "samples"
+
+
+@pytest.fixture(scope="session")
+def fuzz_rounds(request):
+    return request.config.getoption("fuzz_rounds")

@@ -109,7 +109,8 @@ class _Bounded:
 
     def verify(self) -> None:
         """A compressed stream compares its checksum only on reaching its end."""
-        self._stream.read(1)
+        while rest := self._stream.read(1 << 16):
+            self._spend(len(rest), 0)
 
 
 def _unpacked(file: io.BufferedReader, stack: ExitStack) -> _Bounded:
@@ -118,8 +119,8 @@ def _unpacked(file: io.BufferedReader, stack: ExitStack) -> _Bounded:
     magic = file.read(2)
     file.seek(0)
     too_large = ConvnetError(
-        f"unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB or {MAX_UNPACKED_PIECES:,} pieces; "
-        "if you trust the file, decompress it first"
+        f"unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB or {MAX_UNPACKED_PIECES:,} "
+        "pieces; if you trust the file, decompress it first"
     )
     stream: IO[bytes] | gzip.GzipFile
     if magic == b"PK":

@@ -92,7 +92,11 @@ def main(argv: Sequence[str]) -> int:
         (folder / META_FILE).write_bytes(meta)
         net = starter(shape, len(names), training.deviation, len(training.examples), training.batches)
         held_out = "".join(f"{example.path}\n" for example in testing.examples)
-        for name, text in (_DEFINITION, net.definition), (_PARAMETERS, net.parameters), (_TEST_LIST, held_out):
+        for name, text in (
+            (_DEFINITION, net.definition),
+            (_PARAMETERS, net.parameters),
+            (_TEST_LIST, held_out),
+        ):
             (folder / name).write_text(text, "utf-8", "surrogateescape")
 
     command = shell.quoted(

@@ -117,7 +117,8 @@ def _read_table(source: Path) -> list[Example]:
         if earlier := examples.get(example.path):
             if earlier != example:
                 raise ConvnetError(
-                    f"{source}, line {line}: {example.path} is {example.label!r} here, but {earlier.label!r} above"
+                    f"{source}, line {line}: {example.path} is {example.label!r} here, "
+                    f"but {earlier.label!r} above"
                 )
             warn(f"{source}, line {line}: {example.path} is listed again; it counts once")
         examples[example.path] = example

@@ -45,7 +45,9 @@ def _section(name: str, note: str = "", **keys: object) -> str:
 
 def _learning(name: str, rate: float, scale: float = 1.0) -> str:
     """A layer whose inputs are `scale` times as large learns alike at a rate `scale` squared as small."""
-    note = f"Its inputs are pixels, which vary by about {scale:.0f}: hence the small rate." if scale > 1 else ""
+    note = (
+        f"Its inputs are pixels, which vary by about {scale:.0f}: hence the small rate." if scale > 1 else ""
+    )
     decay = _DECAY if scale == 1 else 0
     return _section(name, note, epsW=rate / scale**2, epsB=rate, momW=_MOMENTUM, momB=_MOMENTUM, wc=decay)
 

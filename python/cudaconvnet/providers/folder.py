@@ -47,7 +47,8 @@ def read_meta(path: Path) -> dict[Any, Any]:
 
 def find_batches(path: Path) -> dict[int, Path]:
     """The folder's batch files by number. CIFAR-10's test set counts as batch 6."""
-    files = {_TEST_BATCH: path / name for name in ("test_batch.bin", "test_batch") if (path / name).is_file()}
+    tests = [path / name for name in ("test_batch", "test_batch.bin") if (path / name).is_file()]
+    files = {_TEST_BATCH: tests[0]} if tests else {}
     for file in sorted(path.glob("data_batch_*"), reverse=True):  # a pickle wins over its .bin twin
         if (match := re.fullmatch(r"data_batch_(0|[1-9][0-9]*)(\.bin)?", file.name)) and file.is_file():
             files[int(match[1])] = file
@@ -71,7 +72,8 @@ class BatchFile:
         labels = checks.class_labels(found, self.classes, f"{self.path}: 'labels'")
         if len(labels) != len(pixels):
             raise ConvnetError(
-                f"{self.path}: expected a label for each of the {len(pixels)} cases, found {len(labels)} labels"
+                f"{self.path}: expected a label for each of the {len(pixels)} cases, "
+                f"found {len(labels)} labels"
             )
         if pixels.dtype != np.uint8:
             pixels = checks.finite_floats(pixels, f"{self.path}: 'data'")
@@ -133,8 +135,8 @@ class BatchFolder:
                     map(str, present if len(present) < 12 else [*present[:9], "...", present[-1]])
                 )
                 raise ConvnetError(
-                    f"{self.path / f'data_batch_{number}'}: expected batch {number}, but the file is missing; "
-                    f"the folder has {f'batches {found}' if present else 'no batches'}"
+                    f"{self.path / f'data_batch_{number}'}: expected batch {number}, but the file is "
+                    f"missing; the folder has {f'batches {found}' if present else 'no batches'}"
                 )
 
     def element(self) -> Literal["uint8", "float32"]:
@@ -149,8 +151,8 @@ class BatchFolder:
             training = tuple(file for number, file in self.files.items() if number != _TEST_BATCH)
             if not training:
                 raise ConvnetError(
-                    f"{self.path}: expected 'data_mean' in {META_FILE} or training batches to compute it from, "
-                    "found neither"
+                    f"{self.path}: expected 'data_mean' in {META_FILE} or training batches to compute it "
+                    "from, found neither"
                 )
             return _mean_of(training).reshape(self._shape), True
         what = f"{self._where}: 'data_mean'"

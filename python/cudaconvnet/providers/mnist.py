@@ -40,7 +40,8 @@ class _IdxFile:
         self.shape: tuple[int, ...] = struct.unpack(f">{axes}I", header[4:])
         if not 0 < math.prod(self.shape) <= MAX_UNPACKED_BYTES:
             raise ConvnetError(
-                f"{self.path}: expected from 1 byte to {MAX_UNPACKED_BYTES >> 30} GiB, found shape {self.shape}"
+                f"{self.path}: expected from 1 byte to {MAX_UNPACKED_BYTES >> 30} GiB, "
+                f"found shape {self.shape}"
             )
 
     @contextmanager

@@ -1,0 +1,220 @@
+"""`convnet make-data`, from picture files to a trained starter net."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+from cudaconvnet import checkpoint, cli
+from cudaconvnet.cfg import CfgFile
+from cudaconvnet.datasets import image_set
+from cudaconvnet.datasets.starter import starter
+from cudaconvnet.errors import ConvnetError
+from cudaconvnet.images import prepare_image
+from cudaconvnet.inputs import DataSpec, InputSpec, Shape
+from cudaconvnet.net import Net
+from cudaconvnet.providers import ProviderOptions, open_provider
+from cudaconvnet.providers.generated import generate
+
+LAUNCHER = Path(__file__).parents[2] / "convnet.py"
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_classes(folder, counts, size=(6, 4), mode="RGB"):
+    """Each picture has one shade, which is its number among them all and its file's name."""
+    labels = [name for name, count in counts.items() for _ in range(count)]
+    for shade, name in enumerate(labels):
+        Path(folder, name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", size, shade).convert(mode).save(Path(folder, name, f"{shade}.png"))
+    return labels
+
+
+def make(*arguments):
+    return cli.main(["make-data", *arguments, "-o", "out"])
+
+
+def cases(*batches, folder="out"):
+    """The shade and class of each."""
+    provider = open_provider("image-set", folder, batches, False)
+    pixels, labels = map(np.concatenate, zip(*(provider.load(1, number) for number in batches), strict=True))
+    names = [provider.spec.label_names[int(label)] for label in labels[:, 0]]
+    return list(zip(pixels[:, 0].tolist(), names, strict=True))
+
+
+def test_class_folders_are_shuffled_and_split_by_class(monkeypatch, capsys):
+    monkeypatch.setattr(image_set, "_MOST_BATCH_CASES", 20)
+    labels = write_classes("in", {"10": 40, "9": 10, "<b>猫" if sys.platform != "win32" else "猫": 2})
+    assert make("in", "--test-fraction=0.2") == 0
+    assert "--train-range=1-3 --test-range=4 " in capsys.readouterr().out
+    train, test = cases(1, 2, 3), cases(4)
+    assert sorted(train + test) == list(enumerate(labels)) and train != sorted(train)
+    spec = open_provider("", "out", [1], False).spec
+    assert spec.label_names == ("9", "10", labels[-1]) and spec.shuffle
+    assert [sum(label == name for _, label in test) for name in spec.label_names] == [2, 8, 1]
+    assert spec.inputs[0].shape == Shape(3, 4, 6)
+    assert_allclose(spec.inputs[0].mean, np.mean([shade for shade, _ in train]), 1e-6)
+    listed = Path("out/test-files.txt").read_text("utf-8").splitlines()
+    assert listed == [str(Path("in", label, f"{shade}.png")) for shade, label in test]
+
+
+def test_the_seed_decides_the_result_and_the_number_of_processes_does_not():
+    write_classes("in", {"a": 120, "b": 120})
+    for folder, flags in {"one": ["--jobs=1"], "other": ["--jobs=1", "--seed=1"]}.items():
+        assert cli.main(["make-data", "in", "-o", folder, *flags]) == 0
+    subprocess.run([sys.executable, LAUNCHER, "make-data", "in", "-o", "two", "--jobs=2"], check=True)
+    assert cases(1, 2, folder="one") == cases(1, 2, folder="two") != cases(1, 2, folder="other")
+
+
+def test_strays_are_skipped_and_unreadable_files_listed(capsys):
+    write_classes("in", {"a": 10, "b": 10}, mode="L")
+    Path("in/a/0.png").rename("in/a/0.PNG")
+    Path("in/a/deeper").mkdir()
+    Path("in/a/1.png").rename("in/a/deeper/1.Jpg")
+    for stray in ("README.txt", "a/Thumbs.db", "a/._2.png", "b/empty.jpg"):
+        Path("in", stray).touch()
+    Path("in/b/cut.png").write_bytes(Path("in/b/10.png").read_bytes()[:45])
+    assert make("in", "--no-mirror") == 0
+    out, err = capsys.readouterr()
+    assert "Skipping 2 files" in out and "2 could not be read" in out and "6x4 grey" in out
+    assert sorted(re.findall(r"left out \S+?(\w+\.\w+):", err)) == ["cut.png", "empty.jpg"]
+    assert sorted(shade for shade, _ in cases(1, 2)) == list(range(20))
+    spec = open_provider("image-set-cropped", "out", [1], False, ProviderOptions(crop_border=1)).spec
+    assert (spec.inputs[0].shape, spec.inputs[0].random_mirror, len(spec.views)) == ((1, 2, 4), False, 5)
+
+
+@pytest.mark.parametrize("arguments", [["in"], ["in/train", "--test", "in/val"]])
+def test_a_ready_split_is_kept(arguments):
+    train, test = write_classes("in/train", {"a": 3, "b": 2}), write_classes("in/val", {"b": 2})
+    assert make(*arguments) == 0
+    assert (sorted(cases(1)), sorted(cases(2))) == (list(enumerate(train)), list(enumerate(test)))
+
+
+@pytest.mark.parametrize(
+    ("head", "row"),
+    [
+        ("", "{path},{label}\n"),
+        ("\ufeffpath,label\r\n", '"{path}", {label} \r\n\r\n'),
+        ("Datei;Art\n", "{backslashed};{label};\n"),
+        ("id\tClass\tfile\n", "7\t{label}\t{path}\n"),
+        ("", "{label},{path}\n"),
+    ],
+    ids=["bare", "excel", "semicolons", "named columns", "label first"],
+)
+def test_csv_files_as_people_write_them(head, row):
+    labels = write_classes("in/my photos", {"cat": 3, "猫": 3})
+    paths = [f"my photos/{label}/{shade}.png" for shade, label in enumerate(labels)]
+    rows = (
+        row.format(path=path, backslashed=path.replace("/", "\\"), label=label)
+        for path, label in zip(paths, labels, strict=True)
+    )
+    Path("in/list.csv").write_bytes((head + "".join(rows)).encode())
+    assert make("in/list.csv") == 0
+    assert sorted(cases(1, 2)) == list(enumerate(labels))
+
+
+@pytest.mark.parametrize(
+    ("source", "table", "message"),
+    [
+        ("nowhere", "", "nowhere does not exist"),
+        ("in/a", "", "expected a folder of pictures for each class"),
+        ("in/a/0.png", "", "CSV file"),
+        ("list.csv", "", "expected a CSV file"),
+        ("list.csv", "in/a/0.png,a\nin/a/1.png,a\n", "two classes or more"),
+        ("list.csv", "in/a/0.png,a\nin/a/1.png,b\n", "just one picture"),
+        ("list.csv", "in/a/0.png,a\nin/a/1.png\n", "line 2: expected a path and a label"),
+        ("list.csv", "in/a/0.png,a\nin/a/0.png,b\n", "line 2: .* is 'b' here, but 'a' above"),
+        ("list.csv", "1,in/a/0.png,a\n", "needs a header"),
+        ("list.csv", "x.png,a\ny.png,a\nz.png,b\n", r"[xyz]\.png: No such file"),
+    ],
+)
+def test_a_bad_source_gets_one_message_and_leaves_nothing(capsys, source, table, message):
+    write_classes("in", {"a": 2, "b": 2})
+    Path("list.csv").write_text(table)
+    assert make(source) == 1
+    assert re.fullmatch(f"Error: .*{message}.*\n", capsys.readouterr().err)
+    assert not Path("out").exists()
+
+
+def saved(image, name, **options):
+    image.save(name, **options)
+    return name
+
+
+def palette(**options):
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([0, 0, 0, 200, 100, 50])
+    return saved(image, "palette.png", **options)
+
+
+KINDS = {
+    "palette": (palette, (200, 100, 50)),
+    "clear palette": (lambda: palette(transparency=1), (255, 255, 255)),
+    "alpha": (lambda: saved(Image.new("RGBA", (4, 4), (255, 0, 0, 51)), "a.png"), (255, 204, 204)),
+    "grey alpha": (lambda: saved(Image.new("LA", (4, 4), (0, 0)), "a.png"), (255, 255, 255)),
+    "cmyk": (lambda: saved(Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "a.jpg"), (0, 255, 255)),
+    "16 bits": (lambda: saved(Image.new("I;16", (4, 4), 257 * 100), "a.png"), (100, 100, 100)),
+    "float": (lambda: saved(Image.new("F", (4, 4), 0.2), "a.tif"), (51, 51, 51)),
+    "one bit": (lambda: saved(Image.new("1", (4, 4), 1), "a.bmp"), (255, 255, 255)),
+}
+
+
+@pytest.mark.parametrize(("write", "colour"), KINDS.values(), ids=KINDS)
+def test_every_kind_of_picture_becomes_rgb(write, colour):
+    assert_array_equal(prepare_image(write(), Shape(3, 2, 2)), np.repeat(colour, 4))
+
+
+def test_exif_rotation_is_honoured():
+    image = Image.new("L", (640, 320))
+    image.paste(255, (0, 0, 320, 320))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise, which brings the white left half to the top
+    pixels = prepare_image(saved(image, "a.jpg", exif=exif), Shape(1, 16, 8)).reshape(16, 8)
+    assert pixels[:6].min() > 245 and pixels[10:].max() < 10
+
+
+def test_crop_keeps_the_middle_and_stretch_keeps_all():
+    image = Image.new("L", (120, 20))
+    image.paste(255, (30, 0, 90, 20))
+    assert prepare_image(saved(image, "a.png"), Shape(1, 4, 4), "crop").min() == 255
+    assert prepare_image("a.png", Shape(1, 12, 12), "stretch")[[0, 6, 11]].tolist() == [0, 255, 0]
+    with pytest.raises(ConvnetError, match="1 or 3 channels"):
+        prepare_image("a.png", Shape(2, 4, 4))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_starter_pair_fits_any_geometry():
+    random = np.random.default_rng(0)
+    for height, width in [(1, 1), (2, 500), (224, 224), *random.integers(1, 200, (40, 2)).tolist()]:
+        pair = starter(Shape(1, height, width), 7, 50.0, 1000, 1)
+        border = int(pair.flags[1].removeprefix("--crop-border="))
+        shapes = Shape(1, height - 2 * border, width - 2 * border), Shape(1, 1, 1)
+        data = DataSpec(
+            inputs={index: InputSpec(shape=shape) for index, shape in enumerate(shapes)}, classes=7
+        )
+        net = Net.from_cfg(CfgFile("def", pair.definition), CfgFile("params", pair.parameters), data)
+        assert net["probs"].shape.size == 7
+
+
+def test_the_printed_command_learns_from_jpegs_of_mixed_sizes(capsys):
+    random = np.random.default_rng(0)
+    for number, (pixels, label) in enumerate(zip(*generate(600, random), strict=True)):
+        Path(f"in/{label}").mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(pixels.reshape(3, 32, 32).transpose(1, 2, 0))
+        image.resize(random.integers(32, 48, 2).tolist()).save(f"in/{label}/{number}.jpg")
+    assert make("in", "--size=24x20", "--jobs=1") == 0
+    words = shlex.split(capsys.readouterr().out.splitlines()[-1], posix=sys.platform != "win32")
+    flags = [word for word in words if word.startswith("--")]
+    assert cli.main([*flags, "--epochs=12", "--device=cpu", "--seed=1"]) == 0
+    run = checkpoint.load(next(Path("tmp").iterdir()))
+    assert run.data.inputs[0].stored == Shape(3, 20, 24)
+    assert run.test_history[-1].costs["logprob"][1] < 0.3  # chance is 0.9
