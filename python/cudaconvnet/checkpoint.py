@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from .cfg import CfgFile
 from .checkpoint_file import DamagedCheckpoint, is_new_format
 from .errors import ConvnetError, warn
 from .history import History
-from .inputs import DataSpec, InputSpec, Shape, View
+from .inputs import DataSpec, Fit, InputSpec, Shape, View
 from .net import Net, State
 from .options import Options
 
@@ -154,17 +154,19 @@ def _from_document(
         History.from_table(document["history"][name], tensors[f"history/{name}"])
         for name in ("train", "test")
     )
-    options = Options.from_stored(document["options"])
+    options, best = Options.from_stored(document["options"]), document["best"]
     extra_options = {**options.extra, **foreign_values.unpack(document["extra_options"], tensors)}
     return Checkpoint(
         net=net,
         state=state,
         options=replace(options, extra=extra_options),
-        position=Position(*(int(document["position"][name]) for name in Position._fields)),
+        position=Position(*(_count(document["position"][name]) for name in Position._fields)),
         train_history=train,
         test_history=test,
-        best=Best(**document["best"]) if document["best"] else None,
-        cfg_files={role: CfgFile(file["name"], file["text"]) for role, file in document["cfg"].items()},
+        best=Best(float(best["score"]), *(_count(best[name]) for name in Best._fields[1:])) if best else None,
+        cfg_files={
+            role: CfgFile(_text(file["name"]), _text(file["text"])) for role, file in document["cfg"].items()
+        },
         extra=foreign_values.unpack(document["extra_state"], tensors),
         run=str(document["run"]),
         path=path,
@@ -183,7 +185,34 @@ def _data_to_json(data: DataSpec, tensors: dict[str, NDArray[Any]]) -> dict[str,
 def _data_from_json(stored: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]]) -> DataSpec:
     inputs = {}
     for index, spec in stored["inputs"].items():
-        shapes = {"shape": Shape(*spec["shape"]), "stored": spec["stored"] and Shape(*spec["stored"])}
-        inputs[int(index)] = InputSpec(**(spec | shapes), mean=tensors.get(f"mean/{index}"))
-    views, names = tuple(View(*view) for view in stored["views"]), tuple(stored["label_names"])
-    return DataSpec(**{**stored, "inputs": inputs, "views": views, "label_names": names})
+        shapes = {
+            name: Shape(*map(_count, spec[name])) for name in ("shape", "stored") if spec[name] is not None
+        }
+        mean = tensors.get(f"mean/{index}")
+        if spec["element"] not in ("uint8", "float32") or spec["fit"] not in get_args(Fit):
+            raise ValueError(f"input {index} has an unknown element type or fit")
+        known = {
+            "scale": float(spec["scale"]),
+            "mean": None if mean is None else mean.reshape(shapes["shape"]),
+        }
+        inputs[int(index)] = InputSpec(**(spec | shapes | known))
+    return DataSpec(
+        inputs=inputs,
+        classes=None if stored["classes"] is None else _count(stored["classes"]),
+        label_names=tuple(map(_text, stored["label_names"])),
+        views=tuple(View(_count(top), _count(left), bool(mirror)) for top, left, mirror in stored["views"]),
+        stacked_views=_count(stored["stacked_views"]),
+        shuffle=bool(stored["shuffle"]),
+    )
+
+
+def _count(value: object) -> int:
+    if not isinstance(value, int) or not 0 <= value < 1 << 62:
+        raise ValueError(f"{value!r:.40} is not a count")
+    return value
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{value!r:.40} is not text")
+    return value

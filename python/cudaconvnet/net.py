@@ -117,7 +117,7 @@ class Net:
                 raise ConvnetError("the checkpoint's net was written by a later release; upgrade cudaconvnet")
             drafts = []
             for layer in stored["layers"]:
-                drafts.append(Draft.stored(layer["name"], layer["type"], layer["inputs"], layer["keys"]))
+                drafts.append(Draft.stored(str(layer["name"]), layer["type"], layer["inputs"], layer["keys"]))
                 drafts[-1].foreign = dict(layer["foreign"])
             net = cls.from_drafts(drafts, {int(i): Shape(*map(int, s)) for i, s in stored["shapes"].items()})
         except (AttributeError, KeyError, TypeError, ValueError) as error:

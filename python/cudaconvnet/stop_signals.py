@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, so that a run can test and save first."""
+"""Turns Ctrl-C, SIGTERM and a lost terminal into a request to stop, so that a run can test and save first."""
 
 import signal
 import sys
@@ -23,6 +23,8 @@ class StopSignals:
             numbers = [signal.SIGINT, signal.SIGTERM]
             if sys.platform == "win32":
                 numbers.append(signal.SIGBREAK)
+            elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+                numbers.append(signal.SIGHUP)
             self._usual = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 

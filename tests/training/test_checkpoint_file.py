@@ -1,0 +1,163 @@
+"""The stored format: what it holds, that version 1 stays readable, and that damage never passes."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runs import attempt, bits, run
+
+from cudaconvnet import ConvnetError, ConvnetWarning, Network, checkpoint, checkpoint_file
+from cudaconvnet.history import History, Record
+
+# Written by release 0.1.0 from the cfg pair beside it. Never write it again: add a file for a new version.
+VERSION_1 = Path(__file__).parent / "net" / "version-1.checkpoint"
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=30)
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("scratch") / "1.1"
+
+
+def test_version_1_is_still_read():
+    saved = checkpoint.load(VERSION_1)
+    assert saved.position == (2, 3, 24)
+    assert (saved.options.minibatch_size, saved.options.seed) == (16, 7)
+    assert (saved.options.lr_steps, saved.options.train_batch_range) == (((1, 0.5),), (1, 2, 3))
+    assert saved.best[1:] == (2, 3, 0)
+    assert [record.batch for record in saved.train_history] == [1, 2, 3, 1, 2, 3]
+    assert saved.data.label_names[0] == "generated warm rows"
+    assert (saved.data.inputs[0].shape, saved.data.inputs[0].stored) == ((3, 8, 8), (3, 32, 32))
+    assert len(saved.data.views) == 10
+    assert "[hidden]" in saved.cfg_files["definition"].text
+    image = (np.arange(3072) * 7 % 256).astype(np.uint8)
+    probabilities = Network.load(VERSION_1, device="cpu").predict(image[None])[0]
+    assert probabilities[:3] == pytest.approx([0.074191, 0.161425, 0.13979], rel=1e-4)
+
+
+def test_version_1_still_resumes(project):
+    paths = [
+        f"--data-path={project.data}",
+        f"--save-path={project.saves}",
+        f"--layer-params={project.params}",
+    ]
+    assert run("-f", VERSION_1, *paths, "--epochs=3").saved.position == (3, 3, 36)
+
+
+def test_what_is_written_has_the_names_of_version_1(scratch):
+    def names(value):
+        return {key: names(item) for key, item in value.items()} if isinstance(value, dict) else None
+
+    checkpoint.write(checkpoint.load(VERSION_1), scratch)
+    (old, old_tensors), (new, new_tensors) = checkpoint_file.read(VERSION_1), checkpoint_file.read(scratch)
+    assert new_tensors.keys() == old_tensors.keys()
+    assert new.pop("options").keys() >= old.pop("options").keys()
+    assert names(new) == names(old)
+
+
+def test_any_safetensors_reader_opens_it():
+    with safetensors.safe_open(VERSION_1, "numpy") as file:
+        assert file.get_tensor("state/conv/weights/0").shape == (27, 8)
+        assert json.loads(file.metadata()["document"])["position"]["epoch"] == 2
+
+
+def test_a_later_version_is_refused_by_number(scratch, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(checkpoint_file, "VERSION", 2)
+        checkpoint.write(checkpoint.load(VERSION_1), scratch)
+    with pytest.raises(ConvnetError, match=r"format 2.*upgrade"):
+        checkpoint.load(scratch)
+
+
+def test_weights_that_are_not_finite_are_never_written(tmp_path):
+    saved = checkpoint.load(VERSION_1)
+    saved.state["hidden/biasesInc"] = np.full_like(saved.state["hidden/biasesInc"], np.inf)
+    with pytest.raises(ConvnetError, match="hidden/biasesInc is not finite"):
+        checkpoint.write(saved, tmp_path / "1.1")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_foreign_value_that_cannot_be_stored_costs_only_itself(scratch):
+    circle = []
+    circle.append(circle)
+    with pytest.warns(ConvnetWarning) as warned:
+        checkpoint.write(
+            replace(checkpoint.load(VERSION_1), extra={"a": circle, "b": print, "c": 1}), scratch
+        )
+    assert len(warned) == 2
+    assert checkpoint.load(scratch).extra == {"c": 1}
+
+
+PLAIN = st.recursive(
+    st.none() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
+    lambda inner: (
+        st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner)
+    ),
+    max_leaves=8,
+)
+RECORDS = st.builds(
+    Record, *[st.integers(1, 2**31)] * 3, st.fixed_dictionaries({"猫": st.tuples(st.floats(allow_nan=False))})
+)
+
+
+@SEEDED
+@given(st.dictionaries(st.text(), PLAIN, max_size=3), st.lists(RECORDS, max_size=3), st.booleans())
+def test_round_trip(scratch, extra, records, zipped):
+    saved = checkpoint.load(VERSION_1)
+    options = replace(saved.options, zip_save=zipped, extra=extra)
+    checkpoint.write(replace(saved, options=options, extra=extra, test_history=History(records)), scratch)
+    loaded = checkpoint.load(scratch)
+    assert (loaded.options, loaded.extra, loaded.test_history[:]) == (options, extra, records)
+    assert (bits(loaded), loaded.net.to_json(), loaded.best) == (bits(saved), saved.net.to_json(), saved.best)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_no_damage_passes(scratch, zipped):
+    saved = checkpoint.load(VERSION_1)
+    checkpoint.write(replace(saved, options=replace(saved.options, zip_save=zipped)), scratch)
+    whole, random = scratch.read_bytes(), np.random.default_rng(0)
+    places = [*range(12), *range(len(whole) - 100, len(whole), 3), *random.integers(len(whole), size=150)]
+    for place in places:
+        flipped = bytearray(whole)
+        flipped[place] ^= 1 << random.integers(8)
+        for content in (whole[:place], flipped):
+            scratch.write_bytes(content)
+            try:
+                loaded = checkpoint.load(scratch)
+            except ConvnetError as error:
+                assert str(scratch) in str(error)
+            else:  # a zip has fields, such as dates, that do not touch its member
+                assert zipped and bits(loaded) == bits(saved)
+
+
+def _places(value, path=()):
+    children = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
+    for key, child in children:
+        yield (*path, key)
+        yield from _places(child, (*path, key))
+
+
+def test_a_nonsensical_document_with_a_right_checksum_never_gives_a_traceback(project):
+    document, tensors = checkpoint_file.read(VERSION_1)
+    places, random = list(_places(document)), np.random.default_rng(0)
+    values = [None, -1, 0, 10**30, 0.5, "", "x", [], [[]], {}, {"x": 1}, True]
+    file, refused = project.folder / "odd", 0
+    flags = [f"--data-path={project.data}", f"--save-path={project.saves}", "--epochs=3", "--threads=1"]
+    for _ in range(250):
+        changed = node = json.loads(json.dumps(document))
+        *parents, last = places[random.integers(len(places))]
+        for key in parents:
+            node = node[key]
+        node[last] = values[random.integers(len(values))]
+        checkpoint_file.write(file, changed, tensors, run="0")
+        result = attempt("-f", file, *flags)
+        if result.status:
+            refused += bool(result.failed_with())
+    assert refused > 100
