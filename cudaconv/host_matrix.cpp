@@ -1,9 +1,13 @@
 // HostMatrix::pack. Classic data is stored feature by feature, so packing it is a large transposition.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdlib>
 #include <cstring>
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define CUDACONV_SSE2
+#include <emmintrin.h>
+#endif
 
 #include "cudaconv/engine.h"
 #include "nvmatrix/thread_pool.h"
@@ -13,7 +17,7 @@ namespace {
 
 // A tile reads whole cache lines of each feature and writes whole lines of each case.
 constexpr std::int64_t kTileCases = 256;
-constexpr std::int64_t kTileFeatures = 64;
+constexpr std::int64_t kTileFeatures = 256;
 constexpr std::size_t kBytesPerThread = std::size_t{2} << 20U;
 constexpr int kMostThreads = 8;  // memory is saturated by then
 
@@ -36,36 +40,48 @@ void copy_elements(const HostMatrix& matrix, Span cases, Span features, std::byt
   }
 }
 
-// Swaps the off-diagonal quarters of every square of 2 * kSide bytes.
-template <unsigned kSide>
-void swap_quarters(std::array<std::uint64_t, 8>& rows, std::uint64_t mask) {
-  for (unsigned pair = 0; pair < 4; ++pair) {
-    const unsigned upper = pair / kSide * 2 * kSide + pair % kSide;
-    const std::uint64_t difference = ((rows[upper] >> (8 * kSide)) ^ rows[upper + kSide]) & mask;
-    rows[upper] ^= difference << (8 * kSide);
-    rows[upper + kSide] ^= difference;
+constexpr std::int64_t kSide = 16;
+
+#ifdef CUDACONV_SSE2
+// Interleaving the upper half of the rows with the lower half, four times over, transposes them.
+void transpose_square(const std::byte* from, std::int64_t from_stride, std::byte* to,
+                      std::int64_t to_stride) {
+  struct Row {
+    __m128i bytes;
+  };
+  using Rows = std::array<Row, kSide>;
+  const auto interleaved = [](const Rows& rows) {
+    Rows result;
+    for (int i = 0; i < kSide / 2; ++i) {
+      result[2 * i].bytes = _mm_unpacklo_epi8(rows[i].bytes, rows[i + kSide / 2].bytes);
+      result[2 * i + 1].bytes = _mm_unpackhi_epi8(rows[i].bytes, rows[i + kSide / 2].bytes);
+    }
+    return result;
+  };
+  Rows rows;
+  for (int i = 0; i < kSide; ++i) std::memcpy(&rows[i], from + i * from_stride, kSide);
+  rows = interleaved(interleaved(interleaved(interleaved(rows))));
+  for (int i = 0; i < kSide; ++i) std::memcpy(to + i * to_stride, &rows[i], kSide);
+}
+#else
+void transpose_square(const std::byte* from, std::int64_t from_stride, std::byte* to,
+                      std::int64_t to_stride) {
+  for (int row = 0; row < kSide; ++row) {
+    for (int column = 0; column < kSide; ++column)
+      to[row * to_stride + column] = from[column * from_stride + row];
   }
 }
-
-void transpose_8x8(const std::byte* from, std::int64_t from_stride, std::byte* to, std::int64_t to_stride) {
-  static_assert(std::endian::native == std::endian::little);
-  std::array<std::uint64_t, 8> rows{};
-  for (int i = 0; i < 8; ++i) std::memcpy(&rows[i], from + i * from_stride, 8);
-  swap_quarters<1>(rows, 0x00FF00FF00FF00FF);
-  swap_quarters<2>(rows, 0x0000FFFF0000FFFF);
-  swap_quarters<4>(rows, 0x00000000FFFFFFFF);
-  for (int i = 0; i < 8; ++i) std::memcpy(to + i * to_stride, &rows[i], 8);
-}
+#endif
 
 void transpose_bytes(const HostMatrix& matrix, Span cases, Span features, std::byte* to) {
   const auto* from = static_cast<const std::byte*>(matrix.data);
-  const std::int64_t whole_cases = cases.end - (cases.end - cases.begin) % 8;
-  const std::int64_t whole_features = features.end - (features.end - features.begin) % 8;
+  const std::int64_t whole_cases = cases.end - (cases.end - cases.begin) % kSide;
+  const std::int64_t whole_features = features.end - (features.end - features.begin) % kSide;
   const std::int64_t from_stride = matrix.feature_stride;
   const std::int64_t to_stride = matrix.features;
-  for (std::int64_t c = cases.begin; c < whole_cases; c += 8) {
-    for (std::int64_t f = features.begin; f < whole_features; f += 8) {
-      transpose_8x8(from + f * from_stride + c, from_stride, to + c * to_stride + f, to_stride);
+  for (std::int64_t c = cases.begin; c < whole_cases; c += kSide) {
+    for (std::int64_t f = features.begin; f < whole_features; f += kSide) {
+      transpose_square(from + f * from_stride + c, from_stride, to + c * to_stride + f, to_stride);
     }
   }
   copy_elements<1>(matrix, {cases.begin, whole_cases}, {whole_features, features.end}, to);

@@ -120,12 +120,14 @@ struct Pitches {
   [[nodiscard]] Index y(const Link& link) const { return link.output * output; }
 };
 
-// A block is a strip of each axis, in one group.
+// A block is a strip of each axis, in one group. Where each filter has a channel to itself, a group would use
+// one lane of a vector, so a block takes all the groups side by side.
 struct Blocks {
   Blocks(const Conv& op, const Shape& in, const Shape& out, Strips down_strips, Strips across_strips)
       : downs(std::move(down_strips)),
         acrosses(std::move(across_strips)),
-        groups(op.groups),
+        depthwise(op.groups > 1 && op.groups == in.channels && op.groups == out.channels),
+        groups(depthwise ? 1 : op.groups),
         channels(in.channels / op.groups),
         filters(out.channels / op.groups),
         across{in.channels, channels * out.channels,
@@ -147,22 +149,13 @@ struct Blocks {
 
   Strips downs;
   Strips acrosses;
+  bool depthwise;
   Index groups;
   Index channels;  // of a group
   Index filters;   // of a group
   Pitches across;
   Pitches down;
 };
-
-struct Share {
-  Index first;
-  Index count;
-};
-
-Share share(Index total, Index part, Index parts) {
-  const Index first = total * part / parts;
-  return {first, total * (part + 1) / parts - first};
-}
 
 // Makes the innermost loop as long as it can be.
 void join_depth(std::array<Axis, 3>& depth) {
@@ -192,6 +185,8 @@ Work over_blocks(Work work, Blocks blocks, Index parts, Describe describe) {
       Contraction product = parts == 0 ? describe(frame, blocks, blocks[number], 0, 1)
                                        : describe(frame, blocks, blocks[number], frame.task % parts, parts);
       join_depth(product.depth);
+      product.by_column = blocks.depthwise;
+      if (blocks.depthwise) product.columns = blocks.across.output;
       frame.kernels.contract(product);
     }
   };

@@ -107,10 +107,12 @@ class Run {
 
   // A lane's cases and its gradient sums depend on its number alone, never on the worker that takes it.
   void run_lane(const Phase& phase, Index lane, int worker) {
-    const Index end = minibatch_.cases * (lane + 1) / lanes();
-    for (Index first = minibatch_.cases * lane / lanes(); first < end; first += plan_.piece) {
+    const Share cases = share(minibatch_.cases, lane, lanes());
+    const Index pieces = divide_up(cases.count, plan_.piece);
+    for (Index number = 0; number < pieces; ++number) {
+      const Share piece = share(cases.count, number, pieces);
       for (std::size_t i = phase.first; i < phase.end; ++i) {
-        run_work(i, first, std::min(plan_.piece, end - first), lane, worker);
+        run_work(i, cases.first + piece.first, piece.count, lane, worker);
       }
     }
   }

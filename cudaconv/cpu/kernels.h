@@ -41,6 +41,7 @@ struct Contraction {
   Index columns = 0;
   float scale = 1;
   bool accumulate = false;
+  bool by_column = false;  // each column has its own a[row][depth][column]
 };
 
 struct PoolShapes {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
 #include <functional>
 #include <utility>
 
@@ -136,7 +135,6 @@ Plan::Plan(const Graph& graph, const Goal& goal, int minibatch, int threads)
   const Index fitting = kPieceFloats / busiest_moment(program, buffers, buffer_of);
   piece =
       static_cast<Index>(std::bit_floor<std::uint64_t>(std::clamp(fitting, kSmallestPiece, kLargestPiece)));
-  if (const char* tune = std::getenv("TUNE_PIECE")) piece = std::atoi(tune);
   piece = std::min(piece, divide_up(minibatch, threads));
   Index workspace = 0;
   for (const Work& work : program.works) workspace = std::max(workspace, work.workspace);

@@ -14,6 +14,17 @@ namespace cudaconv::cpu {
 using TensorId = int;
 inline constexpr TensorId kNoTensor = -1;
 
+struct Share {
+  Index first;
+  Index count;
+};
+
+// One of `parts` nearly equal shares.
+constexpr Share share(Index total, Index part, Index parts) {
+  const Index first = total * part / parts;
+  return {first, total * (part + 1) / parts - first};
+}
+
 // Some cases of a tensor. Each is padded_size(shape) floats long.
 struct Cases {
   float* data = nullptr;

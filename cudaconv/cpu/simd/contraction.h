@@ -159,8 +159,42 @@ void multiply_panel(const Chunk& whole, Index vectors, const RowOffsets* rows, I
   }
 }
 
+// With a vector of a for each of b there is nothing to reuse, so a tile is one row. It takes the columns from
+// `column` on, kVectors vectors at a time while it can.
+template <class V, int kVectors = 4>
+void multiply_by_column(const Contraction& product, RowOffsets row, Index column = 0) {
+  const auto& [outer, middle, inner] = product.depth;
+  for (; column + (kVectors - 1) * V::kLanes < product.columns; column += kVectors * V::kLanes) {
+    V sums[kVectors];  // NOLINT(*-avoid-c-arrays)
+    CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) sums[v] = V::all(0);
+    for (Index i = 0; i < outer.count; ++i) {
+      for (Index j = 0; j < middle.count; ++j) {
+        const float* a = product.a + (row.a + i * outer.a_stride + j * middle.a_stride + column);
+        const float* b = product.b + (i * outer.other_stride + j * middle.other_stride + column);
+        for (Index k = 0; k < inner.count; ++k) {
+          CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) {
+            sums[v] = V::fused(V::load(a + k * inner.a_stride + v * V::kLanes),
+                               V::load(b + k * inner.other_stride + v * V::kLanes), sums[v]);
+          }
+        }
+      }
+    }
+    CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      float* c = product.c + row.c + column + v * V::kLanes;
+      const Index lanes = std::min(V::kLanes, product.columns - column - v * V::kLanes);
+      V::fused(sums[v], V::all(product.scale), product.accumulate ? V::load(c, lanes) : V::all(0))
+          .store(c, lanes);
+    }
+  }
+  if constexpr (kVectors > 1) multiply_by_column<V, kVectors / 2>(product, row, column);
+}
+
 template <class V>
 void multiply_block(const Contraction& product, const RowOffsets* rows, Index row_count) {
+  if (product.by_column) {
+    for (Index row = 0; row < row_count; ++row) multiply_by_column<V>(product, rows[row]);
+    return;
+  }
   Index vectors_left = divide_up(product.columns, V::kLanes);
   Index column = 0;
   for (Index panels = divide_up(vectors_left, V::kTileRows.size()); panels > 0; --panels) {
