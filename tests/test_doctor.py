@@ -120,7 +120,7 @@ def test_a_broken_numpy(copy):
     (package.parent / "numpy.py").write_text("raise ImportError('DLL load failed')")
     status, text = run()
     assert status == 1
-    assert "NumPy       PROBLEM: DLL load failed" in text
+    assert "numpy       PROBLEM: cannot be imported: DLL load failed" in text
 
 
 def test_the_doctor_survives_a_crash(copy):

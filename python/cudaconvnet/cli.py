@@ -26,6 +26,7 @@ COMMANDS = {
 
 # By name, since the module that defines them is loaded only when it is needed.
 _ENGINE_ERRORS = ("DeviceError", "OutOfMemory")
+_LOSSLESS = ("surrogateescape", "utf-8")  # the one kind of output that can show every path as it is
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def guarded(command: Callable[[], int]) -> int:
     """Runs a command, and reports what a user can mend without a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and (sys.stdout.errors, sys.stdout.encoding) != _LOSSLESS:
         sys.stdout.reconfigure(errors="backslashreplace")  # a path or a name may lie outside the code page
     with warnings.catch_warnings():
         warnings.showwarning = _plain_warnings(warnings.showwarning)

@@ -1,11 +1,11 @@
 """Loads the engine and tries each device. The doctor runs this as a program, so that it survives a crash."""
 
 import importlib.machinery
-import importlib.util
 import json
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,22 +20,26 @@ from .loader import REINSTALL
 if TYPE_CHECKING:
     from .._convnet import GpuProperties
 
+# Those with compiled parts, and the module that loads them.
+_PACKAGES = {"numpy": "numpy", "safetensors": "safetensors", "pillow": "PIL.Image"}
 _UPDATE_DRIVER = "install NVIDIA's current driver, and restart the machine"
 # The driver's messages where nothing is broken: the machine has no NVIDIA GPU for us.
 _NO_GPU = ("could not be loaded", "sees no GPU", "CUDA_ERROR_STUB_LIBRARY")
 
 
 def examine() -> Iterator[Finding]:
-    try:
-        importlib.import_module("numpy")
-    except ImportError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[-1]
-        yield Finding("NumPy", cause, f'"{sys.executable}" -m pip install --force-reinstall numpy')
-        return
+    for package, module in _PACKAGES.items():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            reinstall = f'"{sys.executable}" -m pip install --force-reinstall {package}'
+            yield from _explain(package, error.__cause__ or error, reinstall)
+            if package == "numpy":
+                return
     try:
         engine = native.load()
     except ConvnetError as error:
-        yield from _explain_import(error.__cause__)
+        yield from _explain_engine(error.__cause__ or error)
         return
     yield Finding("Engine", f"{engine.__file__}, {engine.describe_build()}")
     threads = f"one thread under each of the engine's {engine.available_cores()}"
@@ -44,21 +48,25 @@ def examine() -> Iterator[Finding]:
     yield from _gpus()
 
 
-def _explain_import(error: BaseException | None) -> Iterator[Finding]:
-    spec = importlib.util.find_spec("cudaconvnet._convnet")
-    if spec is None or spec.origin is None:
+def _explain_engine(error: BaseException) -> Iterator[Finding]:
+    if isinstance(error, ModuleNotFoundError):
         others = [path.name for path in PACKAGE.glob("_convnet*") if path.suffix in (".so", ".pyd")]
         wanted = f"_convnet{importlib.machinery.EXTENSION_SUFFIXES[0]}"
         built = f"; {', '.join(others)} is for another Python" if others else ""
         yield Finding("Engine", f"there is no {wanted}{built}", REINSTALL)
-        return
-    try:
-        faults = tree.faults(tree.follow(Path(spec.origin)))
-    except (ConvnetError, ImportError) as failure:
-        error, faults = failure if isinstance(failure, ConvnetError) else error, []
-    yield from (Finding("Engine", node.complaint(), node.remedy) for node in faults)
+    else:
+        yield from _explain("Engine", error, REINSTALL)
+
+
+def _explain(topic: str, error: BaseException, general_fix: str) -> Iterator[Finding]:
+    """A failed import, by the libraries that its file lacks if that is the cause."""
+    faults = []
+    if isinstance(error, ImportError) and error.path:
+        with suppress(ConvnetError, ImportError, OSError):
+            faults = tree.faults(tree.follow(Path(error.path)))
+    yield from (Finding(topic, node.complaint(), node.remedy) for node in faults)
     if not faults:
-        yield Finding("Engine", f"cannot be loaded: {error}", REINSTALL)
+        yield Finding(topic, f"cannot be imported: {error}", general_fix)
 
 
 def _gpus() -> Iterator[Finding]:

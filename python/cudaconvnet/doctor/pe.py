@@ -67,7 +67,8 @@ class WindowsLoader(Loader):
     def provider(self, name: str) -> str | None:
         if name.lower().startswith(("api-ms-", "ext-ms-")):
             return "Windows (an API set)"
-        return "Windows" if _SYSTEM.fullmatch(name.lower()) else None
+        is_there = not self.native or (self._system / name).exists()
+        return "Windows" if _SYSTEM.fullmatch(name.lower()) and is_there else None
 
     def candidates(self, name: str, importers: list[Binary]) -> Iterator[Path]:
         return _files_named(name, self._folders)
@@ -90,6 +91,8 @@ class WindowsLoader(Loader):
         if python := _PYTHON.fullmatch(name.lower()):
             ours = f"Python 3.{sys.version_info.minor}"
             return f"the file is for Python {python[1]}.{python[2]}; get its release build for {ours}"
+        if _SYSTEM.fullmatch(name.lower()):
+            return "it is part of Windows 10 and later: update Windows, or mend it with `sfc /scannow`"
         if _VISUAL_CPP.fullmatch(name.lower()):
             return "install the Visual C++ Redistributable (`winget install Microsoft.VCRedist.2015+.x64`)"
         if on_path := next(_files_named(name, map(Path, os.get_exec_path())), None):
