@@ -1,0 +1,135 @@
+"""Short ways to write nets and run them."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from cudaconvnet.cfg import CfgFile
+from cudaconvnet.errors import ConvnetWarning
+from cudaconvnet.inputs import DataSpec, InputSpec, Shape
+from cudaconvnet.layers import Data
+from cudaconvnet.model import Model
+from cudaconvnet.native import Device
+from cudaconvnet.net import Net
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = ROOT / "example-layers"
+CPU = Device(-1, "fp32", "CPU")
+RULE = "epsW=0.1 epsB=0.1 momW=0 momB=0 wc=0"
+CLASSIFIER = """
+    labels data dataIdx=1
+    probs softmax inputs=scores
+    logprob cost.logreg inputs=labels,probs
+"""
+
+
+def sections(text):
+    """From a line for each layer: `name type key=value ... | key=value ...`, parameters after the bar."""
+    layers = {}
+    for line in filter(str.strip, text.splitlines()):
+        definition, _, parameters = line.partition("|")
+        name, kind, *keys = definition.split()
+        usual = RULE if kind in ("fc", "conv", "local") else "coeff=1" if kind.startswith("cost.") else ""
+        layers[name] = (
+            dict(key.split("=", 1) for key in [f"type={kind}", *keys]),
+            dict(key.split("=", 1) for key in f"{usual} {parameters}".split()),
+        )
+    return layers
+
+
+def cfg_pair(text):
+    return [
+        CfgFile(
+            file_name,
+            "".join(
+                f"[{name}]\n" + "".join(f"{key}={value}\n" for key, value in keys[which].items())
+                for name, keys in sections(text).items()
+            ),
+        )
+        for which, file_name in enumerate(["layers.cfg", "params.cfg"])
+    ]
+
+
+def data_spec(*shapes, classes=None):
+    """Each shape is a size, or (channels, height, width)."""
+    shapes = [Shape(shape, 1, 1) if isinstance(shape, int) else Shape(*shape) for shape in shapes]
+    return DataSpec(inputs={i: InputSpec(shape=shape) for i, shape in enumerate(shapes)}, classes=classes)
+
+
+def build(text, *shapes, classes=None, **options):
+    """The first layer, `data`, is implied."""
+    return Net.from_cfg(
+        *cfg_pair(f"data data dataIdx=0\n{text}"), data_spec(*shapes, classes=classes), **options
+    )
+
+
+def read_quietly(definition, parameters, data):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvnetWarning)
+        return Net.from_cfg(CfgFile.read(definition), CfgFile.read(parameters), data)
+
+
+def random_state(net, seed=0):
+    """Unlike a new net's, its biases and increments differ from each other and from 0."""
+    random = np.random.default_rng(seed)
+    return {
+        key: values if "/weights/" in key else random.normal(0, 0.1, values.shape).astype(np.float32)
+        for key, values in net.initial_state(seed).items()
+    }
+
+
+def random_data(net, cases, classes=3, seed=0):
+    """Matrices of one feature are labels."""
+    random = np.random.default_rng(seed)
+    sizes = {layer.index: layer.shape.size for layer in net.layers if isinstance(layer, Data)}
+    return {
+        index: (
+            random.integers(classes, size=(cases, 1)) if size == 1 else random.normal(size=(cases, size))
+        ).astype(np.float32)
+        for index, size in sizes.items()
+    }
+
+
+def outputs(net, state, data, *layers):
+    model = Model(net, state, CPU, minibatch=8, threads=1)
+    return model.outputs(model.upload(data), layers)
+
+
+def train(model, data, first_step=0, rate_factor=1.0):
+    model.submit_train(model.upload(data), first_step, rate_factor)
+    return model.finish()
+
+
+def assert_same_state(actual, expected):
+    assert actual.keys() == expected.keys()
+    for key in expected:
+        np.testing.assert_array_equal(actual[key], expected[key], err_msg=key)
+
+
+# Each example's definition file, parameter file and data provider.
+EXAMPLE_PAIRS = {
+    name: (EXAMPLES / f"layers-{name}.cfg", EXAMPLES / f"layer-params-{name}.cfg", provider)
+    for provider, names in {
+        "cifar": ["80sec", "19pct", "18pct", "dropout", "example"],
+        "cifar-cropped": ["conv-local-13pct", "conv-local-11pct"],
+        "mnist": ["lenet"],
+    }.items()
+    for name in names
+} | {
+    "no-dropout": (EXAMPLES / "layers-dropout.cfg", EXAMPLES / "layer-params-no-dropout.cfg", "cifar"),
+    "gc": (EXAMPLES / "layers.gc.cfg", EXAMPLES / "layer-params.gc.cfg", "dummy-cn-192"),
+}
+
+
+def example_net(name):
+    """On data of the kind that its provider gives."""
+    definition, parameters, provider = EXAMPLE_PAIRS[name]
+    side = 24 if provider == "cifar-cropped" else 32
+    mean = np.random.default_rng(0).uniform(100, 140, (3, side, side)).astype(np.float32)
+    pixels = {
+        "mnist": InputSpec(shape=Shape(1, 28, 28), element="uint8", scale=1 / 255),
+        "dummy-cn-192": InputSpec(shape=Shape(192, 1, 1)),
+    }.get(provider, InputSpec(shape=Shape(*mean.shape), stored=Shape(3, 32, 32), element="uint8", mean=mean))
+    data = DataSpec(inputs={0: pixels, 1: InputSpec(shape=Shape(1, 1, 1))}, classes=10)
+    return Net.from_cfg(CfgFile.read(definition), CfgFile.read(parameters), data)
