@@ -42,7 +42,8 @@ def from_classic(dicts: Sequence[Mapping[str, Any]]) -> tuple[Net, State]:
             if stored["type"] == "data"
         }
         net = Net.from_drafts(drafts, shapes)
-        layers, state = [], {}
+        layers = []
+        state: State = {}
         for layer, stored in zip(net.layers, dicts, strict=True):
             if not isinstance(layer, types.Cost) and stored["outputs"] != layer.shape.size:
                 raise ConvnetError(

@@ -2,19 +2,20 @@
 
 import fnmatch
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .cfg import CfgFile, Entry, Section
 from .errors import ConvnetError, warn
 from .inputs import Shape
 from .layers import LAYER_TYPES, Cost, Data, Layer, Neuron, keys_of
-from .layers.keys import TEXT, File, Key, choice, suggestion
+from .layers.keys import TEXT, File, Key, choice, suggestion, typing_hint
 
 MAX_LAYERS = 4096
 
-_TYPE = Key(name="type", kind=choice(*LAYER_TYPES), doc="")
+_TYPE = Key(name="type", kind=choice("layer type", *LAYER_TYPES), doc="")
 _INPUTS = Key(name="inputs", kind=TEXT, doc="")
 _NEURON = keys_of(Neuron)["activation"]
 _VERSION_2_TYPES = "dropout dropout2 concat pass sfc cmpool crop href rscale cost.crossent cost.bce cost.dce"
@@ -87,7 +88,7 @@ class Draft:
         try:
             return key.parse(entry.value, len(self.inputs), lambda problem: warn(about(problem)))
         except ValueError as error:
-            raise ConvnetError(about(str(error))) from None
+            raise ConvnetError(about(typing_hint(entry.value, str(error)))) from None
 
     def build(self, sources: Sequence[Shape]) -> Layer:
         """Raises KeyFault for what the layer itself refuses."""
@@ -150,7 +151,7 @@ class _Leftovers:
 
 @dataclass(frozen=True)
 class Override:
-    """One --set=LAYER.KEY=VALUE. The layer may be a pattern, which then stands for those that have the key."""
+    """One --set=LAYER.KEY=VALUE. The layer may be a pattern, standing for all matches that have the key."""
 
     layer: str
     entry: Entry
@@ -192,7 +193,9 @@ def read_pair(definition: CfgFile, parameters: CfgFile, overrides: Sequence[str]
     """The classic layer list: file order, with each `neuron=` a layer of its own."""
     sections = definition.sections()
     if not 0 < len(sections) <= MAX_LAYERS:
-        raise ConvnetError(f"{definition.name} has {len(sections)} layers; a net has 1 to {MAX_LAYERS}")
+        raise ConvnetError(
+            f"{definition.name} has {len(sections)} sections; a net has 1 to {MAX_LAYERS} layers"
+        )
     if not any("type" in section.entries for section in sections.values()):
         raise ConvnetError(f"{definition.name}: no section has a type; is this the parameter file?")
     drafts = []
@@ -203,6 +206,7 @@ def read_pair(definition: CfgFile, parameters: CfgFile, overrides: Sequence[str]
             draft.entries["type"] = section.entries["type"]
         draft.cls = draft.read_type()
         leftovers.take(draft, section)
+        _drop_comments_after_names(draft, sections)
         drafts.append(draft)
     leftovers.finish()
     remaining = [o for o in map(Override.parse, overrides) if not o.apply(drafts, File.DEFINITION)]
@@ -214,6 +218,16 @@ def read_pair(definition: CfgFile, parameters: CfgFile, overrides: Sequence[str]
     _take_parameters(drafts, parameters)
     _override_parameters(drafts, remaining)
     return drafts
+
+
+def _drop_comments_after_names(draft: Draft, layers: Collection[str]) -> None:
+    """'#' and ';' with no blank before them may instead be part of a name, or a comma's misspelling."""
+    for key in {"inputs", "weightSource"} & draft.entries.keys():
+        before, *after = re.split("[#;]", draft.entries[key].value)
+        if not after or any(re.search("[#;]", name) for name in layers):
+            continue
+        if re.split("[,[]", after[0])[0].strip() not in layers:
+            draft.entries[key] = replace(draft.entries[key], value=before)
 
 
 def change_parameters(drafts: Sequence[Draft], parameters: CfgFile | None, overrides: Sequence[str]) -> None:

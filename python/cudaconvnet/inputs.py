@@ -41,6 +41,11 @@ class InputSpec:
     mean_computed: bool = False  # by us, so it is not the mean that an old checkpoint was trained with
     fit: Fit = "crop"  # how a picture of another size is brought to the stored shape
 
+    @property
+    def raw_pixels(self) -> bool:
+        """Whether cases come as they are stored, and not already prepared by someone's own code."""
+        return self.mean is not None or self.element == "uint8"
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DataSpec:

@@ -116,7 +116,7 @@ class Model:
                 features = (spec.stored or spec.shape).size
                 if matrix.ndim != 2 or matrix.shape[1] != features:
                     raise ConvnetError(
-                        f"layer {layer.name!r} needs a matrix of shape (cases, {features}), not {matrix.shape}"
+                        f"layer {layer.name!r} needs a matrix of (cases, {features}), not {matrix.shape}"
                     )
                 if spec.element == "uint8" and matrix.dtype != np.uint8:
                     raise ConvnetError(f"layer {layer.name!r} needs uint8 pixels, not {matrix.dtype}")
@@ -179,7 +179,7 @@ class Model:
         return {name: values[self._program.outputs[name]] for name in layers}
 
     def outputs(self, batch: "Batch", layers: Sequence[str], view: View | None = None) -> State:
-        """Each layer's own values in a test pass, as (cases, outputs). Needs only the data that feeds them."""
+        """Each layer's own values in a test pass, as (cases, outputs). Needs only the data below them."""
         for name in layers:
             if isinstance(self.net[name], Cost):
                 raise ConvnetError(f"layer {name!r} is a cost, which has no output")

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from .errors import ConvnetError
 from .inputs import Shape
-from .layers import Cost
+from .layers import Cost, Softmax
 from .layers.base import is_image
 from .lowering import Window, lower
 from .net import Net
@@ -19,6 +19,8 @@ from .program import Node, Program
 
 OPSET = 17
 _MAX_BYTES = 2**31 - 2**20  # one protobuf message
+_RAW = "pixels from 0 to 255"
+_PREPARED = "centred and scaled as in training"
 _PLAIN_FUNCTIONS = {"logistic": "Sigmoid", "relu": "Relu", "abs": "Abs", "sqrt": "Sqrt"}
 
 
@@ -36,8 +38,13 @@ def to_onnx(net: Net, state: Mapping[str, NDArray[np.float32]], layer: str) -> o
     writer.nodes.append(helper.make_node("Identity", [writer.flat(writer.values[last])], [layer]))
     if sum(tensor.ByteSize() for tensor in writer.constants) > _MAX_BYTES:
         raise ConvnetError("the net's weights exceed the 2 GiB that one ONNX file can hold")
-    output = _port(layer, [net[layer].shape.size])
-    graph = helper.make_graph(writer.nodes, "net", list(writer.inputs.values()), [output], writer.constants)
+    inputs = [
+        _port(matrix.name, matrix.extents, _RAW if net.data.inputs[index].raw_pixels else _PREPARED)
+        for index, matrix in sorted(writer.matrices.items())
+    ]
+    meaning = "class probabilities" if isinstance(net[layer], Softmax) else "the layer's outputs"
+    output = _port(layer, [net[layer].shape.size], meaning)
+    graph = helper.make_graph(writer.nodes, "net", inputs, [output], writer.constants)
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(
         graph,
@@ -58,8 +65,8 @@ def _ancestors(program: Program, last: int) -> list[int]:
     return sorted(needed)
 
 
-def _port(name: str, extents: Sequence[int]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *extents])
+def _port(name: str, extents: Sequence[int], meaning: str) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *extents], meaning)
 
 
 def _overhang(window: Window, inputs: int, outputs: int) -> tuple[int, int]:
@@ -91,10 +98,9 @@ class _Writer:
     def __init__(self, program: Program, state: Mapping[str, NDArray[np.float32]]) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
-        self.inputs: dict[int, onnx.ValueInfoProto] = {}  # by dataIdx
+        self.matrices: dict[int, _Value] = {}  # the inputs, by dataIdx
         self.values: dict[int, _Value] = {}
         self._program, self._state = program, state
-        self._matrices: dict[int, _Value] = {}
         self._layer = ""
 
     def write(self, number: int) -> None:
@@ -134,10 +140,7 @@ class _Writer:
     def _input(self, node: Node) -> _Value:
         options, (_, height, width) = node.attributes, node.shape
         stored = Shape(*options["stored"])
-        if options["source"] not in self._matrices:
-            self._matrices[options["source"]] = matrix = _Value(node.layer, stored, not is_image(stored))
-            self.inputs[options["source"]] = _port(matrix.name, matrix.extents)
-        value = self._matrices[options["source"]]
+        value = self.matrices.setdefault(options["source"], _Value(node.layer, stored, not is_image(stored)))
         if value.shape != stored:
             value = _Value(self.flat(value), stored, flat=True)
         if stored != node.shape:

@@ -1,6 +1,7 @@
 import pytest
 
 from cudaconvnet.native import Device
+from cudaconvnet.providers.generated import write_generated
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -8,3 +9,11 @@ def fp32_device(request):
     if request.param == "gpu":
         request.getfixturevalue("gpu")
     return Device(0 if request.param == "gpu" else -1, "fp32", request.param)
+
+
+@pytest.fixture(scope="session")
+def small_cifar(tmp_path_factory):
+    """Six batches of 16 generated images."""
+    folder = tmp_path_factory.mktemp("cifar")
+    write_generated(folder, 16)
+    return folder

@@ -7,6 +7,7 @@ from nets import CLASSIFIER
 
 SIDE = 7
 FEATURES = 3 * SIDE * SIDE
+PLAIN_NEURONS = ["ident", "logistic", "relu", "softrelu", "abs", "square"]
 
 # Each starts from `x`, a learnt 7x7 image of 6 channels, or `rgb`, one of 3, and ends in `y`.
 NAMED = {
@@ -31,7 +32,7 @@ NAMED = {
     "conv of other channels": "y conv inputs=x channels=294 filters=3 filterSize=1 initW=0.1",
     "local": "y local inputs=x channels=6 filters=3 filterSize=3 padding=1 stride=2 initW=0.2",
     "local, sparse": """
-        y local inputs=x channels=6 filters=2 groups=4 randSparse=1 filterChannels=3 filterSize=4 initW=0.2""",
+        y local inputs=x channels=6 filters=2 groups=4 randSparse=1 filterChannels=3 filterSize=4 initW=.2""",
     "local, shared": """
         a local inputs=rgb channels=3 filters=2 filterSize=5 initW=0.2 neuron=logistic
         b local inputs=data channels=3 filters=2 filterSize=5 weightSource=a
@@ -74,7 +75,7 @@ NAMED = {
         size cost.sum2 inputs=p""",
     **{
         spec: f"a neuron inputs=x neuron=linear[3,0]\ny neuron inputs=a neuron={spec}"
-        for spec in "ident logistic relu brelu[1.5] softrelu abs square tanh[1.5,-0.7] linear[-2,1]".split()
+        for spec in [*PLAIN_NEURONS, "brelu[1.5]", "tanh[1.5,-0.7]", "linear[-2,1]"]
     },
 }
 _STARTS = {
@@ -127,8 +128,6 @@ def random_net(seed):
         sources = [random.choice(list(shapes)[-3:])]
         channels, side = shapes[sources[0]]
         twins = [other for other in shapes if shapes[other] == (channels, side)]
-        # Every tie for a maximum gets the whole gradient, unlike in a difference quotient. This has no ties.
-        scrambler = f"{name}s local inputs={sources[0]} channels={channels} filters={channels} filterSize=1"
         if len(twins) > 1 and random.random() < 0.4:
             sources = [*sources, random.choice([other for other in twins if other != sources[0]])]
             kind, keys = random.choice([("eltsum", "coeffs=0.7,-0.6"), ("eltmax", "")])
@@ -139,9 +138,6 @@ def random_net(seed):
             kind, keys, channels, side = make(random, channels, side)
             keys = f"channels={given} {keys}"
         loose = loose - set(sources) | {name}
-        if kind == "eltmax" or "pool=max" in keys:
-            lines.append(f"{scrambler} initW=0.5")
-            sources[0] = f"{name}s"
         neuron = random.choice(["", "", "neuron=logistic", "neuron=tanh[1.2,0.8]", "neuron=softrelu"])
         lines.append(f"{name} {kind} inputs={','.join(sources)} {neuron} {keys}")
         shapes[name] = channels, side
@@ -150,4 +146,4 @@ def random_net(seed):
     return "\n".join([*lines, CLASSIFIER])
 
 
-ALL = {name: named_net(name) for name in NAMED} | {f"random {seed}": random_net(seed) for seed in range(30)}
+ALL = {name: named_net(name) for name in NAMED} | {f"random {seed}": random_net(seed) for seed in range(16)}

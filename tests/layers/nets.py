@@ -1,10 +1,13 @@
 """Short ways to write nets and run them."""
 
+import io
 import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
 
+from cudaconvnet import cli
 from cudaconvnet.cfg import CfgFile
 from cudaconvnet.errors import ConvnetWarning
 from cudaconvnet.inputs import DataSpec, InputSpec, Shape
@@ -99,6 +102,19 @@ def outputs(net, state, data, *layers):
 def train(model, data, first_step=0, rate_factor=1.0):
     model.submit_train(model.upload(data), first_step, rate_factor)
     return model.finish()
+
+
+def convnet(*arguments, status=0):
+    """Runs the command in this process, and returns what it wrote to stdout and to stderr."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err), warnings.catch_warnings():
+        warnings.simplefilter("always")
+        try:
+            actual = cli.main(list(map(str, arguments)))
+        except SystemExit as refusal:
+            actual = refusal.code
+    assert actual == status, out.getvalue() + err.getvalue()
+    return out.getvalue(), err.getvalue()
 
 
 def assert_same_state(actual, expected):

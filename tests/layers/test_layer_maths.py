@@ -1,33 +1,16 @@
-"""From cfg text to numbers: every layer against the reference, forward and backward."""
+"""Gradients of every layer, and what a comparison with the oracle cannot show."""
 
 import numpy as np
 import pytest
 from layer_cases import ALL, FEATURES, NAMED
-from nets import CLASSIFIER, CPU, build, outputs, random_data, random_state, sections
-from reference_layers import forward
+from nets import CLASSIFIER, CPU, build, outputs, random_data, random_state
 
 from cudaconvnet.gradient_check import compare_gradients
-from cudaconvnet.layers import LAYER_TYPES, Cost
+from cudaconvnet.layers import LAYER_TYPES
 from cudaconvnet.layers.elementwise import FUNCTIONS
 from cudaconvnet.model import Model
 
 pytestmark = pytest.mark.filterwarnings("error::cudaconvnet.errors.ConvnetWarning")
-CASES = 5
-
-
-class Case:
-    def __init__(self, text):
-        self.net = build(text, FEATURES, 1)
-        self.state, self.data = random_state(self.net), random_data(self.net, CASES)
-        self.sections = sections(f"data data dataIdx=0\n{text}")
-
-    def reference(self, state):
-        sparse = {layer.name: getattr(layer, "connections", None) for layer in self.net.layers}
-        return forward(self.sections, state, self.data, {name: c for name, c in sparse.items() if c})
-
-    def objective(self, key, change):
-        values = self.reference(self.state | {key: self.state[key] + change})
-        return sum(cost.coefficient * values[cost.name][:, 0].sum() for cost in self.net.costs)
 
 
 def test_the_cases_cover_every_type_and_neuron():
@@ -36,36 +19,13 @@ def test_the_cases_cover_every_type_and_neuron():
     assert {layer.activation.function for layer in layers if layer.type == "neuron"} == set(FUNCTIONS)
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_agrees_with_the_reference(name, fp32_device):
-    case = Case(ALL[name])
-    model = Model(case.net, case.state, fp32_device, minibatch=CASES, threads=1)
-    batch, expected = model.upload(case.data), case.reference(case.state)
-    names = [layer.name for layer in case.net.layers if not isinstance(layer, Cost)]
-    for layer, values in model.outputs(batch, names).items():
-        # A few dozen float32 roundings of the tensor's largest value; CIELAB's differences lose more.
-        tolerance = (5e-5 if "rgb2lab" in ALL[name] else 5e-6) * np.abs(expected[layer]).max()
-        np.testing.assert_allclose(values, expected[layer], rtol=0, atol=tolerance, err_msg=layer)
-    model.submit_test(batch)
-    for cost, sums in model.finish().sums.items():
-        np.testing.assert_allclose(sums, expected[cost].sum(axis=0), rtol=1e-5, err_msg=cost)
-
-    if "dropout" in ALL[name]:
-        return  # The reference has no masks. The engine's own differences cover these below.
-    random, step = np.random.default_rng(1), 1e-7
-    for key, gradient in model.gradients(batch)[1].items():
-        direction = random.normal(size=gradient.shape)
-        slope = (case.objective(key, -step * direction) - case.objective(key, step * direction)) / (2 * step)
-        # The last term is the rounding of float64 differences.
-        assert abs((gradient * direction).sum() - slope) <= 1e-4 * np.linalg.norm(gradient) + 1e-7, key
-
-
 @pytest.mark.parametrize("name", NAMED)
-def test_passes_the_gradient_check(name, monkeypatch):
+def test_passes_the_gradient_check(name, fp32_device, monkeypatch):
     monkeypatch.setattr("cudaconvnet.gradient_check.MOST_PROBES", 8)
-    case = Case(ALL[name])
-    errors = {c.key: c.error for c in compare_gradients(case.net, case.state, case.data, CPU, CASES)}
-    assert errors.keys() == case.net.learnt_shapes().keys()
+    net = build(ALL[name], FEATURES, 1)
+    comparisons = compare_gradients(net, random_state(net), random_data(net, 5), fp32_device, 5)
+    errors = {comparison.key: comparison.error for comparison in comparisons}
+    assert errors.keys() == net.learnt_shapes().keys()
     assert max(errors.values()) < 0.02, errors
 
 

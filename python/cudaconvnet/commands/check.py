@@ -1,4 +1,4 @@
-"""`convnet check`: validates a cfg pair and prints what the net would cost, without data, engine or weights."""
+"""`convnet check`: validates a cfg pair and prints what the net costs, without data, engine or weights."""
 
 import argparse
 import math

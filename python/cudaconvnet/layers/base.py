@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from ..inputs import Shape
@@ -134,7 +134,6 @@ class Layer:
         }
 
 
-@cache
 def keys_of(cls: type[Layer]) -> dict[str, Key]:
     """By the name of the field."""
     return {f.name: f.metadata["key"] for f in fields(cls) if "key" in f.metadata}

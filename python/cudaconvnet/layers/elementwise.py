@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ..inputs import Shape
 from .base import Layer, is_image, layer_type, require
-from .keys import BOOL, FLOAT, INT, File, Kind, key, parse_float, suggestion
+from .keys import BOOL, FLOAT, INT, File, Kind, key, parse_float, unknown
 
 if TYPE_CHECKING:
     from ..lowering import Lowering
@@ -63,8 +63,10 @@ class Activation:
     def parse(cls, text: str) -> "Activation":
         match = re.fullmatch(r"(\w+)\s*(?:\[([^]]*)\])?", text)
         if not match or match[1] not in FUNCTIONS:
-            known = ", ".join(map(function_syntax, FUNCTIONS))
-            raise ValueError(f"expected one of {known}{suggestion(match[1] if match else text, FUNCTIONS)}")
+            spellings = list(map(function_syntax, FUNCTIONS))
+            if not match and text.startswith(tuple(FUNCTIONS)):
+                raise ValueError(f"expected one of {', '.join(spellings)}")
+            raise unknown("neuron", match[1] if match else text, FUNCTIONS, spellings)
         items = match[2].split(",") if match[2] else []
         wanted = len(FUNCTIONS[match[1]].parameters)
         if len(items) != wanted:

@@ -35,7 +35,7 @@ class UserFunction:
 def _parse(text: str) -> UserFunction | None:
     if not text:
         return None
-    match = re.fullmatch(r"(\w[\w.]*)\.(\w+)\s*(?:\((.*)\))?", text, re.DOTALL)
+    match = re.fullmatch(r"(\w[\w.]*)\.(\w+)\s*(?:\((.*?)\))?(?:[#;].*)?", text, re.DOTALL)
     if not match:
         raise ValueError("expected module.function or module.function(p1,p2)")
     return UserFunction(match[1], match[2], tuple(match[3].split(",")) if match[3] else ())
@@ -46,7 +46,7 @@ FUNCTION = Kind("function", _parse, free_text=True)
 
 @contextmanager
 def calling_user_functions(folders: Sequence[str], seed: int) -> Iterator[None]:
-    """Makes modules in `folders` importable, and seeds the global generator, which such functions draw from."""
+    """Makes modules in `folders` importable, and seeds the global generator that such functions use."""
     added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
     generator_state = np.random.get_state()
     sys.path.extend(added)

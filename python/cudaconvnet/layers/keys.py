@@ -3,7 +3,8 @@
 import difflib
 import enum
 import re
-from collections.abc import Callable, Iterable
+import unicodedata
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,6 +45,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_folded = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0.7)
     return f"; did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+def typing_hint(text: str, problem: str) -> str:
+    """Why a value was refused, with any cause that is easy to miss on a screen."""
+    if re.search("[\"'\u2018\u2019\u201c\u201d]", text):
+        return "a value takes no quotes"
+    odd = next((c for c in text if not c.isascii()), "")
+    return f"it holds the character {unicodedata.name(odd, ascii(odd))}; {problem}" if odd else problem
 
 
 def parse_int(text: str) -> int:
@@ -98,10 +107,15 @@ PAIR = Kind("size", _parse_pair)
 TEXT = Kind("text", str, free_text=True)
 
 
-def choice(*words: str) -> Kind:
+def unknown(noun: str, word: str, known: Collection[str], spellings: Iterable[str] = ()) -> ValueError:
+    listing = f"; expected one of {', '.join(spellings or sorted(known))}"
+    return ValueError(f"unknown {noun}{suggestion(word, known) or listing}")
+
+
+def choice(noun: str, *words: str) -> Kind:
     def parse(text: str) -> str:
         if text not in words:
-            raise ValueError(f"expected {' or '.join(words)}{suggestion(text, words)}")
+            raise unknown(noun, text, words)
         return text
 
     return Kind(" or ".join(f"`{word}`" for word in words), parse)

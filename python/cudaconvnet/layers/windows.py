@@ -24,7 +24,7 @@ class Pool(ImageLayer):
     1 + ceil((S - start - sizeX) / stride) outputs, so the last window may overhang the edge.
     """
 
-    mode: str = key("pool", choice("max", "avg"), "What to take of each window.")
+    mode: str = key("pool", choice("pooling", "max", "avg"), "What to take of each window.")
     size: Pair = key("sizeX", PAIR, "Side of a window.", at_least=1)
     stride: Pair = key("stride", PAIR, "Distance between windows.", at_least=1)
     start: Pair = key("start", PAIR, "Where the first window starts; may be negative.", default=Pair(0, 0))
