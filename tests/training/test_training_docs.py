@@ -1,0 +1,82 @@
+"""Runs the commands and the code of the training pages, on a few generated images in CIFAR-10's place."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from runs import run
+
+from cudaconvnet.options import FLAGS
+from cudaconvnet.providers.generated import write_generated
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(r"^```(sh|python)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+class Reader:
+    """Types what a page shows, with the folders that its commands have made for RUN and SWEEP."""
+
+    def __init__(self):
+        self.words, self.variables, self.commands = {}, {}, 0
+
+    def follow(self, language, code):
+        if language == "python":
+            exec(self.fill(code), self.variables)
+        elif code.startswith("FLAGS="):
+            self.words["$FLAGS"] = " ".join(shlex.split(code)[0].removeprefix("FLAGS=").split())
+        else:
+            for line in code.replace("\\\n", "").splitlines():
+                self.type(line)
+
+    def fill(self, code):
+        for word, text in self.words.items():
+            code = code.replace(word, text)
+        return code
+
+    def type(self, line):
+        python, launcher, *arguments = shlex.split(self.fill(line))
+        assert (python, launcher) == ("python", "convnet.py")
+        result = run(*arguments)
+        assert result.err == ""
+        self.commands += 1
+        if "\nSaving " in f"\n{result.out}":
+            self.words["SWEEP" if arguments[0] == "sweep" else "RUN"] = result.folder.as_posix()
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "example-layers", "example-layers")
+    write_generated("data/cifar-10-py-colmajor", cases=4)
+    Path("tmp").mkdir()
+    return Reader()
+
+
+def test_training_and_checkpoints(reader):
+    first, *others = blocks("training.md")
+    for block in [first, *blocks("checkpoints.md"), *others]:
+        reader.follow(*block)
+    assert reader.commands == 3 and "document" in reader.variables
+
+
+def test_experiments(reader):
+    for block in blocks("experiments.md"):
+        reader.follow(*block)
+    assert reader.commands == 6
+
+
+def test_python(reader):
+    for block in blocks("python.md"):
+        reader.follow(*block)
+    assert reader.variables["probabilities"].sum(axis=1) == pytest.approx(1, abs=1e-5)
+
+
+def test_every_flag_is_in_the_reference():
+    text = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
+    assert re.findall(r"^\| `(-[-\w]+)", text, re.MULTILINE) == [flag.flag for flag in FLAGS.values()]
