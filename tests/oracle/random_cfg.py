@@ -243,11 +243,13 @@ class _Grower:
         self.grow(["conv"], 1)
         for kinds in [EXACT_KINDS + ROUNDING_KINDS] * 2 if self.real else [EXACT_KINDS, ROUNDING_KINDS]:
             self.grow(kinds, self.rng.integers(2, 5))
+        ends = self.loose
         if self.chance(0.4):
             self.add(
                 "cost.sum2", self.pick(self.layers()), plain=True, coeff=self.pick([1 / 256, -1 / 512, 0])
             )
-        logits = self.add("fc", *self.loose, plain=True, outputs=classes, **self.rules(len(self.loose)))
+        ends = self.loose or ends
+        logits = self.add("fc", *ends, plain=True, outputs=classes, **self.rules(len(ends)))
         probabilities = self.add("softmax", logits, plain=True)
         self.add("cost.logreg", "labels", probabilities, plain=True, coeff=self.pick([1, 1, 0.5]))
         if self.chance(0.2):
