@@ -1,0 +1,45 @@
+// What the host hands to every kernel. Both sides compile this file.
+#pragma once
+
+namespace cudaconv::kernels {
+
+// Shared memory starts with zeros, which stand in for pixels outside an image, and the copy barriers.
+inline constexpr int kZeroBytes = 128;
+inline constexpr int kBarrierBytes = 8;
+
+struct UpdateRule {
+  float rate;
+  float momentum;
+  float decay;
+};
+
+// Lives in device memory and is rewritten between replays, so that one recorded graph serves every batch.
+struct PassState {
+  unsigned long long seed;
+  unsigned long long first_step;
+  long long first_minibatch;  // of this replay
+  long long cases;            // in the whole batch
+  float* results;             // a row of cost values and outputs for each case
+  int shuffle;
+  int has_view;
+  int view_top;
+  int view_left;
+  int view_mirror;
+};
+
+struct Arguments {
+  char* arena;
+  char* packed;  // the weights' bf16 copies
+  char* weights;
+  char* increments;
+  char* gradient;
+  char* tables;
+  const PassState* pass;
+  const void* const* sources;
+  const UpdateRule* rules;
+  long long* stamps;  // when profiling, the first block's clock at each barrier
+  int minibatch;      // counted from the start of the replay
+  int cases;          // in this minibatch
+};
+
+}  // namespace cudaconv::kernels

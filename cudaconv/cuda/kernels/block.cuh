@@ -1,0 +1,101 @@
+// A thread's view of its block: whom it shares a stage's work with, and which case they work on.
+//
+// A stage is a function `stage<S>(block)`. S is a struct of constants and tile types, written by the planner.
+#pragma once
+
+#include "cudaconv/cuda/kernels/arguments.cuh"
+#include "cudaconv/cuda/kernels/ptx.cuh"
+
+#define CUDACONV_INLINE __device__ __forceinline__
+
+namespace cudaconv::kernels {
+
+CUDACONV_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+CUDACONV_INLINE constexpr int floor_div(int a, int b) { return a >= 0 ? a / b : -ceil_div(-a, b); }
+CUDACONV_INLINE constexpr int least(int a, int b) { return a < b ? a : b; }
+CUDACONV_INLINE constexpr int most(int a, int b) { return a > b ? a : b; }
+CUDACONV_INLINE constexpr int clamped(int i, int count) { return least(most(i, 0), count - 1); }
+CUDACONV_INLINE constexpr bool inside(int i, int count) {
+  return static_cast<unsigned>(i) < static_cast<unsigned>(count);
+}
+
+// For indices known not to be negative, where the unsigned forms take fewer instructions.
+CUDACONV_INLINE constexpr int over(int i, int n) {
+  return static_cast<int>(static_cast<unsigned>(i) / static_cast<unsigned>(n));
+}
+CUDACONV_INLINE constexpr int modulo(int i, int n) {
+  return static_cast<int>(static_cast<unsigned>(i) % static_cast<unsigned>(n));
+}
+
+CUDACONV_INLINE int lane_index() { return modulo(thread_index(), 32); }
+CUDACONV_INLINE int warp_index() { return over(thread_index(), 32); }
+
+CUDACONV_INLINE float sum_over_warp(float value) {
+#pragma unroll
+  for (int mask = 16; mask > 0; mask /= 2) value += from_lane_xor(value, mask);
+  return value;
+}
+
+CUDACONV_INLINE float max_over_warp(float value) {
+#pragma unroll
+  for (int mask = 16; mask > 0; mask /= 2) value = larger(value, from_lane_xor(value, mask));
+  return value;
+}
+
+// Along one axis, output o covers inputs [start + o * stride, start + o * stride + size).
+template <int Size, int Stride, int Start>
+struct Axis {
+  static constexpr int size = Size;
+  static constexpr int stride = Stride;
+  static constexpr int start = Start;
+
+  CUDACONV_INLINE static int input(int output, int tap) { return output * Stride + Start + tap; }
+
+  // The output that reads `input` at `tap`, or a negative number.
+  CUDACONV_INLINE static int output(int input, int tap) {
+    const int scaled = input - Start - tap;
+    if constexpr (Stride == 1) return scaled;
+    return scaled >= 0 && modulo(scaled, Stride) == 0 ? over(scaled, Stride) : -1;
+  }
+};
+
+// `Blocks` blocks share a case; a kernel with several stages has one.
+template <int Threads, int Blocks, int Minibatch>
+struct Block {
+  static constexpr int threads = Threads;
+  static constexpr int warps = Threads / 32;
+  static constexpr int workers = Threads * Blocks;
+
+  const Arguments& arguments;
+  int item;  // the case's place in the minibatch, or in a kernel that spans cases the block's number
+  unsigned long long seed;
+  unsigned long long step;
+  long long first_place;  // of the minibatch in the batch
+
+  CUDACONV_INLINE explicit Block(const Arguments& given)
+      : arguments(given),
+        item(block_x()),
+        seed(given.pass->seed),
+        step(given.pass->first_step + given.pass->first_minibatch + given.minibatch),
+        first_place((given.pass->first_minibatch + given.minibatch) * Minibatch) {}
+
+  CUDACONV_INLINE static int worker() { return thread_index() + (Blocks > 1 ? block_y() * Threads : 0); }
+
+  CUDACONV_INLINE void stamp(int index) const {
+    if (arguments.stamps != nullptr && item == 0 && worker() == 0) arguments.stamps[index] = clock_ticks();
+  }
+};
+
+// Needs a barrier before any stage relies on it.
+template <int Barriers>
+CUDACONV_INLINE void prepare_shared_memory() {
+  if (thread_index() < kZeroBytes / 4) reinterpret_cast<Word*>(shared_memory())[thread_index()] = 0;
+  if constexpr (Barriers > 0) {
+    if (thread_index() == 0) {
+#pragma unroll
+      for (int i = 0; i < Barriers; ++i) init_copy_barrier(kZeroBytes + i * kBarrierBytes);
+    }
+  }
+}
+
+}  // namespace cudaconv::kernels

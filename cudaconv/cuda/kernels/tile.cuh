@@ -1,0 +1,170 @@
+// Where tensors and weights lie, and how threads and warps reach them.
+//
+// A tensor's channels are cut into planes of 8. A cell is one plane at one pixel: one 16-byte unit in bf16,
+// two in float32 ("wide"). Channels past the last hold zeros. A tile is a tensor laid out by three strides:
+//
+//   by case       [case][unit][y][x]    in shared or global memory; a filter tap is a shifted view
+//   across cases  [y][x][unit][case]    8 cases of a cell form a tensor-core matrix
+//   rows          [case][y][x][unit]    what cuBLAS expects
+//
+// Every stage takes any tile in either memory, so a net that outgrows shared memory slows down gradually.
+#pragma once
+
+#include "cudaconv/cuda/kernels/block.cuh"
+
+namespace cudaconv::kernels {
+
+template <int Channels, int Height, int Width>
+struct Dims {
+  static constexpr int channels = Channels;
+  static constexpr int height = Height;
+  static constexpr int width = Width;
+  static constexpr int pixels = Height * Width;
+  static constexpr int planes = (Channels + 7) / 8;
+  static constexpr int cells = planes * pixels;
+};
+
+enum class Memory : unsigned char { shared, arena, packed, weights, tables };
+
+template <Memory Where, long long Offset>
+struct Array {
+  static constexpr bool shared = Where == Memory::shared;
+  static constexpr long long offset = Offset;
+
+  template <class B>
+  CUDACONV_INLINE static char* base(const B& block) {
+    if constexpr (Where == Memory::shared) return shared_memory() + Offset;
+    if constexpr (Where == Memory::arena) return block.arguments.arena + Offset;
+    if constexpr (Where == Memory::packed) return block.arguments.packed + Offset;
+    if constexpr (Where == Memory::weights) return block.arguments.weights + Offset;
+    return block.arguments.tables + Offset;
+  }
+
+  template <class T, class B>
+  CUDACONV_INLINE static T* as(const B& block) {
+    return reinterpret_cast<T*>(base(block));
+  }
+};
+
+CUDACONV_INLINE float low_bf16(Word pair) { return as_float(pair << 16U); }
+CUDACONV_INLINE float high_bf16(Word pair) { return as_float(pair & 0xFFFF0000U); }
+CUDACONV_INLINE float rounded_to_bf16(float value) { return low_bf16(pack_bf16(value, 0)); }
+
+template <int N>
+CUDACONV_INLINE void unpack(const Words<N / 2>& pairs, float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    values[2 * i] = low_bf16(pairs.at[i]);
+    values[2 * i + 1] = high_bf16(pairs.at[i]);
+  }
+}
+
+// `from` is aligned to the lesser of 16 bytes and the whole.
+template <int N>
+CUDACONV_INLINE void load_floats(const void* from, float* values) {
+  const Words<N> words = *static_cast<const Words<N>*>(from);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = as_float(words.at[i]);
+}
+
+template <int N>
+CUDACONV_INLINE void store_floats(void* to, const float* values) {
+  Words<N> words;
+#pragma unroll
+  for (int i = 0; i < N; ++i) words.at[i] = as_word(values[i]);
+  *static_cast<Words<N>*>(to) = words;
+}
+
+// Eight channels (a cell) or two, from channel 8 * plane + within. One that is not `valid` still names a
+// real place, so it may be loaded; it is never stored.
+struct Spot {
+  int item;
+  int plane;
+  int pixel;
+  int within = 0;
+  bool valid = true;
+
+  [[nodiscard]] CUDACONV_INLINE int channel() const { return plane * 8 + within; }
+};
+
+template <class Shape, bool Wide, class Place, long long CaseStride, int UnitStride, int PixelStride>
+struct Tile : Shape, Place {
+  static constexpr bool wide = Wide;
+  static constexpr long long case_stride = CaseStride;
+
+  template <class B>
+  CUDACONV_INLINE static char* of_case(const B& block, int item) {
+    return Place::base(block) + item * CaseStride;
+  }
+
+  CUDACONV_INLINE static int unit(int index, int pixel) { return index * UnitStride + pixel * PixelStride; }
+
+  template <class B>
+  CUDACONV_INLINE static char* address(const B& block, const Spot& at) {
+    return of_case(block, at.item) + (Wide ? unit(2 * at.plane + over(at.within, 4), at.pixel) + modulo(at.within, 4) * 4
+                                           : unit(at.plane, at.pixel) + at.within * 2);
+  }
+
+  template <class B>
+  CUDACONV_INLINE static Words<4>& words(const B& block, const Spot& at) {
+    static_assert(!Wide);
+    return *reinterpret_cast<Words<4>*>(address(block, at));
+  }
+
+  template <int N, class B>
+  CUDACONV_INLINE static void load(const B& block, const Spot& at, float (&values)[N]) {
+    const char* from = address(block, at);
+    if constexpr (Wide) {
+      load_floats<least(N, 4)>(from, values);
+      if constexpr (N == 8) load_floats<4>(from + UnitStride, values + 4);
+    } else {
+      const Words<N / 2> pairs = *reinterpret_cast<const Words<N / 2>*>(from);
+      unpack(pairs, values);
+    }
+  }
+
+  template <class B>
+  CUDACONV_INLINE static float element(const B& block, int item, int channel, int pixel) {
+    const char* from = address(block, Spot{item, over(channel, 8), pixel, modulo(channel, 8)});
+    if constexpr (Wide) return *reinterpret_cast<const float*>(from);
+    return low_bf16(*reinterpret_cast<const unsigned short*>(from));
+  }
+
+  template <int N, class B>
+  CUDACONV_INLINE static void store(const B& block, const Spot& at, const float (&given)[N]) {
+    float values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      values[i] = Shape::channels % 8 == 0 || at.channel() + i < Shape::channels ? given[i] : 0.0F;
+    }
+    char* to = address(block, at);
+    if constexpr (Wide) {
+      store_floats<least(N, 4)>(to, values);
+      if constexpr (N == 8) store_floats<4>(to + UnitStride, values + 4);
+    } else {
+      Words<N / 2> pairs;
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) pairs.at[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+      *reinterpret_cast<Words<N / 2>*>(to) = pairs;
+    }
+  }
+};
+
+// Copies into shared memory ahead of use: S::bytes from S::From, at S::case_stride for each case, to S::To.
+template <class S, class B>
+CUDACONV_INLINE void start_fetch(const B& block) {
+  const char* from = S::From::base(block) + block.item * S::case_stride;
+  if constexpr (S::bulk) {
+    // Warps take turns, so that several fetches start side by side.
+    if (thread_index() == S::barrier % B::warps * 32) {
+      copy_bulk(S::To::offset, from, S::bytes, kZeroBytes + S::barrier * kBarrierBytes);
+    }
+  } else {
+    for (int i = thread_index() * 16; i < S::bytes; i += B::threads * 16) {
+      copy_async(S::To::offset + i, from + i, true);
+    }
+    commit_copies();
+  }
+}
+
+}  // namespace cudaconv::kernels
