@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cudaconv/graph.h"
@@ -95,6 +96,8 @@ struct KernelProfile {
   double bytes = 0;
   int registers = 0;     // 0 on the CPU
   double occupancy = 0;  // resident warps over the most possible; 0 on the CPU
+  // How the microseconds divide among the stages of a chain.
+  std::vector<std::pair<std::string, double>> stages;
 };
 
 enum class Part : std::uint8_t { weights, increments, gradient };

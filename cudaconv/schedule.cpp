@@ -38,17 +38,6 @@ std::optional<ParamId> trainable_param(const Graph& graph, const Node& node) {
   return param && graph.param(*param).trainable ? param : std::nullopt;
 }
 
-// For each node, whether its value depends on a trainable Param.
-std::vector<bool> learning_nodes(const Graph& graph) {
-  std::vector<bool> learns;
-  for (const Node& node : graph.nodes()) {
-    bool found = trainable_param(graph, node).has_value();
-    for (const NodeId input : node.inputs) found = found || learns[input];
-    learns.push_back(found);
-  }
-  return learns;
-}
-
 bool starts_gradient(const Op& op) {
   if (const auto* cost = std::get_if<LogisticCost>(&op)) return cost->coefficient != 0;
   if (const auto* cost = std::get_if<SquareCost>(&op)) return cost->coefficient != 0;
@@ -86,6 +75,16 @@ void add_backward_steps(const Graph& graph, std::vector<Step>& steps) {
 }
 
 }  // namespace
+
+std::vector<bool> learning_nodes(const Graph& graph) {
+  std::vector<bool> learns;
+  for (const Node& node : graph.nodes()) {
+    bool found = trainable_param(graph, node).has_value();
+    for (const NodeId input : node.inputs) found = found || learns[input];
+    learns.push_back(found);
+  }
+  return learns;
+}
 
 std::vector<Step> schedule(const Graph& graph, const Goal& goal) {
   check(graph, goal);

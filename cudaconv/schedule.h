@@ -55,6 +55,9 @@ struct Update {
 
 using Step = std::variant<Forward, InputGradient, ParamGradient, Update>;
 
+// For each node, whether its value depends on a trainable Param.
+std::vector<bool> learning_nodes(const Graph& graph);
+
 // Forward steps in node order; then, from the last node to the first, each node's InputGradients followed by
 // its ParamGradient; then an Update for each trainable Param. Leaves out whatever the goal does not need:
 // nodes that feed no cost or output, gradients with nothing trainable below or only zero coefficients above.

@@ -192,6 +192,7 @@ void bind_values(py::module_& module) {
       .def_readonly("flops", &KernelProfile::flops)
       .def_readonly("bytes", &KernelProfile::bytes)
       .def_readonly("registers", &KernelProfile::registers)
+      .def_readonly("stages", &KernelProfile::stages)
       .def_readonly("occupancy", &KernelProfile::occupancy);
 }
 

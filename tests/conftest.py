@@ -12,6 +12,7 @@ from oracle.backends import Backend
 # Each GPU backend's tier, precision and the compute capabilities that have it.
 GPU_BACKENDS = {
     "gpu-plain-fp32": ("plain", "fp32", range(1000)),
+    "gpu-mma-fp32": ("mma", "fp32", range(1000)),
     "gpu-plain-bf16": ("plain", "bf16", range(80, 1000)),
     "gpu-mma-bf16": ("mma", "bf16", range(80, 1000)),
     "gpu-hopper-bf16": ("hopper", "bf16", range(90, 100)),

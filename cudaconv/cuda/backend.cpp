@@ -1,20 +1,285 @@
 #include "cudaconv/cuda/backend.h"
 
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "cudaconv/cuda/runner.h"
+#include "cudaconv/cuda/uploader.h"
 #include "nvmatrix/error.h"
+#include "nvmatrix/nvtx.h"
 
 namespace cudaconv::cuda {
+namespace {
 
-std::unique_ptr<Backend> make_backend(const Graph&, const Settings&, ParamStore&) {
-  throw nvmatrix::DeviceError("this build has no GPU backend");
+using kernels::PassState;
+using kernels::UpdateRule;
+
+// Enough for a CIFAR-10 batch in one graph. Longer graphs take longer to record, and save nothing.
+constexpr int kMostStepsInGraph = 128;
+constexpr std::size_t kMostStamps = 128;
+
+// Memory that grows to the largest size asked for.
+struct Growing {
+  nvmatrix::Handle handle;
+  std::size_t bytes = 0;
+
+  // Returns whether it moved.
+  bool reserve(nvmatrix::Handle (*allocate)(nvmatrix::Gpu&, std::size_t), nvmatrix::Gpu& gpu, std::size_t wanted) {
+    if (wanted <= bytes) return false;
+    *this = {};
+    *this = {allocate(gpu, wanted), wanted};
+    return true;
+  }
+  [[nodiscard]] char* data() const { return static_cast<char*>(handle.get()); }
+};
+
+// A pass on its way. Its pinned memory serves later ones.
+struct Flight {
+  nvmatrix::Event done;
+  Growing controls;
+  Growing results;
+  std::shared_ptr<const Batch> batch;
+  Goal goal;
+  int row_width = 0;
+};
+
+void add_sources(const Plan& plan, std::vector<nvmatrix::Source>& sources) {
+  for (const Launch& launch : plan.launches) {
+    if (!launch.blas) sources.push_back(launch.source);
+  }
 }
 
-std::size_t memory_needed(const Graph&, const Settings&, std::span<const Goal>) {
-  throw nvmatrix::DeviceError("this build has no GPU backend");
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(const Graph& graph, const Settings& settings, ParamStore& store)
+      : graph_(graph),
+        store_(store),
+        debug_(settings.debug),
+        gpu_(nvmatrix::Gpu::open(settings.device.gpu)),
+        target_(settings, gpu_.properties()),
+        methods_(choose_methods(graph, target_)),
+        stream_(gpu_),
+        uploader_(gpu_),
+        sources_offset_(sizeof(PassState)),
+        rules_offset_(sources_offset_ + graph.nodes().size() * sizeof(void*)),
+        control_bytes_(round_up(rules_offset_ + graph.params().size() * sizeof(UpdateRule), 16)),
+        control_(nvmatrix::allocate_device(gpu_, control_bytes_)) {}
+
+  ~GpuBackend() override {
+    try {
+      stream_.wait();
+    } catch (const nvmatrix::DeviceError&) {  // NOLINT(bugprone-empty-catch): then nothing runs any more
+    }
+  }
+
+  std::shared_ptr<void> upload(const HostMatrix& matrix) override { return uploader_.upload(matrix); }
+
+  void prepare(std::span<const Goal> goals) override {
+    std::vector<Plan> plans;
+    for (const Goal& goal : goals) plans.push_back(make_plan(graph_, goal, methods_, target_));
+    if (!packer_) plans.push_back(make_packing_plan(graph_, methods_, target_));
+    std::vector<nvmatrix::Source> sources;
+    for (const Plan& plan : plans) add_sources(plan, sources);
+    const std::vector<nvmatrix::Binary> binaries =
+        nvmatrix::compile(sources, {.capability = gpu_.properties().capability, .line_info = debug_});
+
+    drain();
+    if (packed_.reserve(nvmatrix::allocate_device, gpu_, methods_.packed_bytes)) {
+      stream_.fill_bytes(packed_.data(), 0, packed_.bytes);
+    }
+    std::span<const nvmatrix::Binary> rest = binaries;
+    for (std::size_t i = 0; i < plans.size(); ++i) {
+      const auto count = std::ranges::count_if(plans[i].launches, [](const Launch& launch) { return !launch.blas; });
+      auto runner = std::make_unique<Runner>(std::move(plans[i]), rest.first(count), target_, stream_);
+      (i < goals.size() ? runners_[goals[i]] : packer_) = std::move(runner);
+      rest = rest.subspan(count);
+    }
+    reserve_arena();
+  }
+
+  void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) override {
+    const nvmatrix::NvtxRange range(pass.goal.mode == Mode::test ? "test batch" : "training batch");
+    Runner& runner = *runners_.at(pass.goal);
+    const std::int64_t steps = ceil_div(batch->cases, target_.minibatch);
+    Flight flight = begin(std::move(batch), pass.goal, ceil_div(steps, kMostStepsInGraph));
+    for (std::int64_t first = 0; first < steps; first += kMostStepsInGraph) {
+      send_control(flight, pass, rules, first);
+      const auto count = static_cast<int>(std::min<std::int64_t>(steps - first, kMostStepsInGraph));
+      const auto last_cases = static_cast<int>(
+          std::min<std::int64_t>(flight.batch->cases - (first + count - 1) * target_.minibatch, target_.minibatch));
+      if (debug_) {
+        runner.launch(arguments(), count, last_cases, true);
+      } else if (!runner.plan().launches.empty()) {
+        runner.replay(arguments(), count, last_cases);
+      }
+    }
+    stream_.copy_to_host(flight.results.data(), results_.data(), result_bytes(flight));
+    stream_.signal(flight.done);
+    flights_.push_back(std::move(flight));
+  }
+
+  Result finish() override {
+    Flight flight = std::move(flights_.front());
+    flights_.pop_front();
+    flight.done.wait();
+    Result result = gather(flight);
+    flight.batch.reset();
+    spare_flights_.push_back(std::move(flight));
+    return result;
+  }
+
+  void drain() override { stream_.wait(); }
+  void weights_changed() override { packed_is_stale_ = true; }
+  std::string describe(const Goal& goal) override { return runners_.at(goal)->plan().describe(); }
+
+  std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) override {
+    const Flight flight = begin(std::move(batch), goal, 1);
+    send_control(flight, {.goal = goal}, std::vector<Rule>(graph_.params().size()), 0);
+    const nvmatrix::Handle stamps = nvmatrix::allocate_device(gpu_, kMostStamps * sizeof(long long));
+    kernels::Arguments given = arguments();
+    given.cases = static_cast<int>(std::min<std::int64_t>(flight.batch->cases, target_.minibatch));
+    given.stamps = static_cast<long long*>(stamps.get());
+    std::vector<KernelProfile> profiles = runners_.at(goal)->profile(given);
+    drain();
+    return profiles;
+  }
+
+ private:
+  void reserve_arena() {
+    std::int64_t bytes = 0;
+    for (const auto& [goal, runner] : runners_) bytes = std::max(bytes, runner->plan().arena_bytes);
+    if (std::cmp_less_equal(bytes, arena_.bytes)) return;
+    for (const auto& [goal, runner] : runners_) runner->forget_recordings();
+    arena_.reserve(nvmatrix::allocate_device, gpu_, bytes);
+  }
+
+  [[nodiscard]] kernels::Arguments arguments() const {
+    const char* control = static_cast<const char*>(control_.get());
+    return {.arena = arena_.data(),
+            .packed = packed_.data(),
+            .weights = reinterpret_cast<char*>(store_.weights.data()),
+            .increments = reinterpret_cast<char*>(store_.increments.data()),
+            .gradient = reinterpret_cast<char*>(store_.gradient.data()),
+            .pass = reinterpret_cast<const PassState*>(control),
+            .sources = reinterpret_cast<const void* const*>(control + sources_offset_),
+            .rules = reinterpret_cast<const UpdateRule*>(control + rules_offset_)};
+  }
+
+  static std::size_t result_bytes(const Flight& flight) { return flight.batch->cases * flight.row_width * sizeof(float); }
+
+  Flight begin(std::shared_ptr<const Batch> batch, const Goal& goal, std::int64_t replays) {
+    // An earlier attempt may have freed the arena and found no room for a larger one.
+    reserve_arena();
+    if (spare_flights_.empty()) spare_flights_.push_back({nvmatrix::Event(gpu_)});
+    Flight flight = std::move(spare_flights_.back());
+    spare_flights_.pop_back();
+    flight.batch = std::move(batch);
+    flight.goal = goal;
+    flight.row_width = runners_.at(goal)->plan().row_width;
+    flight.controls.reserve(nvmatrix::allocate_pinned, gpu_, replays * control_bytes_);
+    flight.results.reserve(nvmatrix::allocate_pinned, gpu_, result_bytes(flight));
+    if (result_bytes(flight) > results_.bytes) drain();
+    results_.reserve(nvmatrix::allocate_device, gpu_, result_bytes(flight));
+    if (packed_is_stale_) packer_->launch(arguments(), 1, 1, debug_);
+    packed_is_stale_ = false;
+    return flight;
+  }
+
+  void send_control(const Flight& flight, const Pass& pass, const std::vector<Rule>& rules, std::int64_t first_minibatch) {
+    char* control = flight.controls.data() + first_minibatch / kMostStepsInGraph * control_bytes_;
+    const View view = pass.view.value_or(View{});
+    const PassState state{.seed = pass.seed,
+                          .first_step = pass.first_step,
+                          .first_minibatch = first_minibatch,
+                          .cases = flight.batch->cases,
+                          .results = reinterpret_cast<float*>(results_.data()),
+                          .shuffle = pass.shuffle ? 1 : 0,
+                          .has_view = pass.view ? 1 : 0,
+                          .view_top = view.top,
+                          .view_left = view.left,
+                          .view_mirror = view.mirror ? 1 : 0};
+    std::memcpy(control, &state, sizeof(state));
+    std::ranges::transform(runners_.at(pass.goal)->plan().sources, reinterpret_cast<void**>(control + sources_offset_),
+                           [&](int source) { return flight.batch->matrices[source].data.get(); });
+    std::ranges::transform(rules, reinterpret_cast<UpdateRule*>(control + rules_offset_), [](const Rule& rule) {
+      return UpdateRule{rule.rate, rule.momentum, std::max(rule.decay, 0.0F)};
+    });
+    stream_.copy_to_device(control_.get(), control, control_bytes_);
+  }
+
+  [[nodiscard]] Result gather(const Flight& flight) const {
+    Result result{.cases = flight.batch->cases};
+    const auto* column = reinterpret_cast<const float*>(flight.results.data());
+    for (const NodeId id : flight.goal.costs ? graph_.costs() : std::vector<NodeId>{}) {
+      for (double& sum : result.costs.emplace_back(graph_.node(id).shape.size())) {
+        for (std::int64_t row = 0; row < result.cases; ++row) sum += column[row * flight.row_width];
+        ++column;
+      }
+    }
+    for (const NodeId id : flight.goal.outputs) {
+      const int size = graph_.node(id).shape.size();
+      std::vector<float>& output = result.outputs.emplace_back(result.cases * size);
+      for (std::int64_t row = 0; row < result.cases; ++row) {
+        std::copy_n(column + row * flight.row_width, size, output.data() + row * size);
+      }
+      column += size;
+    }
+    return result;
+  }
+
+  const Graph& graph_;
+  ParamStore& store_;
+  bool debug_;
+  nvmatrix::Gpu& gpu_;
+  Target target_;
+  Methods methods_;
+  nvmatrix::Stream stream_;
+  Uploader uploader_;
+  // What changes between replays: a PassState, the data matrices' addresses, and the rules.
+  std::size_t sources_offset_;
+  std::size_t rules_offset_;
+  std::size_t control_bytes_;
+  nvmatrix::Handle control_;
+  Growing arena_;
+  Growing packed_;
+  Growing results_;
+  bool packed_is_stale_ = true;
+  std::unique_ptr<Runner> packer_;
+  std::map<Goal, std::unique_ptr<Runner>> runners_;
+  std::deque<Flight> flights_;
+  std::vector<Flight> spare_flights_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Graph& graph, const Settings& settings, ParamStore& store) {
+  return std::make_unique<GpuBackend>(graph, settings, store);
 }
 
-std::vector<nvmatrix::Source> kernel_sources(const Graph&, const Settings&, const Goal&,
-                                             const nvmatrix::GpuProperties&) {
-  throw nvmatrix::DeviceError("this build has no GPU backend");
+std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals) {
+  const Target target(settings, nvmatrix::Gpu::open(settings.device.gpu).properties());
+  const Methods methods = choose_methods(graph, target);
+  std::int64_t arena_bytes = 0;
+  std::size_t table_bytes = 0;
+  for (const Goal& goal : goals) {
+    const Plan plan = make_plan(graph, goal, methods, target);
+    arena_bytes = std::max(arena_bytes, plan.arena_bytes);
+    table_bytes += plan.tables.size();
+  }
+  return methods.packed_bytes + arena_bytes + table_bytes;
+}
+
+std::vector<nvmatrix::Source> kernel_sources(const Graph& graph, const Settings& settings, const Goal& goal,
+                                             const nvmatrix::GpuProperties& gpu) {
+  const Target target(settings, gpu);
+  const Methods methods = choose_methods(graph, target);
+  std::vector<nvmatrix::Source> sources;
+  add_sources(make_plan(graph, goal, methods, target), sources);
+  add_sources(make_packing_plan(graph, methods, target), sources);
+  return sources;
 }
 
 }  // namespace cudaconv::cuda

@@ -162,6 +162,7 @@ class KernelProfile:
     bytes: float
     registers: int
     occupancy: float
+    stages: list[tuple[str, float]]
 
 class Engine:
     def __init__(self, graph: Graph, settings: Settings) -> None: ...

@@ -1,0 +1,192 @@
+#include "cudaconv/cuda/jobs.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+#include <numeric>
+#include <stdexcept>
+
+#include "cudaconv/cuda/kernels/arguments.cuh"
+
+namespace cudaconv::cuda {
+namespace {
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+// The best way found to do one job with each number of blocks.
+class Options {
+ public:
+  Options(const Geometry& g, const Target& target)
+      : cycles_per_split_(static_cast<double>(g.weights()) * 4 / kGlobalBytesPerCycle / target.multiprocessors) {}
+
+  // What the update then spends on reading the partial sums.
+  [[nodiscard]] double afterwards(const Tiling& tiling) const { return tiling.splits * cycles_per_split_; }
+
+  // `members` is called only for an option that is kept.
+  template <class F>
+  void offer(Tiling tiling, F members) {
+    Tiling& held = by_blocks_.try_emplace(tiling.blocks, Tiling{.cycles = kNever}).first->second;
+    if (tiling.cycles + afterwards(tiling) >= held.cycles + afterwards(held)) return;
+    tiling.members = members().number("splits", tiling.splits).number("blocks", tiling.blocks);
+    held = std::move(tiling);
+  }
+
+  // The one that takes least of the GPU among those that end in time, if any.
+  [[nodiscard]] const Tiling* within(double cycles, int slots) const {
+    const Tiling* best = nullptr;
+    const auto use = [&](const Tiling& tiling) { return tiling.blocks * cycles + afterwards(tiling) * slots; };
+    for (const auto& [blocks, tiling] : by_blocks_) {
+      if (tiling.cycles <= cycles && (best == nullptr || use(tiling) < use(*best))) best = &tiling;
+    }
+    return best;
+  }
+
+ private:
+  double cycles_per_split_;
+  std::map<int, Tiling> by_blocks_;
+};
+
+struct BlockShape {
+  FilterTile tile;
+  int filter_tiles;
+  int stack_tiles;
+  int band;
+};
+
+void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, const Target& target) {
+  const FilterTile& tile = shape.tile;
+  const int ways = kWarps / (shape.filter_tiles * shape.stack_tiles);
+  const int block_stacks = shape.stack_tiles * tile.stacks;
+  const int gradient_planes = shape.filter_tiles * tile.filter_sets * 2;
+  const int straddled = block_stacks % g.x.size == 0 || block_stacks == 1 ? 0 : 1;
+  const int input_planes = std::min(ceil_div(block_stacks, g.x.size) + straddled, planes_of(g.channels()));
+  const auto input_rows =
+      static_cast<int>(std::min<std::int64_t>(std::int64_t{shape.band - 1} * g.y.stride + g.y.size, g.in.height));
+  const std::int64_t band_bytes =
+      (std::int64_t{gradient_planes} * shape.band * g.out.width + std::int64_t{input_planes} * input_rows * g.in.width) * 16;
+  const int room = target.shared_bytes - kernels::kZeroBytes;
+  const auto bands_that_fit = static_cast<int>(room / band_bytes);
+  if (bands_that_fit < 2 || tile.scratch_bytes(ways) > room) return;
+
+  const int column_sets = ceil_div(ceil_div(shape.band, tile.rows) * g.out.width, 16);
+  const int per_round = std::min(ways / std::gcd(ways, column_sets), bands_that_fit / 2);
+  const int depth = std::min(bands_that_fit / per_round, 3);
+  const int shared_bytes =
+      kernels::kZeroBytes + std::max(static_cast<int>(band_bytes) * depth * per_round, tile.scratch_bytes(ways));
+  const int weight_blocks =
+      ceil_div(planes_of(g.channels()) * g.x.size, block_stacks) * ceil_div(planes_of(g.out.channels), gradient_planes);
+  const std::int64_t bands = std::int64_t{target.minibatch} * ceil_div(g.out.height, shape.band);
+
+  const double loading = static_cast<double>(band_bytes) * per_round / kGlobalBytesPerCycle;
+  const double multiplying = tile.cycles(kWarps, ceil_div(per_round * column_sets, ways));
+  const double round = 100 + std::max(multiplying, loading) + 0.3 * std::min(multiplying, loading);
+  const double written = 512.0 * tile.fragments * kWarps / ways;
+  const double fixed = kGlobalLatency + loading + tile.scratch_bytes(ways) / 64.0 + 2 * written / kGlobalBytesPerCycle;
+  const auto most_splits = static_cast<int>(std::clamp<std::int64_t>(target.multiprocessors / weight_blocks, 1, bands));
+  for (int splits = 1; splits <= most_splits; ++splits) {
+    const auto rounds = static_cast<double>(ceil_div(ceil_div(bands, splits), per_round));
+    options.offer({{}, fixed + rounds * round, shared_bytes, weight_blocks * splits, splits}, [&] {
+      return tile.members(ways)
+          .number("filter_tiles", shape.filter_tiles)
+          .number("stack_tiles", shape.stack_tiles)
+          .number("band", shape.band)
+          .number("bands_per_round", per_round)
+          .number("depth", depth)
+          .number("input_rows", input_rows)
+          .number("input_planes", input_planes);
+    });
+  }
+}
+
+void offer_spatial(Options& options, const Geometry& g, bool biased, const Target& target) {
+  const int all_stacks = planes_of(g.channels()) * g.x.size;
+  for (const FilterTile& tile : filter_tiles(g, biased)) {
+    const int strips = ceil_div(g.out.height, tile.rows);
+    for (int filters = 1; filters <= kWarps && (filters / 2) * tile.filter_sets * 16 < g.filters(); filters *= 2) {
+      if (g.groups > 1 && g.filters() % (filters * tile.filter_sets * 16) != 0) continue;
+      for (int stacks = 1; filters * stacks <= kWarps && (stacks / 2) * tile.stacks < all_stacks; stacks *= 2) {
+        for (int band = strips;; band = ceil_div(band, 2)) {
+          offer_splits(options, g, {tile, filters, stacks, std::min(band * tile.rows, g.out.height)}, target);
+          if (band == 1) break;
+        }
+      }
+    }
+  }
+}
+
+void offer_across(Options& options, const Geometry& g, const Target& target) {
+  for (const int sets : {1, 2, 4}) {
+    for (const int planes : {1, 2, 4, 8}) {
+      if (sets * planes > 16 || (g.groups > 1 && g.filters() / 8 % planes != 0)) continue;
+      const int matrices = sets * 4 + planes * 2;
+      const int in_flight = std::min(matrices <= 12 ? 8 : 4, ceil_div(target.minibatch, 16));
+      const std::int64_t tasks = std::int64_t{g.out.pixels()} * g.taps() * ceil_div(g.channels(), 16 * sets) *
+                                 ceil_div(planes_of(g.out.channels), planes);
+      for (int splits = 1; splits <= ceil_div(target.minibatch, 16 * in_flight); splits *= 2) {
+        const int rounds = ceil_div(target.minibatch, 16 * in_flight * splits);
+        const double bytes = rounds * in_flight * matrices * 128.0 + sets * planes * 512;
+        const double task = (rounds + 0.5) * kGlobalLatency + kWarps * bytes / kGlobalBytesPerCycle;
+        for (int blocks = 1; blocks <= target.multiprocessors; ++blocks) {
+          const auto turns = static_cast<double>(ceil_div(tasks * splits, std::int64_t{blocks} * kWarps));
+          options.offer({{}, turns * task, 0, blocks, splits}, [&] {
+            return Members().number("channel_sets", sets).number("planes", planes).number("steps_in_flight", in_flight);
+          });
+        }
+      }
+    }
+  }
+}
+
+void offer_plain(Options& options, const Geometry& g, const Target& target) {
+  const std::int64_t tasks = g.weights() / g.out.channels * planes_of(g.out.channels);
+  const double case_cycles = kGlobalLatency / 4 * (g.local ? 1 : g.out.pixels());
+  for (int splits = 1; splits <= target.minibatch; splits *= 2) {
+    const auto blocks = static_cast<int>(ceil_div(tasks * splits, kThreads));
+    options.offer({{}, ceil_div(target.minibatch, splits) * case_cycles, 0, blocks, splits}, [] { return Members(); });
+    if (blocks > 8 * target.multiprocessors) break;
+  }
+}
+
+}  // namespace
+
+std::vector<Tiling> tile_jobs(std::span<const Stage* const> jobs, const Target& target) {
+  std::vector<Options> all;
+  bool only_plain = true;
+  for (const Stage* job : jobs) {
+    Options& options = all.emplace_back(job->geometry, target);
+    if (job->kind == Kind::spatial_job) offer_spatial(options, job->geometry, job->sums.size() > 1, target);
+    if (job->kind == Kind::across_job) offer_across(options, job->geometry, target);
+    if (job->kind == Kind::plain_job) offer_plain(options, job->geometry, target);
+    only_plain = only_plain && job->kind == Kind::plain_job;
+  }
+
+  const int slots = target.multiprocessors * (only_plain ? 4 : 1);
+  std::vector<const Tiling*> best;
+  double least = kNever;
+  for (int turn = 0; turn < 2000; ++turn) {
+    const double limit = kGlobalLatency * std::pow(1.02, turn);
+    if (limit >= least) break;
+    std::vector<const Tiling*> chosen;
+    double blocks = 0;
+    double afterwards = 0;
+    for (const Options& options : all) {
+      const Tiling* tiling = options.within(limit, slots);
+      if (tiling == nullptr) break;
+      chosen.push_back(tiling);
+      blocks += tiling->blocks;
+      afterwards += options.afterwards(*tiling);
+    }
+    const double cycles = std::ceil(blocks / slots) * limit + afterwards;
+    if (chosen.size() == jobs.size() && cycles < least) {
+      least = cycles;
+      best = chosen;
+    }
+  }
+  if (best.empty()) throw std::logic_error("no tiling suits the weight gradient of " + jobs[0]->layers[0]);
+  std::vector<Tiling> tilings(best.size());
+  std::ranges::transform(best, tilings.begin(), [](const Tiling* tiling) { return *tiling; });
+  return tilings;
+}
+
+}  // namespace cudaconv::cuda

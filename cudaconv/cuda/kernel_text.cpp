@@ -1,0 +1,49 @@
+#include "cudaconv/cuda/kernel_text.h"
+
+#include <algorithm>
+
+namespace cudaconv::cuda {
+
+using nvmatrix::concat;
+
+std::string KernelText::declare(const Members& members) {
+  std::string name = concat("S", declared_++);
+  declarations_ += members.as_struct(name);
+  return name;
+}
+
+void KernelText::line(std::string_view statement) { body_ += concat("  ", statement, "\n"); }
+
+void KernelText::wait_for_previous_kernel() {
+  if (!target_.hopper) return;
+  // In this order, a kernel that starts can count on all but the one just before it having ended.
+  line("wait_for_previous_kernel();");
+  line("let_next_kernel_start();");
+}
+
+void KernelText::job(std::string_view function, std::string_view members, int blocks) {
+  line(concat("if (block.item < ", job_blocks_ + blocks, ") return ", function, "<", members, ">(block, block.item - ",
+              job_blocks_, ");"));
+  job_blocks_ += blocks;
+}
+
+nvmatrix::Source KernelText::finish(std::string_view kind, const std::vector<std::string>& layers,
+                                    int blocks_per_case) const {
+  std::string name = concat(kind, "_", layers.front().substr(0, 40));
+  constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
+  std::ranges::replace_if(name, [&](char c) { return kAllowed.find(c) == std::string_view::npos; }, '_');
+  name += "_kernel";
+  return {name, concat("#include \"cudaconv/cuda/kernels/stages.cuh\"\n\nnamespace cudaconv::kernels {\n",
+                       declarations_, "}\n\nextern \"C\" __global__ void __launch_bounds__(", kThreads, ", 1) ", name,
+                       "(const cudaconv::kernels::Arguments arguments) {\n  using namespace cudaconv::kernels;\n",
+                       "  const Block<", kThreads, ", ", blocks_per_case, ", ", target_.minibatch, "> block(arguments);\n",
+                       body_, "}\n")};
+}
+
+std::string joined(const std::vector<std::string>& parts) {
+  std::string text;
+  for (const std::string& part : parts) text += (&part == parts.data() ? "" : ", ") + part;
+  return text;
+}
+
+}  // namespace cudaconv::cuda

@@ -1,0 +1,253 @@
+#include "cudaconv/cuda/launches.h"
+
+#include <algorithm>
+#include <set>
+
+#include "cudaconv/cuda/kernel_text.h"
+#include "cudaconv/cuda/kernels/arguments.cuh"
+
+namespace cudaconv::cuda {
+namespace {
+
+using nvmatrix::concat;
+
+constexpr std::int64_t kMostBlocksPerCase = 1024;
+
+std::string title(const Stage& stage) {
+  std::string text = concat(joined(stage.layers), ": ", stage.head.function);
+  if (stage.direction == Direction::backward) text += " backward";
+  for (const Call& link : stage.links) text += " + " + link.function;
+  return text;
+}
+
+class Writer {
+ public:
+  Writer(const Program& program, const Placement& placement, const Group& group, const Target& target)
+      : program_(program), placement_(placement), group_(group), residents_(group.residents), target_(target), text_(target) {}
+
+  Launch write() {
+    for (const int id : group_.stages) describe(program_.stages[id]);
+    const Kind kind = stage(0).kind;
+    if (works_by_case(kind)) {
+      write_chain();
+    } else if (is_job(kind)) {
+      write_jobs();
+    } else if (kind == Kind::across_cases) {
+      write_across();
+    } else {
+      write_blas();
+    }
+    // A kernel that starts early must not put two of its blocks on one multiprocessor and leave others idle.
+    const std::int64_t blocks = std::int64_t{launch_.blocks} * (launch_.by_case ? target_.minibatch : 1);
+    if (target_.hopper && blocks <= target_.multiprocessors) {
+      launch_.shared_bytes = std::max(launch_.shared_bytes, target_.shared_bytes / 2 + 1024);
+    }
+    return std::move(launch_);
+  }
+
+ private:
+  [[nodiscard]] int length() const { return static_cast<int>(group_.stages.size()); }
+  [[nodiscard]] const Stage& stage(int time) const { return program_.stages[group_.stages[time]]; }
+  [[nodiscard]] const Tiling& tiling(int time) const { return placement_.tilings[group_.stages[time]]; }
+
+  void describe(const Stage& stage) {
+    for (const std::string& layer : stage.layers) {
+      if (std::ranges::find(launch_.layers, layer) == launch_.layers.end()) launch_.layers.push_back(layer);
+    }
+    launch_.stages.push_back(title(stage));
+    launch_.flops += stage.flops * target_.minibatch;
+    if (stage.flops > 0 && stage.direction != Direction::weights) {
+      launch_.bytes += static_cast<double>(stage.geometry.weights()) * (target_.tensor_cores() ? 2 : 4);
+    }
+  }
+
+  std::int64_t in_arena(const Buffer& buffer) {
+    if (counted_.insert(&buffer).second) launch_.bytes += static_cast<double>(buffer.bytes);
+    return buffer.offset;
+  }
+
+  Members members_of(const Call& call, int time) {
+    Members members = call.members;
+    for (const Read& read : call.reads) {
+      const Tile tile(program_, read, target_);
+      const Resident* resident = residents_.find(tile, time);
+      members.type(read.name, resident != nullptr
+                                  ? tile_type(program_, tile, target_, Memory::shared, resident->offset)
+                                  : tile_type(program_, tile, target_, Memory::arena, in_arena(placement_.tiles.at(tile))));
+    }
+    for (const Array& array : call.arrays) {
+      const Resident* resident = residents_.find(ArrayId{array.memory, array.offset}, time);
+      members.type(array.name, resident != nullptr ? array_type(Memory::shared, resident->offset)
+                                                   : array_type(array.memory, array.offset));
+    }
+    return members;
+  }
+
+  void add_stores(ValueId value, std::vector<std::string>& links) {
+    const auto store = [&](const Tile& tile, Memory memory, std::int64_t offset) {
+      links.push_back(concat("Store<", tile_type(program_, tile, target_, memory, offset), ">"));
+    };
+    for (const Resident& resident : residents_.all) {
+      const auto* tile = std::get_if<Tile>(&resident.content);
+      if (tile != nullptr && tile->value == value && !resident.fetched) store(*tile, Memory::shared, resident.offset);
+    }
+    for (const auto& [tile, buffer] : placement_.tiles) {
+      if (tile.value == value) store(tile, Memory::arena, in_arena(buffer));
+    }
+  }
+
+  std::string declare_stage(int time) {
+    const Stage& own = stage(time);
+    Members members = members_of(own.head, time).append(tiling(time).members);
+    std::vector<std::string> links;
+    add_stores(own.head.result, links);
+    for (const Call& link : own.links) {
+      links.push_back(concat(link.function, "<", text_.declare(members_of(link, time)), ">"));
+      add_stores(link.result, links);
+    }
+    members.type("Next", concat("Then<", joined(links), ">"));
+    if (own.winners != kNoValue) {
+      links.clear();
+      add_stores(own.winners, links);
+      members.type("Winners", concat("Then<", joined(links), ">"));
+    }
+    for (int i = 0; std::cmp_less(i, own.sums.size()); ++i) {
+      members.type(own.sums[i].name, array_type(Memory::arena, in_arena(placement_.sums.at({group_.stages[time], i}))));
+    }
+    if (const Resident* scratch = residents_.find(Scratch{}, time)) members.number("scratch", scratch->offset);
+    return text_.declare(members);
+  }
+
+  void start_fetch(const Resident& resident) {
+    Members members = Members().number("bytes", resident.bytes).flag("bulk", target_.hopper);
+    members.number("barrier", static_cast<int>(fetches_.size())).type("To", array_type(Memory::shared, resident.offset));
+    if (const auto* tile = std::get_if<Tile>(&resident.content)) {
+      members.type("From", array_type(Memory::arena, in_arena(placement_.tiles.at(*tile)))).number("case_stride", resident.bytes);
+    } else {
+      const auto& [memory, offset] = std::get<ArrayId>(resident.content);
+      members.type("From", array_type(memory, offset)).number("case_stride", 0);
+    }
+    text_.line(concat("start_fetch<", text_.declare(members), ">(block);"));
+    fetches_.push_back(&resident);
+  }
+
+  // Returns whether a barrier must follow, as each thread then knows only of its own share.
+  bool wait_for_fetches(int time, std::size_t from) {
+    bool waits = false;
+    for (std::size_t i = fetches_.size(); i-- > from && !waits;) {
+      if (fetches_[i]->first_use != time) continue;
+      waits = !target_.hopper;
+      text_.line(target_.hopper ? concat("wait_for_bulk(", kernels::kZeroBytes + i * kernels::kBarrierBytes, ");")
+                                : concat("wait_for_copies<", fetches_.size() - 1 - i, ">();"));
+    }
+    return waits;
+  }
+
+  // Whether the stage at `time`, or a fetch that starts then, collides with those since the last barrier.
+  [[nodiscard]] bool needs_barrier(int since, int time) const {
+    const auto is_recent = [&](ValueId value) { return program_.values[value].producer >= group_.stages[since]; };
+    bool needed = false;
+    for_each_call(stage(time), [&](const Call& call) {
+      needed |= std::ranges::any_of(call.reads, is_recent, &Read::value);
+    });
+    for (const Resident& born : residents_.all) {
+      if (born.first != time) continue;
+      const auto* tile = std::get_if<Tile>(&born.content);
+      needed |= born.fetched && tile != nullptr && is_recent(tile->value);
+      needed |= std::ranges::any_of(residents_.all, [&](const Resident& gone) {
+        return since <= gone.last && gone.last < time && gone.offset < born.offset + born.bytes &&
+               born.offset < gone.offset + gone.bytes;
+      });
+    }
+    return needed;
+  }
+
+  void write_chain() {
+    launch_.by_case = true;
+    launch_.shared_bytes = residents_.bytes;
+    if (length() == 1 && residents_.all.empty() && (stage(0).kind == Kind::cells || stage(0).kind == Kind::plain)) {
+      const std::int64_t cells = cells_of(program_.values[stage(0).head.result].shape);
+      launch_.blocks = static_cast<int>(std::min(ceil_div(cells, kThreads), kMostBlocksPerCase));
+    }
+    if (residents_.bytes > 0) {
+      text_.line(concat("prepare_shared_memory<", residents_.barriers, ">();"));
+      text_.line("sync_block();");
+    }
+    for (int time = 0, since = 0; time < length(); ++time) {
+      if (time == residents_.early_stages) text_.wait_for_previous_kernel();
+      if (wait_for_fetches(time, 0) || (time > 0 && needs_barrier(since, time))) {
+        text_.line("sync_block();");
+        since = time;
+      }
+      std::vector<const Resident*> starting;
+      for (const Resident& resident : residents_.all) {
+        if (resident.fetched && resident.first == time) starting.push_back(&resident);
+      }
+      std::ranges::stable_sort(starting, {}, &Resident::first_use);
+      const std::size_t started = fetches_.size();
+      for (const Resident* resident : starting) start_fetch(*resident);
+      if (wait_for_fetches(time, started)) text_.line("sync_block();");
+      text_.line(concat("block.stamp(", time, ");"));
+      text_.line(concat("cudaconv::kernels::", stage(time).head.function, "<", declare_stage(time), ">(block);"));
+    }
+    text_.line(concat("block.stamp(", length(), ");"));
+    launch_.source = text_.finish(length() > 1 ? "chain" : stage(0).head.function, launch_.layers, launch_.blocks);
+  }
+
+  void write_across() {
+    text_.wait_for_previous_kernel();
+    text_.line(concat(stage(0).head.function, "<", declare_stage(0), ">(block);"));
+    launch_.blocks = tiling(0).blocks;
+    launch_.shared_bytes = tiling(0).shared_bytes;
+    launch_.source = text_.finish(stage(0).direction == Direction::forward ? "forward" : "backward", launch_.layers);
+  }
+
+  void write_jobs() {
+    for (int time = 0; time < length(); ++time) launch_.shared_bytes = std::max(launch_.shared_bytes, tiling(time).shared_bytes);
+    if (launch_.shared_bytes > 0) text_.line("prepare_shared_memory<0>();");
+    text_.wait_for_previous_kernel();
+    for (int time = 0; time < length(); ++time) {
+      text_.job(stage(time).head.function, declare_stage(time), tiling(time).blocks);
+      launch_.stages[time] += concat(" on ", tiling(time).blocks, " blocks");
+    }
+    launch_.blocks = text_.job_blocks();
+    launch_.source = text_.finish("gradients", launch_.layers);
+  }
+
+  void write_blas() {
+    const Stage& own = stage(0);
+    const Read result{.value = own.head.result, .layout = Layout::rows};
+    const bool of_weights = own.direction == Direction::weights;
+    const bool backward = own.direction == Direction::backward;
+    const Tile input(program_, backward ? result : own.head.reads[0], target_);
+    const Tile output(program_, own.direction == Direction::forward ? result : own.head.reads.back(), target_);
+    launch_.blas = {.backward = backward,
+                    .of_weights = of_weights,
+                    .inputs = own.geometry.in.size(),
+                    .outputs = own.geometry.out.size(),
+                    .input_offset = in_arena(placement_.tiles.at(input)),
+                    .input_stride = Strides(program_, input, target_).of_case / 4,
+                    .output_offset = in_arena(placement_.tiles.at(output)),
+                    .output_stride = Strides(program_, output, target_).of_case / 4,
+                    .weights_offset = of_weights ? in_arena(placement_.sums.at({group_.stages[0], 0})) : own.head.arrays[0].offset};
+    launch_.source.name = "cuBLAS";
+  }
+
+  const Program& program_;
+  const Placement& placement_;
+  const Group& group_;
+  const Residents& residents_;
+  const Target& target_;
+  KernelText text_;
+  Launch launch_;
+  std::vector<const Resident*> fetches_;  // in the order of their starts
+  std::set<const Buffer*> counted_;
+};
+
+}  // namespace
+
+Launch write_launch(const Program& program, const Placement& placement, const Group& group, const Target& target) {
+  return Writer(program, placement, group, target).write();
+}
+
+}  // namespace cudaconv::cuda

@@ -1,0 +1,315 @@
+#include "cudaconv/cuda/lowering.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <stdexcept>
+#include <utility>
+
+#include "cudaconv/cuda/calls.h"
+#include "cudaconv/cuda/products.h"
+
+namespace cudaconv::cuda {
+namespace {
+
+// The number of the winning tap is compared as a float16, and larger ones would be NaN.
+constexpr std::int64_t kMostNumberedTaps = 0x7C00;
+
+bool is_max_pool(const Op& op) {
+  const auto* pool = std::get_if<Pool>(&op);
+  return pool != nullptr && pool->pooling == Pooling::max;
+}
+
+// Labels, targets and logits: whatever reaches a softmax or a cost without being rounded for a product.
+std::vector<bool> precise_nodes(const Graph& graph) {
+  std::vector<bool> precise(graph.nodes().size());
+  for (auto id = static_cast<NodeId>(precise.size()); id-- > 0;) {
+    const Node& node = graph.node(id);
+    if (is_cost(node.op) || std::holds_alternative<Softmax>(node.op)) precise[id] = true;
+    if (!precise[id] || std::holds_alternative<Conv>(node.op)) continue;
+    for (const NodeId input : node.inputs) precise[input] = true;
+  }
+  return precise;
+}
+
+// A ReLU commutes with the max pooling after it. There it has fewer values to keep for its gradient.
+std::vector<bool> postponed_relus(const Graph& graph, const Goal& goal) {
+  std::vector<int> uses(graph.nodes().size());
+  for (const NodeId id : goal.outputs) ++uses[id];
+  for (const Node& node : graph.nodes()) {
+    for (const NodeId input : node.inputs) ++uses[input];
+  }
+  std::vector<bool> postponed(uses.size());
+  for (const Node& node : graph.nodes()) {
+    if (!is_max_pool(node.op) || uses[node.inputs[0]] != 1) continue;
+    const auto* neuron = std::get_if<Neuron>(&graph.node(node.inputs[0]).op);
+    postponed[node.inputs[0]] = neuron != nullptr && neuron->function == Function::relu;
+  }
+  return postponed;
+}
+
+// What is known of a node so far.
+struct Lowered {
+  ValueId value = kNoValue;
+  ValueId gradient = kNoValue;
+  // Kept for the gradient: a convolution's input, a pool's winners or maxima, a norm's denominator.
+  ValueId kept = kNoValue;
+};
+
+class Lowering {
+ public:
+  Lowering(const Graph& graph, const Goal& goal, const Methods& methods, const Target& target)
+      : graph_(graph),
+        methods_(methods),
+        target_(target),
+        training_(goal.mode != Mode::test),
+        precise_(precise_nodes(graph)),
+        postponed_(postponed_relus(graph, goal)),
+        nodes_(graph.nodes().size()),
+        products_(builder_, graph, target) {
+    std::vector<NodeId> returned = goal.costs ? graph.costs() : std::vector<NodeId>{};
+    returned.insert(returned.end(), goal.outputs.begin(), goal.outputs.end());
+    int& width = builder_.program.row_width;
+    for (const NodeId id : returned) {
+      if (graph.node(id).shape.size() > std::numeric_limits<int>::max() - width) {
+        throw std::invalid_argument("the outputs of one case have 2^31 elements or more");
+      }
+      columns_.emplace(id, width);
+      width += graph.node(id).shape.size();
+    }
+  }
+
+  void operator()(const Forward& step) {
+    visit(step.node);
+    const ValueId value = std::visit([&](const auto& op) { return forward(op); }, node().op);
+    own().value = value;
+    if (precise_[id_]) builder_.keep_wide(value);
+    for (auto [column, end] = columns_.equal_range(id_); column != end; ++column) {
+      builder_.observe(value,
+                       {"Emit", Members().number("column", column->second).number("row_width", builder_.program.row_width)});
+    }
+  }
+
+  void operator()(const InputGradient& step) {
+    visit(step.node);
+    ValueId gradient = std::visit([&](const auto& op) { return backward(op, step); }, node().op);
+    if (step.accumulate) gradient = weighted_sum({{gradient, 1}, {nodes_[step.target].gradient, 1}});
+    nodes_[step.target].gradient = gradient;
+    if (precise_[step.target]) builder_.keep_wide(gradient);
+  }
+
+  void operator()(const ParamGradient& step) {
+    visit(step.node);
+    const auto* conv = std::get_if<Conv>(&node().op);
+    if (conv == nullptr) {
+      waiting_biases_.push_back({id_, {step.param, graph_.param(step.param).taps > 1}});
+      return;
+    }
+    const auto bias = std::ranges::find(waiting_biases_, own().gradient,
+                                        [&](const WaitingBias& waiting) { return nodes_[waiting.node].gradient; });
+    const auto use = bias == waiting_biases_.end() ? std::nullopt : std::optional(bias->use);
+    if (products_.sum_weight_gradient(*conv, methods_.convolutions.at(id_), own().kept, own().gradient, use)) {
+      waiting_biases_.erase(bias);
+    }
+  }
+
+  void operator()(const Update&) {}
+
+  Program finish() {
+    for (const WaitingBias& bias : waiting_biases_) {
+      visit(bias.node);
+      products_.sum_bias_gradient(bias.use, own().gradient);
+    }
+    return std::move(builder_.program);
+  }
+
+ private:
+  struct WaitingBias {
+    NodeId node;
+    BiasUse use;
+  };
+  struct Term {
+    ValueId value;
+    float factor;
+  };
+
+  void visit(NodeId id) {
+    id_ = id;
+    builder_.layer = node().layer;
+  }
+  [[nodiscard]] const Node& node() const { return graph_.node(id_); }
+  Lowered& own() { return nodes_[id_]; }
+  [[nodiscard]] ValueId input(int index = 0) const { return nodes_[node().inputs[index]].value; }
+  [[nodiscard]] const Shape& input_shape(int index = 0) const { return graph_.node(node().inputs[index]).shape; }
+
+  ValueId scaled(ValueId value, float factor) { return factor == 1 ? value : builder_.link(value, affine(factor)); }
+
+  // Starts from the term that is made last, whose stage can then do all the work.
+  ValueId weighted_sum(std::vector<Term> terms) {
+    const auto last = std::ranges::max_element(terms, {}, [&](const Term& term) { return builder_.producer(term.value); });
+    ValueId sum = scaled(last->value, last->factor);
+    terms.erase(last);
+    for (const Term& term : terms) sum = builder_.link(sum, add_scaled(term.value, term.factor));
+    return sum;
+  }
+
+  ValueId in_one_warp(const char* function, std::vector<Read> reads, const Shape& shape) {
+    return builder_.add({.kind = Kind::one_block, .head = {.function = function, .reads = std::move(reads)}}, shape);
+  }
+
+  [[nodiscard]] bool has_winners(const Pool& op) const {
+    return target_.bf16 && std::int64_t{op.y.size} * op.x.size <= kMostNumberedTaps;
+  }
+
+  ValueId forward(const Input& op) { return read_input(builder_, op, node().shape, training_); }
+
+  ValueId forward(const Conv& op) {
+    const Convolution& how = methods_.convolutions.at(id_);
+    own().kept = products_.prepare_input(op, how, input());
+    return products_.multiply(op, how, Direction::forward, own().kept);
+  }
+  ValueId backward(const Conv& op, const InputGradient&) {
+    return products_.multiply(op, methods_.convolutions.at(id_), Direction::backward, own().gradient);
+  }
+
+  ValueId forward(const Bias& op) {
+    const Param& param = graph_.param(op.biases);
+    const Array biases{"Weights", Memory::weights, graph_.param_offset(op.biases) * 4, round_up(param.size(), 8) * 4};
+    return builder_.link(input(), {"AddBias", Members().flag("per_pixel", param.taps > 1), {}, {biases}});
+  }
+  ValueId backward(const Bias&, const InputGradient&) { return own().gradient; }
+
+  ValueId forward(const Neuron& op) { return postponed_[id_] ? input() : builder_.link(input(), activate(op)); }
+  ValueId backward(const Neuron& op, const InputGradient&) {
+    if (postponed_[id_]) return own().gradient;
+    return builder_.link(own().gradient, times_slope(op, slope_needs_input(op.function) ? input() : own().value));
+  }
+
+  ValueId forward(const Dropout& op) { return builder_.link(input(), drop(op, training_)); }
+  ValueId backward(const Dropout& op, const InputGradient&) { return builder_.link(own().gradient, drop(op, true)); }
+
+  ValueId forward(const Pool& op) {
+    Members windows = Members().axis("Y", op.y).axis("X", op.x);
+    if (op.pooling == Pooling::average) {
+      windows.flag("squares", false).flag("average", true);
+      return builder_.add_cells({"sum_windows", windows, {{"In", input()}}}, node().shape, 2);
+    }
+    if (!has_winners(op)) builder_.keep_wide(input());
+    const ValueId maxima = builder_.add_cells({"max_windows", windows, {{"In", input(), has_winners(op)}}}, node().shape, 2);
+    if (!has_winners(op)) builder_.keep_wide(maxima);
+    own().kept = has_winners(op) ? builder_.add_winners() : maxima;
+    return postponed_[node().inputs[0]] ? builder_.link(maxima, activate({Function::relu})) : maxima;
+  }
+  ValueId backward(const Pool& op, const InputGradient&) {
+    ValueId gradient = own().gradient;
+    if (postponed_[node().inputs[0]]) gradient = builder_.link(gradient, times_slope({Function::relu}, own().value));
+    Call call{"spread_windows", Members().axis("Y", op.y).axis("X", op.x), {{"In", gradient}}};
+    if (op.pooling == Pooling::average) {
+      call.members.constant("spread", "Spread::evenly");
+    } else if (has_winners(op)) {
+      call.members.constant("spread", "Spread::to_winner");
+      call.reads = {{"In", gradient, true}, {"Winners", own().kept, true}};
+    } else {
+      call.members.constant("spread", "Spread::to_ties");
+      call.reads = {{"In", gradient}, {"Maxima", own().kept}, {"Pooled", input()}};
+    }
+    return builder_.add({.head = std::move(call)}, input_shape());
+  }
+
+  [[nodiscard]] ValueId squared_input() const { return nodes_[node().inputs.back()].value; }
+
+  ValueId forward(const Norm& op) {
+    const ValueId sums = sum_neighbours(builder_, op, squared_input(), Direction::forward);
+    own().kept = builder_.link(sums, affine(op.scale, op.offset));
+    builder_.keep_wide(own().kept);
+    return builder_.link(builder_.link(own().kept, raised_to(-op.power)), times_power(input(), 1));
+  }
+  // With y = x D^-p, x gets g D^-p, and u gets -2 p scale u times the sum of g y / D over its neighbours.
+  ValueId backward(const Norm& op, const InputGradient& step) {
+    const ValueId direct = builder_.link(own().gradient, times_power(own().kept, -op.power));
+    const bool one_input = node().inputs.size() == 1;
+    if (!one_input && step.input == 0) return direct;
+    const ValueId terms = builder_.link(builder_.link(direct, times_power(input(), 1)), times_power(own().kept, -1));
+    const ValueId sums = scaled(sum_neighbours(builder_, op, terms, Direction::backward), -2 * op.power * op.scale);
+    const ValueId indirect = builder_.link(sums, times_power(squared_input(), 1));
+    return one_input ? builder_.link(indirect, add_scaled(direct, 1)) : indirect;
+  }
+
+  ValueId forward(const Remap& op) { return remap(builder_, op, input(), node().shape); }
+  ValueId backward(const Remap& op, const InputGradient&) {
+    const Shape& in = input_shape();
+    const Remap transposed{op.channels.transposed(in.channels), op.y.transposed(in.height), op.x.transposed(in.width)};
+    return remap(builder_, transposed, own().gradient, in);
+  }
+
+  ValueId reshaped(ValueId value, const Shape& shape) {
+    return builder_.add_cells({.function = "reshape", .reads = {{"In", value}}}, shape, 1);
+  }
+  ValueId forward(const Reshape&) { return reshaped(input(), node().shape); }
+  ValueId backward(const Reshape&, const InputGradient&) { return reshaped(own().gradient, input_shape()); }
+
+  ValueId forward(const Sum& op) {
+    std::vector<Term> terms;
+    terms.reserve(op.coefficients.size());
+    for (int i = 0; std::cmp_less(i, op.coefficients.size()); ++i) terms.push_back({input(i), op.coefficients[i]});
+    return weighted_sum(std::move(terms));
+  }
+  ValueId backward(const Sum& op, const InputGradient& step) { return scaled(own().gradient, op.coefficients[step.input]); }
+
+  ValueId forward(const Maximum&) {
+    std::vector<NodeId> inputs = node().inputs;
+    std::ranges::stable_sort(inputs, std::greater{}, [&](NodeId id) { return builder_.producer(nodes_[id].value); });
+    ValueId maximum = nodes_[inputs[0]].value;
+    for (const NodeId id : std::span(inputs).subspan(1)) {
+      maximum = builder_.link(maximum, {.function = "Larger", .reads = {{"Other", nodes_[id].value}}});
+    }
+    return maximum;
+  }
+  // Rounding keeps the order, so the rounded maximum equals one of the rounded inputs.
+  ValueId backward(const Maximum&, const InputGradient& step) {
+    return builder_.link(own().gradient, {.function = "WhereEqual",
+                                          .reads = {{"Other", input(step.input), true}, {"Maximum", own().value, true}}});
+  }
+
+  ValueId forward(const Softmax&) { return in_one_warp("softmax", {{"In", input()}}, node().shape); }
+  ValueId backward(const Softmax&, const InputGradient&) {
+    return in_one_warp("softmax_gradient", {{"In", own().gradient}, {"Probabilities", own().value}}, node().shape);
+  }
+
+  ValueId forward(const LogisticCost&) {
+    return in_one_warp("logistic_cost", {{"Labels", input(0)}, {"In", input(1)}}, node().shape);
+  }
+  ValueId backward(const LogisticCost& op, const InputGradient& step) {
+    const Members members = Members().real("coefficient", op.coefficient).flag("through_softmax", step.through_softmax);
+    return builder_.add_cells({"logistic_gradient", members, {{"Labels", input(0)}, {"In", input(1)}}}, input_shape(1), 1);
+  }
+
+  ValueId forward(const SquareCost&) { return in_one_warp("square_cost", {{"In", input()}}, node().shape); }
+  ValueId backward(const SquareCost& op, const InputGradient&) { return builder_.link(input(), affine(-2 * op.coefficient)); }
+
+  static ValueId backward(const Input&, const InputGradient&) { throw std::logic_error("an Input has no inputs"); }
+
+  const Graph& graph_;
+  const Methods& methods_;
+  const Target& target_;
+  bool training_;
+  std::vector<bool> precise_;
+  std::vector<bool> postponed_;
+  std::vector<Lowered> nodes_;
+  std::multimap<NodeId, int> columns_;
+  std::vector<WaitingBias> waiting_biases_;
+  NodeId id_ = 0;
+  ProgramBuilder builder_;
+  Products products_;
+};
+
+}  // namespace
+
+Program lower(const Graph& graph, const Goal& goal, const Methods& methods, const Target& target) {
+  const std::vector<Step> steps = schedule(graph, goal);
+  Lowering lowering(graph, goal, methods, target);
+  for (const Step& step : steps) std::visit(lowering, step);
+  return lowering.finish();
+}
+
+}  // namespace cudaconv::cuda

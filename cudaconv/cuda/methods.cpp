@@ -1,0 +1,97 @@
+#include "cudaconv/cuda/methods.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cudaconv/schedule.h"
+
+namespace cudaconv::cuda {
+namespace {
+
+// Kernels find their way within one array by ints.
+constexpr std::int64_t kLargestArray = std::int64_t{1} << 30;
+constexpr int kTallestWindow = 16;
+constexpr int kMostUnfoldedChannels = 128;
+constexpr std::int64_t kFewestBlasWeights = 1 << 15;
+// Every block reads all of a dense layer's weights. Up to here that costs less than breaking the chain twice.
+constexpr std::int64_t kMostDenseBytes = 300'000;
+constexpr std::int64_t kAlwaysDenseBytes = 48'000;
+
+std::int64_t packed_bytes(const Geometry& g) {
+  return std::int64_t{g.local ? g.out.pixels() : 1} * g.taps() * round_up(g.channels(), 16) *
+         round_up(g.out.channels, 16) * 2;
+}
+
+bool fully_connected(const Geometry& g) {
+  return g.groups == 1 && g.out.pixels() == 1 && g.y.size == g.in.height && g.y.start == 0 &&
+         g.x.size == g.in.width && g.x.start == 0;
+}
+
+bool gains_by_unfolding(const Geometry& g) {
+  return g.groups == 1 && g.in.channels < 16 && g.x.size <= kMostUnfoldedChannels / g.in.channels &&
+         ceil_div(g.x.size * g.in.channels, 16) < g.x.size;
+}
+
+Geometry unfolded(Geometry g) {
+  g.in = {g.x.size * g.in.channels, g.in.height, g.out.width};
+  g.x = {};
+  return g;
+}
+
+Method without_tensor_cores(const Geometry& g, const Target& target) {
+  const bool rows_have_no_gaps = g.in.channels % 8 == 0 || g.in.pixels() == 1;
+  const bool large = g.weights() >= kFewestBlasWeights;
+  return !target.plain && fully_connected(g) && rows_have_no_gaps && large ? Method::blas : Method::plain;
+}
+
+Method with_tensor_cores(const Geometry& g, const Target& target) {
+  const std::int64_t bytes = packed_bytes(g);
+  const bool whole_groups = g.groups == 1 || (g.channels() % 16 == 0 && g.filters() % 16 == 0);
+  if (!whole_groups || bytes > kLargestArray) return Method::plain;
+  if (g.local || g.out.pixels() == 1) {
+    const std::int64_t cells = std::max(cells_of(g.in), cells_of(g.out));
+    if (cells * round_up(target.minibatch, 8) * 16 > kLargestArray) return Method::plain;
+    const int waves = ceil_div(target.minibatch, target.multiprocessors);
+    const bool small = bytes <= kAlwaysDenseBytes || bytes * waves <= kMostDenseBytes;
+    return fully_connected(g) && small ? Method::dense : Method::across_cases;
+  }
+  // The weight gradient needs two buffers, each with a row of the output and the input that it sees.
+  const std::int64_t least_band = (2 * std::int64_t{g.out.width} + std::int64_t{g.y.size} * g.in.width) * 16;
+  return g.y.size <= kTallestWindow && 2 * least_band < target.shared_bytes - 1024 ? Method::spatial : Method::plain;
+}
+
+PackedWeights pack(Methods& methods, ParamId param, const Geometry& g) {
+  const auto found = std::ranges::find_if(methods.packed, [&](const PackedWeights& copy) {
+    return copy.param == param && copy.channels == g.channels();
+  });
+  if (found != methods.packed.end()) return *found;
+  methods.packed.push_back({param, g.channels(), methods.packed_bytes, packed_bytes(g)});
+  methods.packed_bytes += methods.packed.back().bytes;
+  return methods.packed.back();
+}
+
+}  // namespace
+
+Methods choose_methods(const Graph& graph, const Target& target) {
+  const std::vector<bool> learns = learning_nodes(graph);
+  Methods methods;
+  for (NodeId id = 0; std::cmp_less(id, graph.nodes().size()); ++id) {
+    const Node& node = graph.node(id);
+    const auto* conv = std::get_if<Conv>(&node.op);
+    if (conv == nullptr) continue;
+    const Geometry given{graph.node(node.inputs[0]).shape, node.shape, conv->y, conv->x, conv->groups, conv->local};
+    Convolution& chosen = methods.convolutions[id];
+    chosen.geometry = given;
+    if (!target.tensor_cores()) {
+      chosen.method = without_tensor_cores(given, target);
+      continue;
+    }
+    const bool unfold = !learns[node.inputs[0]] && gains_by_unfolding(given);
+    const Geometry geometry = unfold ? unfolded(given) : given;
+    const Method method = with_tensor_cores(geometry, target);
+    if (method != Method::plain) chosen = {method, geometry, unfold, pack(methods, conv->weights, geometry)};
+  }
+  return methods;
+}
+
+}  // namespace cudaconv::cuda

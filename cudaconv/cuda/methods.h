@@ -1,0 +1,61 @@
+// How each convolution is computed. That depends on no goal, so all plans share the weights' bf16 copies.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "cudaconv/cuda/target.h"
+#include "cudaconv/graph.h"
+
+namespace cudaconv::cuda {
+
+struct Geometry {
+  Shape in;
+  Shape out;
+  Window y;
+  Window x;
+  int groups = 1;
+  bool local = false;
+
+  // Both within one group.
+  [[nodiscard]] int channels() const { return in.channels / groups; }
+  [[nodiscard]] int filters() const { return out.channels / groups; }
+  [[nodiscard]] int taps() const { return y.size * x.size; }
+  [[nodiscard]] std::int64_t weights() const {
+    return std::int64_t{local ? out.pixels() : 1} * taps() * channels() * out.channels;
+  }
+  [[nodiscard]] double flops() const { return 2.0 * out.size() * taps() * channels(); }
+};
+
+enum class Method : std::uint8_t {
+  plain,         // plain.cuh
+  blas,          // cuBLAS
+  dense,         // dense.cuh
+  across_cases,  // across_cases.cuh
+  spatial,       // convolve.cuh and weight_gradient.cuh
+};
+
+struct PackedWeights {
+  ParamId param = 0;
+  int channels = 0;  // in each tap
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+};
+
+struct Convolution {
+  Method method = Method::plain;
+  Geometry geometry;  // after unfolding
+  bool unfolded = false;
+  PackedWeights packed;
+};
+
+struct Methods {
+  std::map<NodeId, Convolution> convolutions;
+  std::vector<PackedWeights> packed;
+  std::int64_t packed_bytes = 0;
+};
+
+Methods choose_methods(const Graph& graph, const Target& target);
+
+}  // namespace cudaconv::cuda

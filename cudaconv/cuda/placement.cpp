@@ -1,0 +1,140 @@
+#include "cudaconv/cuda/placement.h"
+
+#include <algorithm>
+
+#include "cudaconv/cuda/jobs.h"
+
+namespace cudaconv::cuda {
+namespace {
+
+// Longer kernels compile slowly, and one after the other.
+constexpr std::size_t kLongestChain = 64;
+constexpr std::size_t kMostJobs = 12;
+
+// Plain products need many blocks for a case, to hide the latency of their loads.
+bool joins_chains(const Stage& stage) { return works_by_case(stage.kind) && stage.kind != Kind::plain; }
+
+std::vector<Group> group_stages(const Program& program, const Target& target) {
+  std::vector<Group> groups;
+  std::vector<Group> jobs;
+  for (int id = 0; std::cmp_less(id, program.stages.size()); ++id) {
+    const Stage& stage = program.stages[id];
+    std::vector<Group>& list = is_job(stage.kind) ? jobs : groups;
+    bool joins = target.chained && !list.empty();
+    if (joins && is_job(stage.kind)) {
+      joins = list.back().stages.size() < kMostJobs;
+    } else if (joins) {
+      const std::vector<int>& chain = list.back().stages;
+      joins = joins_chains(stage) && joins_chains(program.stages[chain.back()]) && chain.size() < kLongestChain;
+    }
+    if (!joins) list.emplace_back();
+    list.back().stages.push_back(id);
+  }
+  groups.insert(groups.end(), jobs.begin(), jobs.end());
+  return groups;
+}
+
+// Stages that read only the data may run beside the last step's update, which writes only weights.
+int count_early_stages(const Program& program, const Group& first) {
+  const auto late = std::ranges::find_if(first.stages, [&](int id) {
+    bool reads_weights = false;
+    for_each_call(program.stages[id], [&](const Call& call) {
+      reads_weights |= std::ranges::any_of(call.arrays, [](const Array& array) { return array.memory != Memory::tables; });
+    });
+    return reads_weights;
+  });
+  return late == first.stages.end() ? 0 : static_cast<int>(late - first.stages.begin());
+}
+
+class Placer {
+ public:
+  Placer(const Graph& graph, const Program& program, const Target& target)
+      : graph_(graph), program_(program), target_(target), group_of_(program.stages.size()) {}
+
+  Placement place(bool updates) {
+    placement_.groups = group_stages(program_, target_);
+    placement_.tilings.resize(program_.stages.size());
+    for (int index = 0; std::cmp_less(index, placement_.groups.size()); ++index) {
+      Group& group = placement_.groups[index];
+      for (const int id : group.stages) group_of_[id] = index;
+      if (works_by_case(program_.stages[group.stages[0]].kind)) {
+        const int early = index == 0 && updates && target_.hopper ? count_early_stages(program_, group) : 0;
+        group.residents = place_residents(program_, group.stages, early, target_);
+      }
+      tile(group);
+      note_buffers(index);
+    }
+
+    std::vector<Buffer*> buffers;
+    for (auto& [tile, buffer] : placement_.tiles) {
+      if (program_.values[tile.value].producer < placement_.groups[0].residents.early_stages) buffer.last = end();
+      buffers.push_back(&buffer);
+    }
+    for (auto& [use, buffer] : placement_.sums) buffers.push_back(&buffer);
+    placement_.arena_bytes = pack_buffers(buffers, 0);
+    return std::move(placement_);
+  }
+
+ private:
+  [[nodiscard]] int end() const { return static_cast<int>(placement_.groups.size()); }
+
+  void tile(const Group& group) {
+    std::vector<const Stage*> jobs;
+    for (int time = 0; std::cmp_less(time, group.stages.size()); ++time) {
+      const Stage& stage = program_.stages[group.stages[time]];
+      Tiling& tiling = placement_.tilings[group.stages[time]];
+      if (is_job(stage.kind)) {
+        jobs.push_back(&stage);
+      } else if (stage.kind == Kind::across_cases) {
+        tiling = tile_across_cases(stage.geometry, stage.direction, target_);
+      } else if (stage.kind == Kind::gradient_of_case) {
+        tiling = tile_gradient_of_case(stage.geometry, stage.sums.size() > 1, target_).value_or(Tiling{});
+      } else if (stage.kind == Kind::convolve) {
+        const Array& weights = stage.head.arrays[0];
+        tiling = tile_convolution(stage.geometry, stage.direction,
+                                  group.residents.find(Tile(program_, stage.head.reads[0], target_), time) != nullptr,
+                                  group.residents.find(ArrayId{weights.memory, weights.offset}, time) != nullptr);
+      }
+    }
+    if (jobs.empty()) return;
+    const std::vector<Tiling> tilings = tile_jobs(jobs, target_);
+    for (std::size_t i = 0; i < jobs.size(); ++i) placement_.tilings[group.stages[i]] = tilings[i];
+  }
+
+  void note_buffers(int index) {
+    const Group& group = placement_.groups[index];
+    for (int time = 0; std::cmp_less(time, group.stages.size()); ++time) {
+      const int id = group.stages[time];
+      const Stage& stage = program_.stages[id];
+      for_each_call(stage, [&](const Call& call) {
+        for (const Read& read : call.reads) {
+          const Tile tile(program_, read, target_);
+          const Resident* resident = group.residents.find(tile, time);
+          if (resident != nullptr && !resident->fetched) continue;
+          placement_.tiles[tile] = {Strides(program_, tile, target_).minibatch,
+                                    group_of_[program_.values[read.value].producer], index};
+        }
+      });
+      for (int i = 0; std::cmp_less(i, stage.sums.size()); ++i) {
+        const PartialSums& sums = stage.sums[i];
+        placement_.sums[{id, i}] = {graph_.param(sums.param).size() * 4 * sums.per_split * placement_.tilings[id].splits,
+                                    index, end()};
+      }
+    }
+  }
+
+  const Graph& graph_;
+  const Program& program_;
+  const Target& target_;
+  std::vector<int> group_of_;
+  Placement placement_;
+};
+
+}  // namespace
+
+Placement place(const Graph& graph, const Program& program, bool updates, const Target& target) {
+  if (program.stages.empty()) return {};
+  return Placer(graph, program, target).place(updates);
+}
+
+}  // namespace cudaconv::cuda

@@ -1,0 +1,47 @@
+#include "cudaconv/cuda/plan.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "cudaconv/cuda/launches.h"
+#include "cudaconv/cuda/lowering.h"
+#include "cudaconv/cuda/updates.h"
+
+namespace cudaconv::cuda {
+
+Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, const Target& target) {
+  Program program = lower(graph, goal, methods, target);
+  const bool learns = goal.mode != Mode::test && std::ranges::any_of(graph.params(), &Param::trainable);
+  const Placement placement = place(graph, program, learns, target);
+
+  Plan plan{.arena_bytes = placement.arena_bytes, .sources = program.sources, .row_width = program.row_width};
+  for (const Group& group : placement.groups) plan.launches.push_back(write_launch(program, placement, group, target));
+  if (learns) {
+    const Action action = goal.mode == Mode::train ? Action::update : Action::store_gradient;
+    std::ranges::move(write_updates(graph, methods, program, placement, action, target), std::back_inserter(plan.launches));
+  }
+  plan.tables = std::move(program.tables);
+  return plan;
+}
+
+Plan make_packing_plan(const Graph& graph, const Methods& methods, const Target& target) {
+  return {.launches = write_updates(graph, methods, {}, {}, Action::only_pack, target)};
+}
+
+std::string Plan::describe() const {
+  using nvmatrix::concat;
+  std::string text = concat(launches.size(), " launches a step, through an arena of ", arena_bytes, " bytes\n");
+  for (const Launch& launch : launches) {
+    text += launch.source.name;
+    if (!launch.blas) {
+      text += concat(": ", launch.blocks, launch.blocks == 1 ? " block" : " blocks", launch.by_case ? " a case, " : ", ",
+                     launch.shared_bytes, " bytes of shared memory");
+    }
+    text += '\n';
+    for (const std::string& stage : launch.stages) text += concat("  ", stage, '\n');
+  }
+  return text;
+}
+
+}  // namespace cudaconv::cuda

@@ -1,0 +1,46 @@
+// A Plan, compiled and loaded: launches its kernels, one by one or as recorded graphs.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "cudaconv/cuda/kernels/arguments.cuh"
+#include "cudaconv/cuda/plan.h"
+#include "nvmatrix/gpu.h"
+
+namespace cudaconv::cuda {
+
+class Runner {
+ public:
+  // `binaries` has one for each launch that is not cuBLAS's.
+  Runner(Plan plan, std::span<const nvmatrix::Binary> binaries, const Target& target, const nvmatrix::Stream& stream);
+
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+
+  // Runs `steps` minibatches, of which the last has `last_cases`. Recordings hold the arguments' pointers, so
+  // forget them if one changes.
+  void replay(const kernels::Arguments& arguments, int steps, int last_cases);
+  void forget_recordings() { recordings_.clear(); }
+  // The same without a graph. With `checked`, waits for each kernel and names the one that fails.
+  void launch(kernels::Arguments arguments, int steps, int last_cases, bool checked) const;
+
+  // Needs room for a stamp for each stage, and one more, at arguments.stamps.
+  [[nodiscard]] std::vector<KernelProfile> profile(kernels::Arguments arguments) const;
+
+ private:
+  void enqueue(std::size_t index, kernels::Arguments arguments, bool follows_kernel) const;
+  [[nodiscard]] double microseconds(std::size_t index, const kernels::Arguments& arguments) const;
+
+  Plan plan_;
+  Target target_;
+  const nvmatrix::Stream& stream_;
+  std::vector<std::optional<nvmatrix::Kernel>> kernels_;
+  nvmatrix::Handle tables_;
+  std::map<std::pair<int, int>, nvmatrix::Recording> recordings_;
+  bool blas_is_warm_;
+};
+
+}  // namespace cudaconv::cuda

@@ -1,0 +1,39 @@
+#include "cudaconv/cuda/tiles.h"
+
+namespace cudaconv::cuda {
+
+Strides::Strides(const Program& program, const Tile& tile, const Target& target) {
+  const Shape& shape = program.values[tile.value].shape;
+  const std::int64_t units = std::int64_t{planes_of(shape.channels)} * (tile.wide ? 2 : 1);
+  switch (tile.layout) {
+    case Layout::by_case:
+      // An odd count of pixels starts neighbouring planes in different banks.
+      of_pixel = 16;
+      of_unit = (shape.pixels() | 1) * of_pixel;
+      of_case = round_up(units * of_unit, 128);
+      minibatch = of_case * target.minibatch;
+      break;
+    case Layout::across_cases:
+      of_case = 16;
+      of_unit = round_up(target.minibatch, 8) * of_case;
+      of_pixel = units * of_unit;
+      minibatch = shape.pixels() * of_pixel;
+      break;
+    case Layout::rows:
+      of_unit = 16;
+      of_pixel = units * of_unit;
+      of_case = shape.pixels() * of_pixel;
+      minibatch = of_case * target.minibatch;
+      break;
+  }
+}
+
+std::string tile_type(const Program& program, const Tile& tile, const Target& target, Memory memory,
+                      std::int64_t offset) {
+  const Strides strides(program, tile, target);
+  return nvmatrix::concat("Tile<", dims_type(program.values[tile.value].shape), ", ", tile.wide ? "true" : "false", ", ",
+                          array_type(memory, offset), ", ", memory == Memory::shared ? 0 : strides.of_case, ", ",
+                          strides.of_unit, ", ", strides.of_pixel, ">");
+}
+
+}  // namespace cudaconv::cuda
