@@ -21,6 +21,9 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# A wheel then needs no msvcp140.dll, which Python does not bring.
+set(CMAKE_MSVC_RUNTIME_LIBRARY "MultiThreaded$<$<CONFIG:Debug>:Debug>")
+
 if(MSVC)
   add_compile_options(/utf-8 /W3 /permissive- /Zc:__cplusplus /bigobj)
   add_compile_definitions(_CRT_SECURE_NO_WARNINGS)
@@ -40,6 +43,17 @@ if(CUDACONVNET_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
 endif()
+
+# The path that a line of Python prints, or nothing if it fails.
+function(ask_python variable script)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -X utf8 -c "${script}"
+    OUTPUT_VARIABLE path
+    OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET
+    ENCODING UTF8)
+  string(REPLACE "\\" "/" path "${path}")
+  set(${variable} "${path}" PARENT_SCOPE)
+endfunction()
 
 find_package(Threads REQUIRED)
 if(CUDACONVNET_MODULE)

@@ -10,12 +10,7 @@ if(CUDACONVNET_BLAS STREQUAL "bundled")
   set(package "${CUDACONVNET_OPENBLAS_DIR}")
   if(NOT package)
     find_package(Python REQUIRED COMPONENTS Interpreter)
-    execute_process(
-      COMMAND "${Python_EXECUTABLE}" -X utf8 -c "import scipy_openblas32 as p; print(p.__path__[0])"
-      OUTPUT_VARIABLE package
-      OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET
-      ENCODING UTF8)
-    file(TO_CMAKE_PATH "${package}" package)
+    ask_python(package "import scipy_openblas32 as p; print(p.__path__[0])")
   endif()
   if(NOT package)
     message(FATAL_ERROR "${Python_EXECUTABLE} lacks OpenBLAS. Run `pip install scipy-openblas32`, "
@@ -42,7 +37,11 @@ elseif(CUDACONVNET_BLAS STREQUAL "openblas")
   set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 elseif(CUDACONVNET_BLAS STREQUAL "mkl")
   set(MKL_LINK sdl)
-  find_package(MKL CONFIG REQUIRED)
+  set(MKL_INTERFACE lp64)
+  # `pip install mkl-devel` puts it in Python's environment; oneAPI's scripts name their own folder to CMake.
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  ask_python(prefix "import sys; print(sys.prefix)")
+  find_package(MKL CONFIG REQUIRED HINTS "${prefix}" "${prefix}/Library")
   target_link_libraries(chosen_blas INTERFACE MKL::MKL)
   target_compile_definitions(chosen_blas INTERFACE NVMATRIX_BLAS_MKL)
   set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)

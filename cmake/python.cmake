@@ -12,9 +12,5 @@ if(CMAKE_CROSSCOMPILING AND WIN32)
   set(PYTHON_IS_DEBUG OFF)
 endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -X utf8 -c "import pybind11; print(pybind11.get_cmake_dir())"
-  OUTPUT_VARIABLE pybind11_hint
-  OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET
-  ENCODING UTF8)
+ask_python(pybind11_hint "import pybind11; print(pybind11.get_cmake_dir())")
 find_package(pybind11 CONFIG REQUIRED HINTS "${pybind11_hint}")

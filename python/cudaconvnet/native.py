@@ -30,6 +30,8 @@ class Device:
 @functools.cache
 def load() -> Any:
     """The module `_convnet`, ready for use."""
+    if sys.platform == "win32" and (libraries := Path(sys.prefix, "Library", "bin")).is_dir():
+        os.add_dll_directory(str(libraries))  # where pip puts MKL
     try:
         with _single_threaded_blas():
             module = importlib.import_module("cudaconvnet._convnet")

@@ -39,6 +39,8 @@ class WindowsLoader(Loader):
             if (home / "conda-meta").is_dir():
                 self._folders.append(home / "Library" / "bin")
         if self.native:
+            if module.name.startswith("_convnet"):
+                self._folders.append(Path(sys.prefix, "Library", "bin"))  # native.load adds it
             self._folders.append(self._system)
 
     def read(self, path: Path) -> Binary:
