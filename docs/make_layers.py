@@ -1,0 +1,69 @@
+"""Rewrites the reference at the end of layers.md from the layers' declarations."""
+
+import inspect
+import math
+from pathlib import Path
+
+from cudaconvnet.layers import LAYER_TYPES, Convolution, FilterLayer, FullyConnected, Layer, WeightLayer, keys_of
+from cudaconvnet.layers.elementwise import FUNCTIONS, function_syntax
+from cudaconvnet.layers.keys import File, Key
+
+PAGE = Path(__file__).with_name("layers.md")
+MARK = "<!-- `python docs/make_layers.py` writes the rest from the layers' declarations. -->\n"
+# Keys that several types share are listed once, under these headings.
+FAMILIES: dict[type[Layer], str] = {
+    Layer: "Keys of every layer",
+    WeightLayer: "Keys of weight layers",
+    FilterLayer: "Keys of filter layers",
+}
+
+
+def _table(*rows: list[str]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def _row(key: Key) -> list[str]:
+    kind = key.kind.name + (" per input" if key.per_input else "")
+    kind += "" if key.at_least is None else f", at least {key.at_least}"
+    kind += "" if key.at_most is None else f", at most {key.at_most}"
+    default = "required" if key.required else "" if key.default is None else key.kind.show(key.default)
+    return [f"`{key.name}`", key.file.value, kind, default, key.doc]
+
+
+def _own_keys(cls: type[Layer]) -> list[str]:
+    families = [family for family in FAMILIES if issubclass(cls, family) and family is not cls]
+    inherited = {name for family in families for name in keys_of(family)}
+    keys = [key for name, key in keys_of(cls).items() if name not in inherited and key.file is not File.STORED]
+    return [_table(["Key", "File", "Value", "Default", "Meaning"], *map(_row, keys))] if keys else []
+
+
+def _type(cls: type[Layer]) -> list[str]:
+    least, most = cls.input_counts
+    facts = f"Inputs: {least or 'none'}{' or more' if math.isinf(most) else ''}."
+    links = [
+        f"the [{title.lower()}](#{title.lower().replace(' ', '-')})"
+        for family, title in FAMILIES.items()
+        if issubclass(cls, family) and family is not Layer
+    ]
+    facts += f" It takes {' and '.join(links)}." if links else ""
+    return [f"### `{cls.type}`", inspect.cleandoc(cls.__doc__ or ""), facts, *_own_keys(cls)]
+
+
+def reference() -> str:
+    neurons = [[f"`{function_syntax(name)}`", f"`{f.formula}`"] for name, f in FUNCTIONS.items()]
+    parts = ["## Neurons", _table(["`neuron=`", "Output"], *neurons), "## Shared keys"]
+    for family, title in FAMILIES.items():
+        parts += [f"### {title}", *_own_keys(family)]
+    parts.append("## Layer types")
+    first = [LAYER_TYPES["data"], FullyConnected, Convolution, LAYER_TYPES["local"], LAYER_TYPES["pool"]]
+    for cls in dict.fromkeys([*first, *(LAYER_TYPES[name] for name in sorted(LAYER_TYPES))]):
+        parts += _type(cls)
+    return "\n\n".join(parts) + "\n"
+
+
+def page() -> str:
+    return f"{PAGE.read_text('utf-8').partition(MARK)[0]}{MARK}\n{reference()}"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8", newline="\n")
