@@ -4,12 +4,23 @@ import inspect
 import math
 from pathlib import Path
 
-from cudaconvnet.layers import LAYER_TYPES, Convolution, FilterLayer, FullyConnected, Layer, WeightLayer, keys_of
+from cudaconvnet.layers import (
+    LAYER_TYPES,
+    Convolution,
+    FilterLayer,
+    FullyConnected,
+    Layer,
+    WeightLayer,
+    keys_of,
+)
 from cudaconvnet.layers.elementwise import FUNCTIONS, function_syntax
 from cudaconvnet.layers.keys import File, Key
 
 PAGE = Path(__file__).with_name("layers.md")
 MARK = "<!-- `python docs/make_layers.py` writes the rest from the layers' declarations. -->\n"
+COMMON = """\
+The definition file gives every layer its `type`, and all but `data` their `inputs`: earlier layers, separated by
+commas. Any layer other than data or a cost may have a `neuron`, which acts on its output."""
 # Keys that several types share are listed once, under these headings.
 FAMILIES: dict[type[Layer], str] = {
     Layer: "Keys of every layer",
@@ -33,7 +44,9 @@ def _row(key: Key) -> list[str]:
 def _own_keys(cls: type[Layer]) -> list[str]:
     families = [family for family in FAMILIES if issubclass(cls, family) and family is not cls]
     inherited = {name for family in families for name in keys_of(family)}
-    keys = [key for name, key in keys_of(cls).items() if name not in inherited and key.file is not File.STORED]
+    keys = [
+        key for name, key in keys_of(cls).items() if name not in inherited and key.file is not File.STORED
+    ]
     return [_table(["Key", "File", "Value", "Default", "Meaning"], *map(_row, keys))] if keys else []
 
 
@@ -53,7 +66,7 @@ def reference() -> str:
     neurons = [[f"`{function_syntax(name)}`", f"`{f.formula}`"] for name, f in FUNCTIONS.items()]
     parts = ["## Neurons", _table(["`neuron=`", "Output"], *neurons), "## Shared keys"]
     for family, title in FAMILIES.items():
-        parts += [f"### {title}", *_own_keys(family)]
+        parts += [f"### {title}", *([COMMON] if family is Layer else []), *_own_keys(family)]
     parts.append("## Layer types")
     first = [LAYER_TYPES["data"], FullyConnected, Convolution, LAYER_TYPES["local"], LAYER_TYPES["pool"]]
     for cls in dict.fromkeys([*first, *(LAYER_TYPES[name] for name in sorted(LAYER_TYPES))]):

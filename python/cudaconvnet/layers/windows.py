@@ -61,7 +61,7 @@ class Pool(ImageLayer):
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(ImageLayer):
-    size: int = key("size", INT, "Side of the window.", at_least=1, former_name="sizeX")
+    size: int = key("size", INT, "Extent of the window.", at_least=1, former_name="sizeX")
     scale: float = parameter("scale", FLOAT, "Weight of the squares.", former_file=File.DEFINITION)
     power: float = parameter("pow", FLOAT, "The exponent.", former_file=File.DEFINITION)
 
