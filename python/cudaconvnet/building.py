@@ -62,12 +62,11 @@ def warn_of_idle_parts(drafts: Sequence[Draft], layers: Sequence[Layer]) -> None
         if isinstance(layer, Data) and layer.dropout > 0:
             advice = "put it on a layer of type=neuron with neuron=ident"
             warn(draft.message("dropout", f"dropout has no effect on a data layer; {advice}"))
-        if isinstance(layer, FilterLayer) and not any(layer.sparse):
-            actual = tuple(map(layer.filter_channels, range(len(layer.inputs))))
-            if layer.sparse_channels not in {None, actual}:
-                warn(draft.message("filterChannels", "filterChannels has no effect without randSparse"))
-            if layer.connection_function:
-                warn(draft.message("initCFunc", "initCFunc has no effect without randSparse"))
+        keys = keys_of(draft.cls)
+        for key in keys.values():
+            entry = draft.entries.get(key.name)
+            if key.switch and entry and not entry.inherited and not any(getattr(layer, key.switch)):
+                warn(draft.message(key.name, f"{key.name} has no effect without {keys[key.switch].name}"))
 
 
 def _sources(draft: Draft, layers: Mapping[str, Layer], data: DataSpec) -> list[Shape]:

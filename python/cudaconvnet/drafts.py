@@ -92,7 +92,10 @@ class Draft:
 
     def build(self, sources: Sequence[Shape]) -> Layer:
         """Raises KeyFault for what the layer itself refuses."""
-        values = {attribute: self.value(key) for attribute, key in keys_of(self.cls).items()}
+        values: dict[str, Any] = {}
+        for attribute, key in keys_of(self.cls).items():
+            switched_off = key.switch and not any(values[key.switch])
+            values[attribute] = None if switched_off else self.value(key)
         return self.cls(
             name=self.name, inputs=self.inputs, sources=tuple(sources), foreign=self.foreign, **values
         )
@@ -215,7 +218,12 @@ def read_pair(definition: CfgFile, parameters: CfgFile, overrides: Sequence[str]
         if draft.cls is not Data:
             draft.inputs = tuple(name.strip() for name in draft.value(_INPUTS).split(","))
     drafts = _detach_neurons(drafts)
+    defined = [(draft, name, entry) for draft in drafts for name, entry in draft.entries.items()]
     _take_parameters(drafts, parameters)
+    for draft, name, entry in defined:
+        if draft.entries[name] is not entry and not entry.inherited:
+            winner = draft.entries[name].place
+            warn(f"{entry.place}: layer {draft.name!r}: {entry.key} has no effect: {winner} sets it too")
     _override_parameters(drafts, remaining)
     return drafts
 

@@ -78,10 +78,10 @@ def starting_point(
     net, state = start.net, start.state
     if options.init_from:
         state = state | _matching_weights(net, checkpoint.load(options.init_from))
+    if options.conv_to_local:  # first, so that it also converts the layers that are about to be unshared
+        net, state = surgery.conv_to_local(net, state, options.conv_to_local)
     if options.unshare_weights:
         net, state = surgery.unshare_weights(net, state, options.unshare_weights)
-    if options.conv_to_local:
-        net, state = surgery.conv_to_local(net, state, options.conv_to_local)
     options = replace(start.options, logreg_name=logreg_name(net, options))
     return replace(start, net=net, state=state, options=options)
 

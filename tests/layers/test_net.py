@@ -85,7 +85,8 @@ def test_names_may_hold_comment_characters():
 def test_norm_keys_from_before_june_2012():
     old = build("n rnorm inputs=data channels=3 sizeX=3 scale=0.5 pow=0.75", 75)
     assert old.layers == build("n rnorm inputs=data channels=3 size=3 | scale=0.5 pow=0.75", 75).layers
-    assert build("n rnorm inputs=data channels=3 size=3 scale=0.5 pow=1 | scale=2", 75)["n"].scale == 2
+    with pytest.warns(ConvnetWarning, match=r"layers.cfg, line 9: .*no effect: params.cfg, line 3 sets it"):
+        assert build("n rnorm inputs=data channels=3 size=3 scale=0.5 pow=1 | scale=2", 75)["n"].scale == 2
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,8 @@ def test_refusals_name_file_line_layer_and_cause(lines, cause):
         ("y fc inputs=data,data outputs=1 | momW=0,9", "decimal comma"),
         (f"y {CONV} randSparse=yes", "'yes' counts as false"),
         (f"y {CONV} filterChannels=1", "filterChannels has no effect without randSparse"),
-        (f"y {CONV} initCFunc=a.b", "initCFunc has no effect without randSparse"),
+        (f"y {CONV} filterChannels=0,x", "filterChannels has no effect without randSparse"),
+        (f"y {CONV} initCFunc=none", "initCFunc has no effect without randSparse"),
     ],
 )
 def test_what_has_no_effect_draws_a_warning(lines, cause):

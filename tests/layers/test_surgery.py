@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from nets import build, outputs, random_data, random_state
+from nets import CLASSIFIER, build, cfg_pair, convnet, outputs, random_data, random_state
 
+from cudaconvnet import checkpoint
 from cudaconvnet.errors import ConvnetError, ConvnetWarning
 from cudaconvnet.net import Net
 from cudaconvnet.surgery import conv_to_local, unshare_weights
@@ -61,3 +62,22 @@ def test_unshared_matrices_start_at_rest(names, owners):
 def test_unsharing_what_does_not_exist(name, cause):
     with pytest.raises(ConvnetError, match=cause):
         operate(unshare_weights, name)
+
+
+def test_the_flags_act_once_on_a_resumed_run_and_convert_before_they_unshare(tmp_path):
+    pair = cfg_pair(f"data data dataIdx=0{NET}scores fc inputs=y outputs=10{CLASSIFIER}")
+    for file in pair:
+        (tmp_path / file.name).write_text(file.text)
+    convnet(
+        *[f"--layer-def={tmp_path / 'layers.cfg'}", f"--layer-params={tmp_path / 'params.cfg'}"],
+        *["--data-provider=dummy-cn-100", f"--data-path={tmp_path}", f"--save-path={tmp_path / 'runs'}"],
+        *["--train-range=1", "--test-range=1", "--epochs=1", "--seed=1", "--device=cpu"],
+    )
+    (folder,) = (tmp_path / "runs").iterdir()
+    convnet("-f", folder, "--epochs=2", "--conv-to-local=a", "--unshare-weights=c")
+    assert "conv-to-local" not in convnet("-f", folder, "--epochs=3")[1]
+    run = checkpoint.load(folder)
+    assert run.position.epoch == 3
+    assert [layer.type for layer in run.net.weight_layers] == ["local", "local", "local", "conv", "fc"]
+    assert run.net.weight_keys("b") == ["a/weights/0"] * 2
+    assert (run.state["c/weights/0"] != run.state["a/weights/0"]).any()

@@ -133,6 +133,7 @@ class Key:
     per_input: bool = False
     repeats: bool = True  # one value may stand for all inputs
     surplus: bool = False  # values beyond the last input are ignored
+    switch: str = ""  # the field of an earlier key, without which this one is not even read
     former_name: str = ""  # what releases before June 2012 called it
     former_file: File | None = None  # and where they read it
 

@@ -188,9 +188,10 @@ class FilterLayer(WeightLayer):
         default=None,
         per_input=True,
         at_least=1,
+        switch="sparse",
     )
     connection_function: UserFunction | None = key(
-        "initCFunc", FUNCTION, "Picks the channels for `randSparse`.", default=None
+        "initCFunc", FUNCTION, "Picks the channels for `randSparse`.", default=None, switch="sparse"
     )
     connections: tuple[tuple[int, ...], ...] | None = key(
         "filterConns", _CONNECTIONS, "The channels picked.", file=File.STORED, default=None, per_input=True
