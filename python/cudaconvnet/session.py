@@ -121,7 +121,7 @@ def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Check
         for text in options.overrides
         if text not in stored.overrides or Override.parse(text).apply(drafts, File.PARAMETERS)
     ]
-    net = resumed.net.with_parameters(parameters, overrides).with_data(_as_trained(data, resumed))
+    net = resumed.net.with_parameters(parameters, overrides).with_data(as_trained(data, resumed))
     same_test = all(
         getattr(options, name) == getattr(stored, name)
         for name in ("test_batch_range", "test_one", "multiview_test", "logreg_name", "keep_best")
@@ -131,7 +131,7 @@ def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Check
     )
 
 
-def _as_trained(data: DataSpec, resumed: Checkpoint) -> DataSpec:
+def as_trained(data: DataSpec, resumed: Checkpoint) -> DataSpec:
     """A net works only with the mean that it was trained with."""
     inputs = dict(data.inputs)
     for index, spec in data.inputs.items():

@@ -87,7 +87,7 @@ def table(net: Net, minibatch: int) -> list[str]:
         parameters = parameter_count(layer)
         outputs = layer.shape.size * minibatch * (2 if layer.inputs else 1)  # and their gradients
         figures.append((parameters, layer.flops(), _FLOAT_BYTES * (3 * parameters + outputs)))
-        rows.append((layer.name, layer.type, _shape(layer), *_cells(*figures[-1])))
+        rows.append((layer.name, layer.type, shape_text(layer), *_cells(*figures[-1])))
     rows.append(("Total", "", "", *_cells(*map(sum, zip(*figures, strict=True)))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
@@ -99,7 +99,7 @@ def table(net: Net, minibatch: int) -> list[str]:
     ]
 
 
-def _shape(layer: Layer) -> str:
+def shape_text(layer: Layer) -> str:
     if isinstance(layer, Cost):
         return ""
     return "x".join(map(str, layer.shape)) if is_image(layer.shape) else str(layer.shape.size)
