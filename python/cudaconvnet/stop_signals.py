@@ -1,9 +1,13 @@
 """Turns Ctrl-C, SIGTERM and a lost terminal into a request to stop, so that a run can test and save first."""
 
+import os
 import signal
+import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 # `timeout` and some launchers deliver one Ctrl-C twice, so only a later one means "now".
@@ -37,3 +41,40 @@ class StopSignals:
             self.received, self._received_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _REPEAT_SECONDS:
             raise KeyboardInterrupt
+
+
+@contextmanager
+def answering_ctrl_c() -> Iterator[None]:
+    """For commands: acknowledges a Ctrl-C at once, and ends the process on a second one.
+
+    Python runs no handler while the engine works on a batch, which may take minutes on a CPU, so a thread
+    listens instead. Ending abruptly is as safe as being killed.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    receiver, sender = socket.socketpair()
+    sender.setblocking(False)
+    listener = threading.Thread(target=_listen, args=[receiver], name="Ctrl-C")
+    usual = signal.set_wakeup_fd(sender.fileno())
+    listener.start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(usual)
+        sender.close()
+        listener.join()
+        receiver.close()
+
+
+def _listen(receiver: socket.socket) -> None:
+    first: float | None = None
+    while number := receiver.recv(1):
+        if number[0] != signal.SIGINT:
+            continue
+        if first is None:
+            first = time.monotonic()
+            if sys.stderr.isatty():
+                print("\nFinishing this batch, then saving. Ctrl-C again stops now.", file=sys.stderr)
+        elif time.monotonic() - first > _REPEAT_SECONDS:
+            os._exit(128 + signal.SIGINT)

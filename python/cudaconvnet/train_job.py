@@ -11,6 +11,7 @@ from .feed import Feed
 from .model import Model
 from .options import Options
 from .run_folder import BEST_FILE
+from .stop_signals import answering_ctrl_c
 from .training import Trainer, first_non_finite, record_of, total
 
 
@@ -45,7 +46,8 @@ def _options(given: Mapping[str, Any], resumed: Checkpoint | None) -> Options:
 
 def _train(start: Checkpoint, model: Model, feed: Feed, given: Collection[str]) -> int:
     trainer = session.open_trainer(start, model, feed, [console.open_console(given)])
-    trainer.run()
+    with answering_ctrl_c():
+        trainer.run()
     assert trainer.folder is not None
     if trainer.stop_reason:
         print(f"Stopped early: {trainer.stop_reason}.")

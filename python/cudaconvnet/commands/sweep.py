@@ -18,6 +18,7 @@ from .. import flag_values as kinds
 from ..errors import ConvnetError, DivergenceError
 from ..options import FLAGS, Flag
 from ..run_folder import RunFolder
+from ..stop_signals import answering_ctrl_c
 from ..sweep import Plan, Runner, Stopped, Trial
 from ..tables import format_table
 from .train import wake_gpu
@@ -64,7 +65,7 @@ def main(argv: Sequence[str]) -> int:
 
     outcomes: Outcomes = {}
     folder = RunFolder(resumed) if resumed else RunFolder.create(Path(plan.options.save_path), "Sweep")
-    with closing(folder):
+    with closing(folder), answering_ctrl_c():
         plan.write(folder.path)
         print(f"Saving trials to {folder.path}", flush=True)
         stopped_by = _run_trials(plan, runner, folder.path, outcomes)
