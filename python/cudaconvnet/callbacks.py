@@ -25,7 +25,7 @@ class Callback:
         """`trainer.snapshot` holds the weights that were tested."""
 
     def saved(self, trainer: "Trainer", writing: Future[None]) -> None:
-        """The checkpoint is on the disk once `writing` is done."""
+        """The checkpoint is on the disk once `writing` is done, unless that is cancelled for a later one."""
 
     def batch_ended(self, trainer: "Trainer", seconds: float) -> None:
         pass

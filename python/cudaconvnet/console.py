@@ -116,11 +116,16 @@ class Console(Callback):
         if self._held:
             self._held[-1][1].append(text)
             text = ""
-        while self._held and self._held[0][0].done() and self._held[0][0].exception() is None:
+        while self._held and self._oldest_is_saved():
             text += "".join(self._held.popleft()[1])
         if text:
             self._in_line = not text.endswith("\n")
             self.show(text)
+
+    def _oldest_is_saved(self) -> bool:
+        """A cancelled save counts once the one that took its place is on the disk."""
+        writing = next((writing for writing, _ in self._held if not writing.cancelled()), None)
+        return writing is not None and writing.done() and writing.exception() is None
 
     def show(self, text: str) -> None:
         print(text, end="", flush=True)

@@ -48,7 +48,6 @@ def load() -> Any:
 @contextmanager
 def _single_threaded_blas() -> Iterator[None]:
     """Our OpenBLAS runs under the engine's threads, but would start a spinning thread per core as it loads."""
-    importlib.import_module("numpy")  # NumPy's own OpenBLAS must not see the variable.
     name = "OPENBLAS_NUM_THREADS"
     previous = os.environ.get(name)
     os.environ[name] = "1"

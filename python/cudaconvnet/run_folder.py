@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -35,7 +36,8 @@ class RunFolder:
         except OSError as error:
             raise SaveFailed(f"cannot save checkpoints in {path}: {error.strerror}") from error
         self._writer = ThreadPoolExecutor(1, "checkpoints")
-        self._writing: Future[None] | None = None
+        self._writes: deque[Future[None]] = deque()  # one under way, and at most one that waits for it
+        self._latest_is_best = self._failed = False
         for partial in path.glob(checkpoint_file.partial_path(path / "*").name):
             name = partial.name[1 : -len(partial.suffix)]
             if name == BEST_FILE or checkpoint.number_of(name):
@@ -84,19 +86,33 @@ class RunFolder:
             )
 
     def save(self, saved: Checkpoint, best: bool = False) -> Future[None]:
-        """Starts writing, once the previous checkpoint is safe."""
-        self.wait()
-        self._writing = self._writer.submit(self._write, saved, best)
-        return self._writing
+        """Writes in the background, in order.
+
+        A slow disk need not hold up training: a save that has not begun, and whose file this one would only
+        replace, is cancelled.
+        """
+        self.check()
+        if len(self._writes) > 1:
+            superseded = not saved.options.max_filesize_mb and (best or not self._latest_is_best)
+            if superseded and self._writes[-1].cancel():
+                self._writes.pop()
+            else:
+                self._writes.popleft().result()
+        parcel = [saved]  # a cancelled call stays in the queue, but must not keep the weights alive
+        writing = self._writer.submit(lambda: self._write(parcel[0], best))
+        writing.add_done_callback(lambda _: parcel.clear())
+        self._writes.append(writing)
+        self._latest_is_best = best
+        return writing
 
     def wait(self) -> None:
-        """Raises SaveFailed if the last save did."""
-        if self._writing is not None:
-            self._writing.result()
+        """Raises SaveFailed if a save did."""
+        while self._writes:
+            self._writes.popleft().result()
 
     def check(self) -> None:
-        if self._writing is not None and self._writing.done():
-            self.wait()
+        while self._writes and self._writes[0].done():
+            self._writes.popleft().result()
 
     def newest(self) -> Path | None:
         return next((path for _, path in reversed(checkpoint.numbered_files(self.path))), None)
@@ -106,6 +122,8 @@ class RunFolder:
         self._lock.close()
 
     def _write(self, saved: Checkpoint, best: bool) -> None:
+        if self._failed:  # what the first failure said of the folder must stay true
+            raise SaveFailed(f"an earlier checkpoint in {self.path} could not be written")
         numbered = self.path / f"{saved.position.epoch}.{saved.position.batch}"
         # The numbered file says that the best one exists, so it comes second.
         for path in [self.path / BEST_FILE, numbered] if best else [numbered]:
@@ -113,7 +131,7 @@ class RunFolder:
                 _move_stranger_aside(path, saved.run)
                 checkpoint.write(saved, path)
             except OSError as error:
-                newest = self.newest()
+                self._failed, newest = True, self.newest()
                 kept = f"; {newest} is unharmed, and -f resumes from it" if newest else ""
                 raise SaveFailed(f"cannot write the checkpoint {path}: {error.strerror}{kept}") from error
         self._prune(numbered, saved.run, saved.options.max_filesize_mb * _MIB)

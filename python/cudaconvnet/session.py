@@ -30,7 +30,7 @@ from .schedule import Schedule
 from .training import Trainer
 
 _MIB = 1 << 20
-_HOST_COPIES_OF_STATE = 3  # a snapshot, its successor, and the file being written
+_HOST_COPIES_OF_STATE = 4  # a snapshot, one that waits for the disk, one being written, and its file's bytes
 
 
 def settle(options: Options, resumed: Checkpoint | None) -> Options:

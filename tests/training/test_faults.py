@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from runs import Result, assert_same_run, attempt, names, read_until, run, spawn
 
@@ -16,7 +17,9 @@ from cudaconvnet import checkpoint, checkpoint_file, native, pickles
 from cudaconvnet.console import Console
 from cudaconvnet.model import Model
 from cudaconvnet.providers.dummy import Dummy
+from cudaconvnet.providers.folder import batch_pickle
 from cudaconvnet.run_folder import RunFolder
+from cudaconvnet.training import Trainer
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or limits")
 
@@ -104,6 +107,31 @@ def test_a_disk_that_fills_up_never_costs_the_last_good_file(anywhere, monkeypat
     assert_same_run(run("-f", folder, "--epochs=3").saved, anywhere.train("--epochs=3").saved)
 
 
+@pytest.mark.parametrize("flag", ["--max-filesize=0", "--keep-best"])
+def test_a_slow_disk_does_not_hold_up_training(project, monkeypatch, flag):
+    flags = flag, "--test-freq=1", "--epochs=3"
+    usual = project.train(*flags)
+    trained, waits = threading.Event(), []
+    monkeypatch.setattr(Trainer, "is_fast", lambda self: True)
+    # With --keep-best a save may have to wait, so the disk is only slow, and not stuck until the end.
+    patience = 0.3 if flag == "--keep-best" else 60
+    on_call(monkeypatch, os, "fsync", 1, lambda: waits.append(trained.wait(patience)))
+    on_call(monkeypatch, Console, "batch_ended", 9, trained.set)
+    slow = project.train(*flags)
+    assert slow.out.count("Saved checkpoint") == 9 and names(slow.folder) == ["3.3"]
+    assert_same_run(slow.saved, usual.saved)
+    if flag == "--keep-best":
+        assert_same_run(*(checkpoint.load(result.folder / "best") for result in (slow, usual)))
+    else:
+        assert waits == [True]
+
+
+def test_a_slow_disk_skips_no_checkpoint_that_is_to_be_kept(project, monkeypatch):
+    monkeypatch.setattr(Trainer, "is_fast", lambda self: True)
+    on_call(monkeypatch, os, "fsync", 1, lambda: time.sleep(0.3))
+    assert len(names(project.train("--test-freq=1", "--max-filesize=99").folder)) == 6
+
+
 @posix
 def test_a_write_that_the_system_cuts_short(project):
     import resource
@@ -176,6 +204,24 @@ def test_sigterm_from_outside(project):
     result = Result(process.returncode, out + rest, err)
     assert (result.status, result.err) == (128 + signal.SIGTERM, "")
     assert "Stopped by SIGTERM" in rest and len(result.saved.test_history) == 1
+
+
+@posix
+def test_a_second_ctrl_c_does_not_wait_for_a_long_batch(project):
+    file = project.own_data() / "data_batch_1"
+    file.write_bytes(batch_pickle(np.zeros((10_000, 3072), np.uint8), [0] * 10_000))
+    slow = ["conv.filters=256", "pool.channels=256", "conv.filterSize=31", "conv.padding=15", "conv.stride=1"]
+    with spawn(*project.flags, *(f"--set={override}" for override in slow)) as process:
+        try:
+            read_until(process, "Saving checkpoints")
+            for pause in (0.2, 2):
+                time.sleep(pause)
+                assert process.poll() is None
+                process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=20) == 128 + signal.SIGINT
+            assert "logprob" not in process.stdout.read()
+        finally:
+            process.kill()
 
 
 @posix

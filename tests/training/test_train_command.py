@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from runs import CASES, assert_same_run, attempt, bits, names, run, spawn
 
 from cudaconvnet import checkpoint, native
 from cudaconvnet.options import FLAGS
+from cudaconvnet.profile_table import format_profile
 
 COSTS = r"logprob:  \d+\.\d{6}, \d\.\d{6}"
 SIZE = r"\d\.\d{6}e[+-]\d\d"
@@ -151,6 +153,20 @@ def test_profile_names_every_layer_and_saves_nothing(anywhere):
     assert not anywhere.saves.exists()
 
 
+def test_profile_rates_and_stages():
+    figures = {"flops": 6e9, "bytes": 9e6, "registers": 200, "occupancy": 0.25}
+    stages = [("conv forward", 20), ("pool forward", 10)]
+    chain = SimpleNamespace(name="chain", layers=["conv", "pool"], microseconds=30, stages=stages, **figures)
+    update = SimpleNamespace(name="update", layers=["conv"], microseconds=10, stages=[], **figures)
+    assert [" ".join(line.split()) for line in format_profile([chain, update], 128).splitlines()[1:]] == [
+        "chain 30.0 75% 200.000 300.0 200 25% conv, pool",
+        "conv forward 20.0 50%",
+        "pool forward 10.0 25%",
+        "update 10.0 25% 600.000 900.0 200 25% conv",
+        "Step of 128 cases 40.0 100% 300.000 450.0",
+    ]
+
+
 def test_debug_gives_the_same_bits(anywhere):
     assert_same_run(anywhere.train("--debug").saved, anywhere.train().saved)
 
@@ -214,6 +230,11 @@ def test_training_imports_no_library_that_it_does_not_use(project):
     modules = set(done.stdout.splitlines()[-1].split())
     assert "cudaconvnet.training" in modules
     assert not modules & {"PIL", "matplotlib", "tqdm", "onnx", "tensorboardX", "urllib.request"}
+
+
+def test_the_gpu_can_open_while_numpy_is_imported():
+    script = "import sys, cudaconvnet.commands.train as train; train.native.load(); print(*sys.modules)"
+    assert "numpy" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 
 def test_help_lists_every_flag():
