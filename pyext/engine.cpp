@@ -162,15 +162,15 @@ PythonResult finish(PythonEngine& self) {
   return converted;
 }
 
-std::vector<std::pair<std::string, std::string>> named_kernel_sources(const Graph& graph,
-                                                                      const Settings& settings,
-                                                                      const Goal& goal,
-                                                                      const nvmatrix::GpuProperties& gpu) {
-  std::vector<std::pair<std::string, std::string>> pairs;
-  for (nvmatrix::Source& source : cuda::kernel_sources(graph, settings, goal, gpu)) {
-    pairs.emplace_back(std::move(source.name), std::move(source.text));
+std::vector<std::tuple<std::string, std::string, int>> planned_kernels(const Graph& graph,
+                                                                       const Settings& settings,
+                                                                       const Goal& goal,
+                                                                       const nvmatrix::GpuProperties& gpu) {
+  std::vector<std::tuple<std::string, std::string, int>> kernels;
+  for (const cuda::Launch& launch : cuda::planned_launches(graph, settings, goal, gpu)) {
+    if (!launch.blas) kernels.emplace_back(launch.source.name, launch.source.text, launch.shared_bytes);
   }
-  return pairs;
+  return kernels;
 }
 
 void bind_values(py::module_& module) {
@@ -239,6 +239,5 @@ void bind_engine(py::module_& module) {
       },
       "graph"_a, "settings"_a, "goals"_a, WithoutGil());
   module.def("free_host_bytes", &cpu::free_bytes);
-  module.def("kernel_sources", &named_kernel_sources, "graph"_a, "settings"_a, "goal"_a, "gpu"_a,
-             WithoutGil());
+  module.def("planned_kernels", &planned_kernels, "graph"_a, "settings"_a, "goal"_a, "gpu"_a, WithoutGil());
 }

@@ -29,6 +29,9 @@ def pytest_addoption(parser):
         help="with --emulate-gpu, skip nets of more multiply-adds a forward pass (default: %(default)s)",
     )
     parser.addoption(
+        "--compile-examples", action="store_true", help="compile every example net for four kinds of GPU"
+    )
+    parser.addoption(
         "--fuzz-rounds",
         type=int,
         default=2000,

@@ -272,14 +272,13 @@ std::size_t memory_needed(const Graph& graph, const Settings& settings, std::spa
   return methods.packed_bytes + arena_bytes + table_bytes;
 }
 
-std::vector<nvmatrix::Source> kernel_sources(const Graph& graph, const Settings& settings, const Goal& goal,
-                                             const nvmatrix::GpuProperties& gpu) {
+std::vector<Launch> planned_launches(const Graph& graph, const Settings& settings, const Goal& goal,
+                                     const nvmatrix::GpuProperties& gpu) {
   const Target target(settings, gpu);
   const Methods methods = choose_methods(graph, target);
-  std::vector<nvmatrix::Source> sources;
-  add_sources(make_plan(graph, goal, methods, target), sources);
-  add_sources(make_packing_plan(graph, methods, target), sources);
-  return sources;
+  std::vector<Launch> launches = make_plan(graph, goal, methods, target).launches;
+  for (Launch& launch : make_packing_plan(graph, methods, target).launches) launches.push_back(std::move(launch));
+  return launches;
 }
 
 }  // namespace cudaconv::cuda

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "cudaconv/cuda/plan.h"
 #include "cudaconv/engine.h"
-#include "nvmatrix/compiler.h"
 #include "nvmatrix/gpu.h"
 
 namespace cudaconv::cuda {
@@ -18,8 +18,8 @@ std::unique_ptr<Backend> make_backend(const Graph& graph, const Settings& settin
 // Beyond the ParamStore.
 std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals);
 
-// The kernels that `gpu` would run. Needs no GPU.
-std::vector<nvmatrix::Source> kernel_sources(const Graph& graph, const Settings& settings, const Goal& goal,
-                                             const nvmatrix::GpuProperties& gpu);
+// What `gpu` would run. Needs no GPU.
+std::vector<Launch> planned_launches(const Graph& graph, const Settings& settings, const Goal& goal,
+                                     const nvmatrix::GpuProperties& gpu);
 
 }  // namespace cudaconv::cuda
