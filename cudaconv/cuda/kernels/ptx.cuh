@@ -91,6 +91,7 @@ __device__ __forceinline__ Word shared_address(int offset) {
   return static_cast<Word>(__cvta_generic_to_shared(shared_memory())) + offset;
 }
 
+#if __CUDA_ARCH__ >= 800
 // Starts copying 16 bytes to shared memory, or writing zeros if not `valid`; `from` is then not read.
 __device__ __forceinline__ void copy_async(int offset, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)), "l"(from),
@@ -105,6 +106,17 @@ template <int Pending>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
+#else
+// Before Ampere a copy goes through registers, and has ended when it returns.
+__device__ __forceinline__ void copy_async(int offset, const void* from, bool valid) {
+  *reinterpret_cast<Words<4>*>(shared_memory() + offset) = valid ? *static_cast<const Words<4>*>(from) : Words<4>{};
+}
+
+__device__ __forceinline__ void commit_copies() {}
+
+template <int Pending>
+__device__ __forceinline__ void wait_for_copies() {}
+#endif
 
 // Bulk copies, capability 9.0. One thread starts a copy, which signals a one-use, 8-byte barrier.
 __device__ __forceinline__ void init_copy_barrier(int barrier) {
