@@ -19,8 +19,8 @@ from cudaconvnet.layers.keys import File, Key
 PAGE = Path(__file__).with_name("layers.md")
 MARK = "<!-- `python docs/make_layers.py` writes the rest from the layers' declarations. -->\n"
 COMMON = """\
-The definition file gives every layer its `type`, and all but `data` their `inputs`: earlier layers, separated by
-commas. Any layer other than data or a cost may have a `neuron`, which acts on its output."""
+The definition file gives every layer its `type`, and all but `data` their `inputs`: earlier layers,
+separated by commas. Any layer other than data or a cost may have a `neuron`, which acts on its output."""
 # Keys that several types share are listed once, under these headings.
 FAMILIES: dict[type[Layer], str] = {
     Layer: "Keys of every layer",

@@ -1,5 +1,6 @@
 """--check-grads: compares the engine's gradients with central differences of its costs."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -22,6 +23,10 @@ SHOWN_ROWS, SHOWN_COLUMNS = 6, 4
 # Too long a step crosses the kinks of ReLUs and maxima; too short a one drowns in float32 rounding. What is
 # right depends on the scale of a layer's inputs, but no step makes a wrong gradient look right.
 STEPS = (1e-3, 1e-4, 1e-2, 1e-5, 1e-1, 1e-6)
+_UNSETTLED = (
+    "No two step sizes give the same differences, so rounding or kinks spoil them. "
+    "The usual cause is tiny activations: try a larger initW."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Comparison:
     key: str
     analytic: NDArray[np.float64]
     numeric: NDArray[np.float64]
+    unsettled: bool = False  # it failed, but the differences do not even agree with each other
 
     @property
     def error(self) -> float:
@@ -46,7 +52,8 @@ class Comparison:
             lines += [heading, *(" ".join(f"{value:f}" for value in row) for row in rows)]
         lines.append(f"Analytic norm: {np.linalg.norm(self.analytic):e}")
         lines.append(f"Numeric norm:  {np.linalg.norm(self.numeric):e}")
-        return "\n".join([*lines, f"Relative error: {self.error:e}"])
+        lines.append(f"Relative error: {self.error:e}")
+        return "\n".join([*lines, _UNSETTLED] if self.unsettled else lines)
 
 
 def check_gradients(
@@ -89,8 +96,13 @@ def compare_gradients(
                 Comparison(key, analytic, _differences(model, batch, key, state[key], probed, step))
             )
             if attempts[-1].error < tolerance:
+                yield attempts[-1]
                 break
-        yield min(attempts, key=lambda attempt: np.nan_to_num(attempt.error, nan=np.inf))
+        else:
+            best = min(attempts, key=lambda attempt: np.nan_to_num(attempt.error, nan=np.inf))
+            pairs = itertools.combinations((attempt.numeric for attempt in attempts), 2)
+            settled = any(np.linalg.norm(a - b) < tolerance * np.linalg.norm(a) for a, b in pairs)
+            yield replace(best, unsettled=not settled)
 
 
 def _thawed(layer: Layer) -> Layer:

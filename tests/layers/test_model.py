@@ -184,3 +184,11 @@ def test_the_gradient_check_reports_a_wrong_gradient(monkeypatch, capsys):
     assert "(****FAIL****) y weights[0] GRADIENT CHECK" in report
     assert float(report.split("Relative error: ")[1].split()[0]) == pytest.approx(0.05 / 1.05, abs=0.005)
     assert report.endswith("1/2 TESTS FAILED\n")
+    assert "larger initW" not in report
+
+
+def test_the_gradient_check_says_when_rounding_drowns_its_differences(capsys):
+    text = "a fc inputs=data outputs=2 initW=1e-12\nscores fc inputs=a outputs=3 initW=1e-12" + CLASSIFIER
+    net = build(text, 3, 1)
+    assert not check_gradients(net, net.initial_state(0), random_data(net, 4), CPU)
+    assert capsys.readouterr().out.count("larger initW") == 3
