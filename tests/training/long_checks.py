@@ -1,8 +1,9 @@
 """The checks of docs/reliability.md that are too long for every test run. Each exits with 1 if it fails.
 
-    python tests/training/long_checks.py kills|scale|stream|batches|nets [--device=cuda] [--count=N]
+    python tests/training/long_checks.py [--device=cuda] CHECK[=COUNT]...
 
-They make their own data. test_long_checks.py runs most of them with small counts.
+The checks are kills, scale, stream, batches and nets. They make their own data. test_long_checks.py runs most
+of them with small counts.
 """
 
 import argparse
@@ -45,7 +46,7 @@ def kills(folder, device, count=200, workers=None):
     """Kills runs at random moments and resumes them. Each must end on the bits of an unbroken run."""
     write_generated(folder / "data", CASES)
     workers = min(count, workers or native.load().available_cores())
-    epochs = 10 + 3 * -(-count // workers)
+    epochs = (10 + 3 * -(-count // workers)) * (10 if device == "cuda" else 1)
     # A save after every batch, of weights so large that saving takes much of the time.
     flags = [
         *Project(folder, folder / "data", device).flags,
@@ -235,14 +236,15 @@ def nets(folder, device, count=100):
 def main():
     checks = {check.__name__: check for check in (kills, scale, stream, batches, nets)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checks", nargs="+", choices=checks)
+    parser.add_argument("checks", nargs="+", metavar="CHECK[=COUNT]")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--count", type=int)
     arguments = parser.parse_args()
-    for name in arguments.checks:
+    for name, *count in (word.split("=") for word in arguments.checks):
+        if name not in checks:
+            parser.error(f"there is no check {name}")
         started = time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:
-            checks[name](Path(folder), arguments.device, *filter(None, [arguments.count]))
+            checks[name](Path(folder), arguments.device, *map(int, count))
         print(f"{name} passed in {time.perf_counter() - started:.1f} s", flush=True)
 
 
