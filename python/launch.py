@@ -20,8 +20,9 @@ def launch(module_name: str, *command: str) -> None:
         sys.exit(main([*command, *sys.argv[1:]]))
     if module_name == "__mp_main__":  # a worker of `multiprocessing`, which needs only the package
         return
-    from cudaconvnet import classic_path
+    from cudaconvnet import classic_path, cli
 
+    cli.guard_importer()
     classic_path.become(module_name)
 
 

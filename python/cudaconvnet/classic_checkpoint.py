@@ -15,7 +15,7 @@ from .history import History, Record
 from .options import FLAGS, Flag, Options
 from .schedule import Schedule
 
-_KNOWN_STATE = ("layers", "epoch", "batchnum", "train_outputs", "test_outputs")
+KNOWN_STATE = ("layers", "epoch", "batchnum", "train_outputs", "test_outputs")
 _EXCUSES = {
     "load_file": "all",
     "check_grads": ["data_path", "save_path", "train_batch_range", "test_batch_range"],
@@ -62,8 +62,8 @@ def from_model_state(stored: Mapping[str, Any], options: Options) -> Checkpoint:
     epoch, batch = int(stored["epoch"]), int(stored["batchnum"])
     schedule = Schedule(options.train_batch_range or (batch,))
     done, frequency = schedule.batches_done(epoch, batch), options.testing_freq
-    train = _history(stored.get("train_outputs", ()), schedule, done, 1)
-    test = _history(stored.get("test_outputs", ()), schedule, done - done % frequency, frequency)
+    train = history_of(stored.get("train_outputs", ()), schedule, done, 1)
+    test = history_of(stored.get("test_outputs", ()), schedule, done - done % frequency, frequency)
     steps = sum(-(-record.cases // options.minibatch_size) for record in train)
     return Checkpoint(
         net=net,
@@ -72,7 +72,7 @@ def from_model_state(stored: Mapping[str, Any], options: Options) -> Checkpoint:
         position=Position(epoch, batch, steps),
         train_history=train,
         test_history=test,
-        extra={name: value for name, value in stored.items() if name not in _KNOWN_STATE},
+        extra={name: value for name, value in stored.items() if name not in KNOWN_STATE},
     )
 
 
@@ -87,7 +87,7 @@ def to_dict(run: Checkpoint) -> dict[str, Any]:
         "test_outputs": outputs_of(run.test_history),
     }
     options = {name: _foreign_option(name, value) for name, value in run.options.extra.items()}
-    options |= {name: _own_option(flag, run.options) for name, flag in FLAGS.items() if flag.classic}
+    options |= {name: own_option(flag, run.options) for name, flag in FLAGS.items() if flag.classic}
     return {
         "model_state": {**run.extra, **model_state},
         "op": pickles.stand_in("OptionsParser")(options=options),
@@ -98,7 +98,7 @@ def outputs_of(history: History) -> list[tuple[dict[str, list[float]], int]]:
     return [({name: list(values) for name, values in each.costs.items()}, each.cases) for each in history]
 
 
-def _own_option(flag: Flag, options: Options) -> pickles.StandIn:
+def own_option(flag: Flag, options: Options) -> pickles.StandIn:
     value = flag.default if flag.once else getattr(options, flag.name)
     example = {kinds.INTEGERS: [0], kinds.LAYERS: [""], kinds.RANGE: range(0)}.get(flag.kind, flag.default)
     return _option(
@@ -144,11 +144,12 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else int(value) if isinstance(value, bool) else value
 
 
-def _history(outputs: Sequence[Any], schedule: Schedule, last: int, interval: int) -> History:
+def history_of(outputs: Sequence[Any], schedule: Schedule, last: int, interval: int) -> History:
     """The original does not say when each was measured, so count back from the last."""
     history = History()
+    spacing = min(interval, last / max(1, len(outputs)))  # closer, if the run once tested more often
     for number, (costs, cases, *_) in enumerate(outputs, start=1):
-        epoch, batch = schedule.batch_at(max(1, last - (len(outputs) - number) * interval))
+        epoch, batch = schedule.batch_at(max(1, round(last - (len(outputs) - number) * spacing)))
         means = {str(name): tuple(map(float, values)) for name, values in costs.items()}
         history.append(Record(epoch, batch, int(cases), means))
     return history

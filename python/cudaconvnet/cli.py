@@ -7,6 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from types import TracebackType
 
 from .errors import ConvnetError, ConvnetWarning
 
@@ -19,6 +20,7 @@ COMMANDS = {
     "make-data": "turn a folder of images into data batches",
     "predict": "classify image files",
     "report": "compare runs on one HTML page",
+    "show": "draw costs, filters or predictions, or write features (shownet.py)",
     "export": "write a checkpoint as ONNX or in the original's format",
     "run": "run a script written for the original's Python modules",
     "doctor": "show what is installed and which devices work",
@@ -36,10 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def guarded(command: Callable[[], int]) -> int:
     """Runs a command, and reports what a user can mend without a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and (sys.stdout.errors, sys.stdout.encoding) != _LOSSLESS:
-        sys.stdout.reconfigure(errors="backslashreplace")  # a path or a name may lie outside the code page
     with warnings.catch_warnings():
-        warnings.showwarning = _plain_warnings(warnings.showwarning)
+        _prepare_output()
         try:
             return command()
         except BrokenPipeError:
@@ -50,12 +50,37 @@ def guarded(command: Callable[[], int]) -> int:
         except MemoryError as error:
             return _fail(f"this machine is out of memory ({error})")
         except RuntimeError as error:
-            if type(error).__name__ not in _ENGINE_ERRORS:
+            if not is_ours(error):
                 raise
             return _fail(str(error))
         except KeyboardInterrupt:
             print("\nInterrupted.", file=sys.stderr)
             return 128 + signal.SIGINT
+
+
+def guard_importer() -> None:
+    """For a script that imports a launcher: the package's errors and warnings read as a command's do."""
+    if sys.excepthook is not sys.__excepthook__:
+        return
+
+    def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        if is_ours(error):
+            _fail(str(error))
+        else:
+            sys.__excepthook__(kind, error, frames)
+
+    _prepare_output()
+    sys.excepthook = report
+
+
+def is_ours(error: BaseException) -> bool:
+    return isinstance(error, ConvnetError) or type(error).__name__ in _ENGINE_ERRORS
+
+
+def _prepare_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and (sys.stdout.errors, sys.stdout.encoding) != _LOSSLESS:
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path or a name may lie outside the code page
+    warnings.showwarning = _plain_warnings(warnings.showwarning)
 
 
 def _dispatch(arguments: list[str]) -> int:

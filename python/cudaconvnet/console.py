@@ -17,6 +17,7 @@ from .options import FLAGS, Options
 from .training import Trainer
 
 RULE = "=" * 25
+TEST_HEADING = f"{'=' * 22}Test output{'=' * 22}"
 _THIN_RULE = "-" * 55
 _THICK_RULE = "=" * 55
 
@@ -33,7 +34,11 @@ def format_costs(means: Mapping[str, Sequence[float]]) -> str:
 
 def format_test(means: Mapping[str, Sequence[float]], net: Net, state: State) -> str:
     """From the line break before `Test output` to the last `Layer` line, which it does not end."""
-    lines = ["", f"{'=' * 22}Test output{'=' * 22}", f"{format_costs(means)} ", f"{_THIN_RULE} "]
+    return f"\n{TEST_HEADING}\n{format_costs(means)} \n{format_weights(net, state)}"
+
+
+def format_weights(net: Net, state: State) -> str:
+    lines = [f"{_THIN_RULE} "]
 
     def sizes(key: str) -> str:
         return f"{np.abs(state[key]).mean():e} [{np.abs(state[increment_key(key)]).mean():e}]"

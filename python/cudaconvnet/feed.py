@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from .providers import Matrix, Provider
+from .layers import Data, LogisticCost
+from .net import Net
+from .providers import Matrix, Provider, checks
 
 if TYPE_CHECKING:
     from ._convnet import Batch
@@ -35,9 +37,10 @@ class Feed:
         if (train, batch) in self._resident:
             return Work(epoch, batch, self._resident[train, batch])
         matrices = self._read_early.pop((train, batch), None) or provider.load(epoch, batch)
-        data = model.upload(matrices)
         if not provider.static:
-            return Work(epoch, batch, data, matrices)
+            check_labels(model.net, matrices, f"the data provider's batch {batch}")
+            return Work(epoch, batch, model.upload(matrices), matrices)
+        data = model.upload(matrices)
         if _size(matrices) <= self.room:
             self.room -= _size(matrices)
             self._resident[train, batch] = data
@@ -74,6 +77,16 @@ class Feed:
         provider = self.train if train else self.test
         assert provider is not None
         return provider
+
+
+def check_labels(net: Net, matrices: Sequence[Matrix], where: str) -> None:
+    """Only the net knows which of the matrices of someone's own provider hold class numbers."""
+    for cost in net.costs:
+        labels = net[cost.inputs[0]]
+        if isinstance(cost, LogisticCost) and isinstance(labels, Data):
+            checks.class_labels(
+                matrices[labels.index], cost.sources[1].size, f"{where}, matrix {labels.index}"
+            )
 
 
 def _size(matrices: Sequence[Matrix]) -> int:

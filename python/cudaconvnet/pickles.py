@@ -42,22 +42,23 @@ def stand_in(name: str) -> type[StandIn]:
     return type(name, (StandIn,), {})
 
 
-def load(path: str | os.PathLike[str], encoding: str = "utf-8") -> Any:
+def load(path: str | os.PathLike[str], keep_binary: bool = False) -> Any:
     """Reads a plain, zipped or gzipped pickle of built-in values, NumPy arrays and stand-ins.
 
-    Python 2 strings become `str`; `encode(encoding, "surrogateescape")` gives their bytes back.
+    Python 2 strings become `str`, and `encode("utf-8", "surrogateescape")` gives their bytes back. With
+    `keep_binary`, those that are not UTF-8 stay `bytes`.
     """
     try:
         with open(path, "rb") as file:
-            return _read(file, str(path), encoding)
+            return _read(file, str(path), keep_binary)
     except OSError as error:
         raise ConvnetError(f"{path}: cannot be read: {error.strerror}") from error
 
 
-def _read(file: io.BufferedReader, name: str, encoding: str) -> Any:
+def _read(file: io.BufferedReader, name: str, keep_binary: bool) -> Any:
     try:
         with ExitStack() as stack:
-            return _Unpickler(_unpacked(file, stack), encoding=encoding, errors="surrogateescape").load()
+            return _Unpickler(_unpacked(file, stack), keep_binary).load()
     except ConvnetError as error:
         raise ConvnetError(f"{name}: {error}") from error
     except (EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error) as error:
@@ -221,9 +222,9 @@ class _Unpickler(pickle._Unpickler):
     proto: int
     read: Callable[[int], bytes]
 
-    def __init__(self, stream: _Bounded, *, encoding: str, errors: str) -> None:
-        super().__init__(stream, encoding=encoding, errors=errors)
-        self.stream, self._codec = stream, (encoding, errors)
+    def __init__(self, stream: _Bounded, keep_binary: bool) -> None:
+        super().__init__(stream)
+        self.stream, self._errors = stream, "strict" if keep_binary else "surrogateescape"
 
     def load(self) -> Any:
         value = super().load()
@@ -244,13 +245,19 @@ class _Unpickler(pickle._Unpickler):
         return _FUNCTIONS[known_as]
 
     def _bytes(self, data: str | bytes) -> bytes:
-        return data if isinstance(data, bytes) else data.encode(*self._codec)
+        return data if isinstance(data, bytes) else data.encode("utf-8", "surrogateescape")
+
+    def _decode_string(self, data: bytes) -> str | bytes:
+        try:
+            return data.decode("utf-8", self._errors)
+        except UnicodeDecodeError:
+            return data
 
     def _long_string(self) -> None:
         size = int.from_bytes(self.read(4), "little")
         # An array's contents follow its dtype and order flag. Left undecoded, they are never copied.
         if size < 256 or len(self.stack) < 2 or not isinstance(self.stack[-2], _Dtype):
-            self.stack.append(self.read(size).decode(*self._codec))
+            self.stack.append(self._decode_string(self.read(size)))
         elif size < _LARGE_ARRAY_BYTES or self.proto >= _FRAMED_PROTOCOL:
             self.stack.append(self.read(size))
         else:

@@ -75,6 +75,10 @@ class RunFolder:
             return cls.create(save_path)
         return folder
 
+    @staticmethod
+    def was_used(path: Path) -> bool:
+        return (path / _LOCK_FILE).exists()
+
     def require_space(self, checkpoint_bytes: int, keep_best: bool) -> None:
         """A checkpoint is written beside its predecessor, so there must be room for both."""
         copies = 1 + keep_best + (not checkpoint.numbered_files(self.path))

@@ -60,6 +60,7 @@ def open_data(options: Options, test: bool, resumed: Checkpoint | None = None) -
         multiview_test=options.multiview_test,
         seed=options.seed or 0,
         start=Schedule(batch_range).after(*resumed.position[:2]) if resumed and not test else None,
+        convnet=options,  # it has the model's attribute for each flag
     )
     return open_provider(options.dp_type, options.data_path, batch_range, test, settings)
 
@@ -253,12 +254,16 @@ def _batches_in_order(start: Checkpoint, feed: Feed) -> list[tuple[bool, int]]:
 def open_folder(start: Checkpoint) -> RunFolder:
     save_path = Path(start.options.save_path)
     folder = RunFolder.create(save_path) if start.path is None else RunFolder.resume(start, save_path)
+    require_space(folder, start)
+    return folder
+
+
+def require_space(folder: RunFolder, start: Checkpoint) -> None:
     try:
         folder.require_space(_state_bytes(start.net), start.options.keep_best)
     except ConvnetError:
         folder.close()
         raise
-    return folder
 
 
 def recorders(options: Options) -> list[Callback]:

@@ -1,7 +1,7 @@
 """What the training command does once its flags are read."""
 
 import signal
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from . import checkpoint, command_line, console, session
@@ -20,13 +20,13 @@ def run(given: Mapping[str, Any]) -> int:
     options = session.settle(_options(given, resumed), resumed)
 
     test = None if options.check_grads or options.profile else session.open_data(options, test=True)
-    train = test if test and options.test_only else session.open_data(options, test=False, resumed=resumed)
-    start = session.starting_point(options, train.spec, resumed)
+    training = test if test and options.test_only else session.open_data(options, test=False, resumed=resumed)
+    start = session.starting_point(options, training.spec, resumed)
     if resumed is None:
         print("\n".join(start.net.startup_lines()))
     print(f"{console.RULE}\nImporting _convnet C++ module", flush=True)
 
-    feed = Feed(train, test)
+    feed = Feed(training, test)
     if options.check_grads:
         return _check_gradients(start, feed)
     if test and not options.test_only and (reason := session.why_finished(start, feed)):
@@ -35,7 +35,9 @@ def run(given: Mapping[str, Any]) -> int:
     model = session.open_engine(start, feed, resumed is not None and not given.keys() & {"device", "gpu"})
     if options.profile:
         return _profile(model, feed, options)
-    return _test(start, model, feed) if options.test_only else _train(start, model, feed, given)
+    if options.test_only:
+        return _test(start, model, feed)
+    return train(session.open_trainer(start, model, feed, [console.open_console(given)]))
 
 
 def _options(given: Mapping[str, Any], resumed: Checkpoint | None) -> Options:
@@ -44,8 +46,8 @@ def _options(given: Mapping[str, Any], resumed: Checkpoint | None) -> Options:
     )
 
 
-def _train(start: Checkpoint, model: Model, feed: Feed, given: Collection[str]) -> int:
-    trainer = session.open_trainer(start, model, feed, [console.open_console(given)])
+def train(trainer: Trainer) -> int:
+    """Runs it, says why it ended, and returns the exit status."""
     with answering_ctrl_c():
         trainer.run()
     assert trainer.folder is not None

@@ -103,10 +103,7 @@ class Trainer:
         return self.feed.get(self.model, False, epochs + 1, self.feed.test.batch_range[place])
 
     def start_batch(self, work: Work, train: bool = True) -> None:
-        if train:
-            self.model.submit_train(work.data, self._next_step, self.options.rate_factor(work.epoch))
-        elif not self.options.multiview_test:
-            self.model.submit_test(work.data)
+        self.submit(work, train)
         self._running.append(_Pass(work, train, self._next_step))
         if train:
             self._next_step += self._steps(work.data.cases)
@@ -114,6 +111,15 @@ class Trainer:
     def finish_batch(self) -> Costs:
         """Waits for the oldest batch that was started."""
         self._latest = work, train, _ = self._running.popleft()
+        return self.collect(work, train)
+
+    def submit(self, work: Work, train: bool) -> None:
+        if train:
+            self.model.submit_train(work.data, self._next_step, self.options.rate_factor(work.epoch))
+        elif not self.options.multiview_test:
+            self.model.submit_test(work.data)
+
+    def collect(self, work: Work, train: bool) -> Costs:
         if not train and self.options.multiview_test:
             return self.model.multiview_test(work.data, self.options.logreg_name)
         return self.model.finish()
@@ -141,7 +147,7 @@ class Trainer:
     def take_snapshot(self) -> Checkpoint:
         """Waits for the device. Raises DivergenceError unless every weight is finite."""
         started = time.perf_counter()
-        snapshot = replace(self._with_progress(self.snapshot), net=self.model.net, state=self.model.state())
+        snapshot = replace(self.with_progress(self.snapshot), net=self.model.net, state=self.model.state())
         if key := snapshot.first_non_finite_array():
             self._diverged(key.rpartition("/weights")[0] or key.rpartition("/")[0])
         self.snapshot = snapshot
@@ -233,7 +239,7 @@ class Trainer:
                 self.test_history.append(record)
                 if scheduled:  # so that stopping and resuming changes neither the best nor an early stop
                     self._judge(record)
-                self.snapshot = self._with_progress(self.snapshot)
+                self.snapshot = self.with_progress(self.snapshot)
                 self._queue(upcoming)
             for callback in self.callbacks:
                 callback.tested(self, record)
@@ -250,7 +256,7 @@ class Trainer:
         if 0 < self.options.patience <= self.best.tests_since:
             self.stop(f"no test has improved on {self.best.epoch}.{self.best.batch}")
 
-    def _with_progress(self, snapshot: Checkpoint) -> Checkpoint:
+    def with_progress(self, snapshot: Checkpoint) -> Checkpoint:
         histories = self.train_history.copy(), self.test_history.copy()
         return replace(
             snapshot,

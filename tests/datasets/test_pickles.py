@@ -97,7 +97,7 @@ def test_a_large_array_is_one_writable_object_wherever_it_is_referred_to(load, o
 def test_python_2_strings_keep_their_bytes(load):
     contents = pickles.dumps([b"\xff\xd8 jpeg", "猫"])
     assert load(contents)[0].encode("utf-8", "surrogateescape") == b"\xff\xd8 jpeg"
-    assert load(contents, encoding="latin1")[1].encode("latin1") == "猫".encode()
+    assert load(contents, keep_binary=True) == [b"\xff\xd8 jpeg", "猫"]
 
 
 def test_options_become_inert_stand_ins(load):

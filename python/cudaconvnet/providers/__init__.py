@@ -14,7 +14,7 @@ from cudaconvnet.providers.folder import META_FILE, read_meta
 from cudaconvnet.providers.image_batches import open_cifar, open_image_set
 from cudaconvnet.providers.mnist import Mnist
 
-__all__ = ["BUILT_IN", "Matrix", "Provider", "ProviderOptions", "open_provider"]
+__all__ = ["BUILT_IN", "Matrix", "Provider", "ProviderOptions", "open_built_in", "open_provider"]
 
 BUILT_IN = {
     "cifar": "CIFAR-10, or any batches of 32x32 colour images",
@@ -35,12 +35,22 @@ def open_provider(
     options: ProviderOptions | None = None,
 ) -> Provider:
     options = options or ProviderOptions()
-    name = name or _name_in_meta(Path(data_path))
+    name = name or name_in_meta(Path(data_path))
     key, size = split_name(name)
     kind = user.import_class(name) if ":" in name else user.registered.get(key)
     if kind is not None and not is_stock(kind, key):
         return user.open_class(kind, os.fspath(data_path), batch_range, test, options, size)
-    provider = _open_built_in(key, size, Path(data_path), batch_range, test, options)
+    return open_built_in(name, data_path, batch_range, test, options)
+
+
+def open_built_in(
+    name: str,
+    data_path: str | os.PathLike[str],
+    batch_range: Sequence[int],
+    test: bool,
+    options: ProviderOptions,
+) -> Provider:
+    provider = _choose(*split_name(name), Path(data_path), batch_range, test, options)
     if options.multiview_test and not provider.spec.views:
         raise ConvnetError(f"--multiview-test needs a provider that crops, such as cifar-cropped, not {name}")
     return provider
@@ -57,7 +67,7 @@ def is_stock(kind: type, key: str) -> bool:
     return vars(kind).get("_twin_of") == key
 
 
-def _name_in_meta(path: Path) -> str:
+def name_in_meta(path: Path) -> str:
     where = str(path / META_FILE)
     name = str(checks.entry(read_meta(path), "dp_type", f"--data-provider is empty, so in {where}"))
     if ":" in name:
@@ -67,7 +77,7 @@ def _name_in_meta(path: Path) -> str:
     return name
 
 
-def _open_built_in(
+def _choose(
     key: str, size: int | None, path: Path, batch_range: Sequence[int], test: bool, options: ProviderOptions
 ) -> Provider:
     border = options.crop_border if key.endswith("-cropped") else None

@@ -1,0 +1,9 @@
+"""The original's extension module, under each of its names. Windows allows no `_ConvNet.py` beside this."""
+
+import sys
+from typing import Any
+
+from cudaconvnet.scripts.library import Library
+
+_library: Any = Library()
+sys.modules.update(dict.fromkeys(["_convnet", "_ConvNet", "pyconvnet"], _library))

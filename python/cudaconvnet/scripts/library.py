@@ -1,0 +1,149 @@
+"""The functions of the original's extension module, over one Model."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import session
+from ..checkpoint import Checkpoint
+from ..classic_layers import LayerDict, from_classic, to_classic
+from ..errors import ConvnetError
+from ..feed import Work, check_labels
+from ..gradient_check import check_gradients
+from ..inputs import DataSpec
+from ..model import Costs, Model
+from ..options import Options
+from ..providers import Matrix
+from ..providers.user import engine_matrices
+
+if TYPE_CHECKING:
+    from .._convnet import Batch
+
+Data = Sequence[Any] | Work  # a script's matrices, or a built-in provider's batch on the device
+
+
+class Library:
+    """A script's matrices are ready for the net, while a built-in provider's pixels are not. The engine is
+    planned for one of the two, and is planned anew when the other comes.
+    """
+
+    def __init__(self) -> None:
+        # A script's model sets these before `initModel`.
+        self.options = Options()
+        self.built_in_data: DataSpec | None = None
+        self.device_is_inherited = False
+        self.rate_factor: Callable[[], float] = lambda: 1.0
+        self.step = 0
+
+        self.cases_trained = 0
+        self.next_batch_number: int | None = None  # for messages, where the caller knows it
+        self.latest: Work | Sequence[Matrix] = ()  # the data of the last pass that was started
+        self._model: Model | None = None
+        self._ready_data = DataSpec(inputs={})
+        self._results: deque[Costs | None] = deque()  # None while the engine has it
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            raise ConvnetError("the engine has no net yet: call initModel first")
+        return self._model
+
+    def initModel(self, layers: list[LayerDict], minibatch_size: int, device_id: int = -1) -> None:
+        net, state = from_classic(layers)
+        self._layers, self._ready_data = layers, net.data
+        checked = Options.from_stored({"minibatch_size": minibatch_size, "gpu": [device_id]})
+        options = replace(self.options, minibatch_size=checked.minibatch_size, gpu=checked.gpu)
+        start = Checkpoint(
+            net=net.with_data(self.built_in_data or net.data),
+            state=state,
+            options=session.settle(options, None),
+        )
+        self._results.clear()
+        self._model = session.open_model(start, session.choose_device(options, self.device_is_inherited))
+
+    def startBatch(self, data: Data, test: int = 0) -> None:
+        batch = self._upload(data)
+        if test:
+            self.model.submit_test(batch)
+        else:
+            self.model.submit_train(batch, self.step, self.rate_factor())
+            self.step += -(-batch.cases // self.model.minibatch)
+            self.cases_trained += batch.cases
+        self._results.append(None)
+
+    def startMultiviewTest(self, data: Data, num_views: int, logreg_idx: int) -> None:
+        if self._ready_data.stacked_views != num_views:
+            self._ready_data = replace(self._ready_data, stacked_views=num_views)
+        batch = self._upload(data)
+        self._results.append(self.model.multiview_test(batch, self._name(logreg_idx)))
+
+    def startFeatureWriter(self, data: Sequence[Any], layer_idx: int) -> None:
+        """The last of `data` receives the features."""
+        *matrices, out = data
+        batch = self._upload(matrices, labelled=False)
+        features = self.model.features(batch, self._name(layer_idx))
+        if not isinstance(out, np.ndarray) or out.shape != features.shape:
+            raise ConvnetError(
+                f"startFeatureWriter: expected a last matrix of {features.shape}, found {np.shape(out)}"
+            )
+        out[...] = features
+        self.model.submit_test(batch)
+        self._results.append(None)
+
+    def features(self, data: Data, layer_idx: int) -> Matrix:
+        """Spares the costs, which the original could not."""
+        return self.model.features(self._upload(data, labelled=False), self._name(layer_idx))
+
+    def finishBatch(self) -> tuple[dict[str, list[float]], int]:
+        if not self._results:
+            raise ConvnetError("finishBatch: no batch has been started")
+        sums, cases = self._results.popleft() or self.model.finish()
+        return sums, cases
+
+    def syncWithHost(self) -> None:
+        for layer, fresh in zip(self._layers, to_classic(self.model.net, self.model.state()), strict=True):
+            if "weights" in fresh:
+                for name in ("weights", "weightsInc"):
+                    for array, values in zip(layer[name], fresh[name], strict=True):
+                        array[...] = values
+                for name in ("biases", "biasesInc"):
+                    layer[name][...] = fresh[name]
+
+    def checkGradients(self, data: Sequence[Any]) -> None:
+        model, matrices = self.model, engine_matrices(data, self._ready_data, "the batch")
+        net = model.net.with_data(self._ready_data)
+        passed = check_gradients(net, model.state(), matrices, model.device, model.minibatch, model.seed)
+        sys.exit(0 if passed else 1)
+
+    def plan_for(self, data: DataSpec) -> Model:
+        model = self.model
+        if model.net.data is not data:
+            self._results = deque(result or model.finish() for result in self._results)
+            model.reset(model.net.with_data(data), model.state(), model.seed)
+        return model
+
+    def _upload(self, data: Data, labelled: bool = True) -> "Batch":
+        number, self.next_batch_number = self.next_batch_number, None
+        where = "the batch" if number is None else f"the data provider's batch {number}"
+        if isinstance(data, Work):
+            assert self.built_in_data is not None
+            self.plan_for(self.built_in_data)
+            self.latest = data
+            return data.data
+        model = self.plan_for(self._ready_data)
+        if not isinstance(data, list | tuple):
+            raise ConvnetError(f"{where}: expected a list of matrices, found a {type(data).__name__}")
+        self.latest = matrices = engine_matrices(data, self._ready_data, where)
+        if labelled:
+            check_labels(model.net, matrices, where)
+        return model.upload(matrices)
+
+    def _name(self, index: int) -> str:
+        layers = self.model.net.layers
+        if not 0 <= index < len(layers):
+            raise ConvnetError(f"there is no layer {index}: the net has {len(layers)}, numbered from 0")
+        return layers[index].name

@@ -1,0 +1,6 @@
+"""Draws a net: `python shownet.py --help`. Imported, it is the original's module `shownet`."""
+
+import runpy
+from pathlib import Path
+
+runpy.run_path(str(Path(__file__).resolve().parent / "python" / "launch.py"))["launch"](__name__, "show")

@@ -1,0 +1,54 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from cudaconvnet import classic_path
+from cudaconvnet.providers import user
+from cudaconvnet.providers.generated import write_generated
+from training.runs import CASES, Project
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    write_generated(folder, CASES)
+    return folder
+
+
+@pytest.fixture
+def classic(tmp_path, monkeypatch):
+    """Works in a folder of a user's scripts, and makes the process forget their modules afterwards."""
+    shutil.copytree(SCRIPTS, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "argv", ["script.py"])
+    forget_modules(tmp_path)
+    classic_path.add()
+    yield
+    forget_modules(tmp_path)
+
+
+def forget_modules(folder):
+    for name, module in list(sys.modules.items()):
+        parent = Path(getattr(module, "__dict__", {}).get("__file__") or "").parent
+        if parent in (classic_path.FOLDER, folder) or name in ("_convnet", "_ConvNet", "pyconvnet"):
+            del sys.modules[name]
+    user.registered.clear()
+
+
+@pytest.fixture
+def project(classic, tmp_path, tiny_data):
+    return Project(tmp_path, tiny_data)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def on_each_device(request, classic, tmp_path, tiny_data):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    project = Project(tmp_path, tiny_data, request.param)
+    project.flags.append("--precision=fp32")
+    return project

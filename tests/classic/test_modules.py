@@ -1,0 +1,194 @@
+"""The classic modules' own functions and classes."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scripting import build, run
+
+from cudaconvnet import pickles
+from training.runs import CASES
+
+pytestmark = pytest.mark.usefixtures("classic")
+
+
+def test_convnet_passes_on_the_other_modules():
+    names = {}
+    exec("from convnet import *", names)
+    wanted = "n nr ConvNet IGPUModel unpickle get_gpu_lock OptionsParser dp_types CroppedCIFARDataProvider"
+    assert set(wanted.split()) <= names.keys()
+
+
+@pytest.mark.parametrize("flags", [[], ["--zip-save=1"]])
+def test_unpickle_gives_a_new_checkpoint_as_the_classic_dict(project, flags):
+    import util
+
+    result = project.train(*flags)
+    contents = util.unpickle(result.folder / "2.3")
+    state, op = contents["model_state"], contents["op"]
+    assert (state["epoch"], state["batchnum"], len(state["train_outputs"])) == (2, 3, 6)
+    assert_array_equal(state["layers"][2]["weights"][0], result.saved.state["conv/weights/0"])
+    assert (op.get_value("train_batch_range"), op.options["minibatch_size"].value) == ([1, 2, 3], 16)
+
+    state["layers"][2]["weights"][0] *= 0
+    util.pickle("edited", contents)
+    edited = run("-f", "edited", "--epochs=3", "--set=conv.epsW=0", "--device=cpu").saved
+    assert not edited.state["conv/weights/0"].any() and edited.options.minibatch_size == 16
+
+
+def test_unpickle_gives_an_old_checkpoint_working_options(samples):
+    import util
+
+    op = util.unpickle(samples / "checkpoint-2014" / "150.5")["op"]
+    op.set_value("test_batch_range", "2-3")
+    op.set_value("gpu", "0,1")
+    assert [op.get_value(name) for name in ("test_batch_range", "gpu", "dp_type")] == [
+        [2, 3],
+        [0, 1],
+        "cifar",
+    ]
+
+
+def test_no_file_makes_a_script_run_code(project):
+    import util
+
+    run("export", project.train().folder, "--format=classic", "-o", "old")
+    contents = pickles.load("old")
+    gpu = contents["op"].options["gpu"]
+    gpu.default = gpu.value = pickles.stand_in("OptionExpression")(expr="open('ran', 'w')")
+    Path("old").write_bytes(pickles.dumps(contents))
+    util.unpickle("old")["op"].eval_expr_defaults()
+    with pytest.warns(match="mean"):
+        build("-f", "old", "--device=cpu")
+    assert not Path("ran").exists()
+    Path("function").write_bytes(pickle.dumps(print))
+    with pytest.raises(util.UnpickleError, match=r"builtins\.print"):
+        util.unpickle("function")
+    with pytest.raises(util.UnpickleError, match="nowhere"):
+        util.unpickle("nowhere")
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_pickle_round_trip(compress):
+    import util
+
+    util.pickle("file", {"jpeg": b"text", "set": {1}, "names": np.array(["a", "猫"])}, compress)
+    contents = util.unpickle("file")
+    assert (contents["jpeg"], contents["set"], contents["names"].tolist()) == (b"text", {1}, ["a", "猫"])
+    assert sorted(["10.1", "9.10", "9.2"], key=util.alphanum_key) == ["9.2", "9.10", "10.1"]
+
+
+def test_options_excuse_require_and_merge():
+    import options as o
+
+    def parser():
+        op = o.OptionsParser()
+        op.add_option("r", "range", o.RangeOptionParser, "Range")
+        op.add_option(
+            "pair",
+            "pair",
+            o.ListOptionParser([o.IntegerOptionParser, o.FloatOptionParser], ":"),
+            "Pair",
+            default=[],
+            requires=["flag"],
+        )
+        op.add_option(
+            "flag", "flag", o.BooleanOptionParser, "Flag", default=0, excuses=["range"], set_once=True
+        )
+        return op
+
+    def parse(*words):
+        sys.argv[1:], op = words, parser()
+        op.parse()
+        return op
+
+    for words, message in (
+        ([], "needs -r"),
+        (["-r1", "--pair=1:2"], "needs --flag"),
+        (["--flag=2"], "0/1"),
+        (["--pair=1"], "2 values"),
+    ):
+        with pytest.raises(o.OptionException, match=message):
+            parse(*words)
+    op = parse("--pa", "1:2", "--flag=1")
+    with pytest.warns(match="cannot change"):
+        op.merge_from(parse("-r2-4", "--flag=0"))
+    assert {each.name: each.value for each in op.get_options_list()} == {
+        "flag": 1,
+        "pair": [1, 2.0],
+        "range": [2, 3, 4],
+    }
+    with pytest.raises(o.OptionException, match="already"):
+        op.add_option("r", "other", o.StringOptionParser, "Other")
+
+
+def test_base_providers_walk_their_range_and_join_parts():
+    import data
+
+    Path("set").mkdir()
+    data.pickle("set/batches.meta", {"num_vis": 2, "label_names": "ab", "dp_type": "labeled-memory"})
+    for name, first in ("3", 0), ("10.1", 1), ("10.2", 2):
+        data.pickle(f"set/data_batch_{name}", {"data": np.full((1, 2), first), "labels": [first]})
+    provider = data.DataProvider.get_instance("set", init_epoch=4, init_batchnum=10)
+    assert provider.batch_range == [3, 10] and provider.get_data_dims() == 2
+    batches = [provider.get_next_batch() for _ in range(2)]
+    assert [(e, b, d["data"].tolist()) for e, b, d in batches] == [
+        (4, 10, [[1, 1], [2, 2]]),
+        (5, 3, [[0, 0]]),
+    ]
+    labelled = data.DataProvider.get_instance("set", [3], 1, 99, "")
+    assert_array_equal(labelled.get_next_batch()[2]["labels"], np.zeros((1, 1), np.single), strict=True)
+    dummy = data.DataProvider.get_instance("", type="dummy-labeled-7")
+    assert dummy.get_next_batch()[2]["data"].shape == (512, 7) and dummy.get_num_classes() == 10
+    with pytest.raises(data.DataProviderException, match="registered already"):
+        data.DataProvider.register_data_provider("memory", "Mine", object)
+
+
+@pytest.mark.parametrize("built_in", [False, True])
+def test_image_providers_give_the_originals_matrices(tiny_data, built_in):
+    import convdata
+
+    def batch(name, kind, test, multiview=0):
+        place = str(tiny_data), [6], 1, None
+        parameters = {"crop_border": 2, "multiview_test": multiview}
+        provider = (
+            convdata.DataProvider.get_instance(*place, name, parameters, test)
+            if built_in
+            else kind(*place, parameters, test)
+        )
+        data, labels = provider.get_next_batch()[2]
+        assert data.dtype == labels.dtype == np.single and data.flags.c_contiguous
+        assert data.shape == (provider.get_data_dims(), labels.shape[1])
+        return provider.get_plottable_data(data) * 255, labels
+
+    stored = convdata.unpickle(tiny_data / "data_batch_6")
+    images = stored["data"].T.reshape(CASES, 3, 32, 32).transpose(0, 2, 3, 1)
+    assert_allclose(batch("cifar", convdata.CIFARDataProvider, False)[0], images, atol=1e-3)
+    cropping = "cifar-cropped", convdata.CroppedCIFARDataProvider
+    assert_allclose(batch(*cropping, True)[0], images[:, 2:30, 2:30], atol=1e-3)
+    views, labels = batch(*cropping, True, multiview=1)
+    assert labels.tolist() == [stored["labels"] * 10]
+    assert_allclose(views[CASES : 2 * CASES], images[:, :28, 4:], atol=1e-3)
+    assert_allclose(views[8 * CASES : 9 * CASES], images[:, 4:, :28][:, :, ::-1], atol=1e-3)
+
+    np.random.seed(0)
+    draws = [(top, left, step) for top in range(5) for left in range(5) for step in (1, -1)]
+    found = [
+        next(d for d in draws if np.allclose(crop, image[d[0] :, d[1] :][:28, :28][:, :: d[2]], atol=1e-3))
+        for crop, image in zip(batch(*cropping, False)[0], images, strict=True)
+    ]
+    assert [len(set(column)) for column in zip(*found, strict=True)] == [5, 5, 2]
+
+
+def test_the_layer_module_reports_its_own_errors(project):
+    import layer
+
+    model = build(*project.flags)
+    with pytest.raises(layer.LayerParsingError, match="is this the parameter file"):
+        layer.LayerParser.parse_layers(project.params, project.params, model)
+    with pytest.raises(layer.LayerParsingError, match="cannot register the layer type 'mine'"):
+        layer.LayerParser.register_layer_parser("mine", object)
+    assert "cmrnorm" in layer.layer_parsers and "tanh[a,b]" in layer.neuron_parsers

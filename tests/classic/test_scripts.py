@@ -1,0 +1,302 @@
+"""Drivers, subclasses, providers and init functions, as users of the original write them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scripting import attempt, build, make_grey, run, train
+
+from cudaconvnet import ConvnetError, Network, checkpoint
+from training.runs import CASES, assert_same_run, names
+
+ROOT = Path(__file__).parents[2]
+
+
+def lines_of_training(result):
+    """From the first batch on, without times and folders."""
+    return re.sub(r"\([0-9.]+ sec\)|ConvNet__\S+", "", result.out[result.out.index("\n1.1...") :])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--test-freq=2"],
+        ["--data-provider=cifar-cropped", "--multiview-test=1", "--logreg-name=logprob", "--test-range=5-6"],
+        ["--lr-steps=1:0.1", "--set=hidden.outputs=12", "--keep-best", "--test-range=5-6", "--test-freq=3"],
+    ],
+)
+def test_a_driver_does_what_the_command_does(on_each_device, flags):
+    expected = on_each_device.train(*flags)
+    result = run("run", "driver.py", *on_each_device.flags, *flags)
+    assert_same_run(result.saved, expected.saved)
+    assert result.saved.test_history[:] == expected.saved.test_history[:]
+    assert lines_of_training(result) == lines_of_training(expected)
+    assert_array_equal(result.saved.data.inputs[0].mean, expected.saved.data.inputs[0].mean)
+    assert sorted(os.listdir(result.folder)) == sorted(os.listdir(expected.folder))
+
+
+def test_a_driver_and_the_command_resume_each_others_runs(project):
+    folder = project.train("--epochs=1").folder
+    assert run("run", "driver.py", "-f", folder, "--epoch=2").folder == folder
+    run("-f", folder, "--epochs=3")
+    assert names(folder) == ["3.3"]
+    assert_same_run(checkpoint.load(folder), project.train("--epochs=3").saved)
+    assert "Nothing to train" in run("run", "driver.py", "-f", folder).out
+
+
+def test_a_driver_tests_and_checks_gradients(project):
+    flags = ["-f", project.train().folder, "--test-only=1", "--test-one=0", "--test-range=5-6"]
+    outputs = [run(*command, *flags).out for command in (["run", "driver.py"], [])]
+    assert len({out[out.index("batch 5: ") :] for out in outputs}) == 1
+    pair = [f"--layer-def={project.layers}", f"--layer-params={project.params}", "--device=cpu", "--mini=4"]
+    checked = run(
+        "run", "driver.py", *pair, "--check-grads=1", "--data-provider=dummy-cn-48", "--set=conv.initW=1"
+    )
+    assert "ALL 6 TESTS PASSED" in checked.out
+
+
+def test_a_driver_opens_and_resumes_a_checkpoint_of_the_original(project, samples):
+    flags = ["-f", samples / "checkpoint-2014" / "150.5", f"--data-path={project.data}", "--device=cpu"]
+    flags += [f"--save-path={project.saves}", "--epochs=151", "--seed=1", "--train-range=5"]
+    result, expected = run("run", "driver.py", *flags), run(*flags)
+    assert result.folder.parent == project.saves and "mean was computed" in result.err
+    assert_same_run(result.saved, expected.saved)
+    assert result.saved.options.extra == expected.saved.options.extra != {}
+    assert result.saved.extra.keys() == expected.saved.extra.keys()
+
+
+@pytest.mark.parametrize(
+    "first", ["convnet", "shownet", "util", "options", "data", "convdata", "gpumodel", "layer"]
+)
+def test_a_script_beside_the_launchers_may_start_with_any_import(project, first):
+    for launcher in ROOT.glob("*.py"):
+        shutil.copy(launcher, project.folder)
+    Path("python").mkdir()
+    Path("data").mkdir()
+    shutil.copy(ROOT / "python" / "launch.py", "python")
+    Path("mine.py").write_text(f"from {first} import *\n{Path('driver.py').read_text()}")
+    flags = project.flags if first == "convnet" else ["--epochs=x"]
+    result = subprocess.run(
+        [sys.executable, "mine.py", *flags], capture_output=True, text=True, env=importing_this_package()
+    )
+    if first == "convnet":
+        assert (result.returncode, result.stderr) == (0, "") and "Saved checkpoint" in result.stdout
+    else:
+        assert (result.returncode, result.stderr) == (
+            1,
+            "Error: --epochs: expected a value of type int, found 'x'\n",
+        )
+
+
+def importing_this_package():
+    return os.environ | {"PYTHONPATH": str(Path(checkpoint.__file__).parents[1])}
+
+
+def test_a_subclass_with_its_own_options_state_and_provider(on_each_device):
+    flags = [*make_grey(on_each_device).flags, "--data-provider=grey", "--test-freq=2", "--epochs=9"]
+    result = run("run", "subclass.py", *flags, "--max-t=2")
+    saved = result.saved
+    assert saved.extra["calls"] == [
+        *[("start", 1, 1, True), ("start", 1, 2, True), ("start", 1, 6, False), ("save", 2)],
+        *[("start", 1, 3, True), ("start", 2, 1, True), ("start", 2, 6, False), ("save", 4)],
+    ]
+    assert saved.position == (2, 1, 16) and saved.options.extra == {
+        "max_tests": 2,
+        "first_bias": 3.5,
+        "seed": 7,
+    }
+    assert_allclose(saved.state["scores/biases"], 3.5, atol=0.1)
+    assert f"error {saved.test_history[-1].costs['logprob'][1]} seed 7" in result.out
+    assert f"finished in {result.folder}" in result.out
+
+    sys.modules["data"].dp_types.pop("grey")
+    resumed = run("run", "subclass.py", "-f", result.folder, "--epochs=9", "--max-tests=3").saved
+    assert resumed.extra["calls"][8:10] == [("start", 2, 2, True), ("start", 2, 3, True)]
+    assert resumed.position == (2, 3, 24) and resumed.options.extra["seed"] == 7
+
+
+def test_a_model_with_its_own_loop_learns_and_resumes_the_same(on_each_device):
+    run("run", "own_loop.py", *on_each_device.flags, "--epochs=1")
+    (folder,) = on_each_device.saves.glob("Plain_m_16_2*")
+    sys.modules["data"].dp_types.pop("cifar")
+    run("run", "own_loop.py", "-f", folder, "--epochs=2")
+    saved, expected = checkpoint.load(folder), on_each_device.train().saved
+    assert names(folder) == ["2.3"] and saved.position == expected.position
+    assert [record.batch for record in saved.train_history] == [1, 2, 3] * 2
+    for key, values in expected.state.items():
+        assert_allclose(saved.state[key], values, rtol=1e-4, atol=1e-7)
+
+
+def test_a_provider_named_as_a_class_serves_the_command_and_scripts_alike(project):
+    flags = [*make_grey(project).flags, "--data-provider=myprovider:GreyProvider"]
+    expected, folder = run(*flags), run(*flags, "--epochs=1").folder
+    assert_same_run(run("run", "driver.py", *flags).saved, expected.saved)
+    for command in [], ["run", "driver.py"]:
+        attempt(*command, "-f", folder, "--epochs=2").failed_with("may not import code")
+    assert_same_run(run("-f", folder, "--epochs=2", flags[-1]).saved, expected.saved)
+
+
+def test_init_functions_read_a_checkpoint(project):
+    donor = project.train()
+    shutil.copytree(donor.folder, "donor")
+    functions = ["--set=hidden.initWFunc=myinit.makew(donor)", "--set=hidden.initBFunc=myinit.makeb(donor)"]
+    saved = project.train(*functions, "--set=hidden.epsW=0", "--set=hidden.epsB=0", "--seed=8").saved
+    for key in "hidden/weights/0", "hidden/biases":
+        assert_array_equal(saved.state[key], donor.saved.state[key])
+
+
+def test_the_extension_module_writes_features_between_training_passes(on_each_device):
+    import convnet
+
+    seen = []
+
+    class Watcher(convnet.ConvNet):
+        def print_test_status(self):
+            _, _, data = self.get_next_batch(train=False)
+            seen.append(np.zeros((CASES, 10), np.single))
+            self.libmodel.startFeatureWriter([*data, seen[-1]], self.get_layer_idx("probs", "softmax"))
+            costs, cases = self.finish_batch()
+            assert costs["logprob"][0] / cases == pytest.approx(self.test_outputs[-1][0]["logprob"][0], 1e-5)
+
+    flags = ["--data-provider=cifar-cropped", "--test-freq=2"]
+    folder = train(build(*on_each_device.flags, *flags, kind=Watcher))
+    assert_same_run(checkpoint.load(folder), on_each_device.train(*flags).saved)
+    pixels = convnet.unpickle(on_each_device.data / "data_batch_6")["data"].T
+    assert_allclose(seen[2], Network.load(folder, device="cpu").predict(pixels), atol=1e-5)
+
+
+def test_what_a_script_does_to_a_built_in_providers_data_takes_effect(project):
+    model = build(*project.flags, "--epochs=5")
+    for provider in model.train_data_provider, model.test_data_provider:
+        for batch in provider.data_dic:
+            batch["labels"][:] = 3
+    model.save_file = "all-threes"
+    assert train(model) == project.saves / "all-threes"
+    assert model.test_outputs[-1][0]["logprob"][1] == 0
+
+
+def test_sync_fills_the_arrays_that_a_script_holds_and_models_are_independent(project):
+    one, other = build(*project.flags), build(*project.flags, "--set=hidden.outputs=5")
+    held = one.layers_dic["hidden"]["weights"][0]
+    before = held.copy()
+    folders = train(one), train(other)
+    assert folders[0] != folders[1] and not np.array_equal(held, before)
+    assert_array_equal(held, checkpoint.load(folders[0]).state["hidden/weights/0"])
+    held[:] = 0
+    one.save_state()
+    assert names(folders[0]) == ["2.3"] and not checkpoint.load(folders[0]).state["hidden/weights/0"].any()
+    assert checkpoint.load(folders[1]).state["hidden/biases"].shape == (1, 5)
+
+
+def test_surgery_acts_once(project):
+    folder = project.train("--epochs=1").folder
+    run("run", "driver.py", "-f", folder, "--epochs=2", "--conv-to-local=conv")
+    result = run("run", "driver.py", "-f", folder, "--epochs=3")
+    assert result.saved.net["conv"].type == "local" and result.err == ""
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--nonsense=1", "no flag --nonsense"),
+        ("--test=1", "could mean"),
+        ("--mini=0", "--mini must be"),
+        ("--train-range=3-1", "--train-range: expected"),
+        ("--train-range=7", "data_batch_7"),
+        ("--data-provider=cifra", "did you mean 'cifar'"),
+        ("--data-provider=labeled", "expected a list of matrices, found a dict"),
+        ("--layer-params=nowhere.cfg", "nowhere.cfg"),
+        ("--logreg-name=probs", "must name a cost.logreg"),
+        ("-fnowhere", "nowhere"),
+        ("--set=conv.epsW=1e30", "training diverged in batch 1.1: layer"),
+    ],
+)
+def test_bad_input_to_a_script_gets_one_message(project, flag, message):
+    attempt("run", "driver.py", *project.flags, flag).failed_with(message)
+    assert not list(project.saves.glob("*/[0-9]*"))
+
+
+def test_what_is_missing_or_broken_in_a_script_is_named(project):
+    attempt("run", "own_loop.py", *project.flags, "--set=conv.epsW=1e30").failed_with("nan or inf")
+    attempt("run", "driver.py").failed_with("needs --data-path, --save-path")
+    attempt("run", "absent.py").failed_with("absent.py")
+    assert "--layer-def=" in run("run", "driver.py", "--help").out
+    Path("broken.py").write_text("\nopen('nowhere')\n")
+    result = attempt("run", "broken.py")
+    assert result.status == 1 and result.err.splitlines()[1].endswith('"broken.py", line 2, in <module>')
+
+
+def test_a_failing_hook_costs_no_work(project):
+    import convnet
+
+    class Failing(convnet.ConvNet):
+        def print_train_results(self):
+            if self.epoch == 2:
+                raise KeyError("mine")
+
+    model = build(*project.flags, kind=Failing)
+    with pytest.raises(KeyError, match="mine"), pytest.warns(match="its work is saved"):
+        model.start()
+    resumed = run("-f", Path(model.save_path, model.save_file)).saved
+    assert_same_run(resumed, project.train().saved)
+
+
+FAULTS = {
+    "size": ("data[0] = data[0][1:]", "matrix 0: expected shape (256, cases), found (255, 50)"),
+    "orientation": ("data[0] = data[0].T.copy()", "transpose it"),
+    "nan": ("data[0][3, 4] = n.nan", "found nan at case 4, feature 3"),
+    "labels from 1": ("data[1] = data[1] + 1", "matrix 1: expected class numbers from 0 to 9, found 1 to 10"),
+    "counts": ("data[1] = data[1][:, 1:]", "found [50, 49]"),
+    "too few": ("del data[1]", "expected 2 matrices, found 1"),
+}
+
+
+def write_faulty(statement):
+    Path("faulty.py").write_text(
+        "from myprovider import *\n"
+        "class Faulty(GreyProvider):\n"
+        "    def get_next_batch(self):\n"
+        "        epoch, batchnum, data = GreyProvider.get_next_batch(self)\n"
+        "        if batchnum == 3:\n"
+        f"            {statement}\n"
+        "        return epoch, batchnum, data\n"
+    )
+    return "--data-provider=faulty:Faulty"
+
+
+@pytest.mark.parametrize("command", [[], ["run", "driver.py"]], ids=["command", "script"])
+@pytest.mark.parametrize(("statement", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_providers_bad_batch_is_named_and_the_work_before_it_saved(project, command, statement, message):
+    result = attempt(*command, *make_grey(project).flags, write_faulty(statement))
+    assert result.failed_with(message, "batch 3").saved.position[:2] == (1, 2)
+
+
+def test_a_providers_exception_is_named_with_its_line(project):
+    attempt(*make_grey(project).flags, write_faulty("1 / 0")).failed_with(
+        "faulty.py, line 6", "ZeroDivisionError"
+    )
+
+
+@pytest.mark.parametrize(
+    "statement", ["data[0] = data[0].astype('f8')", "data[0] = data[0].T", "data[1] = data[1][0].astype(int)"]
+)
+def test_a_provider_may_give_any_type_and_order(project, statement):
+    expected = make_grey(project).train("--data-provider=myprovider:GreyProvider")
+    assert_same_run(project.train(write_faulty(statement)).saved, expected.saved)
+
+
+def test_the_extension_module_refuses_misuse(project):
+    model = build(*project.flags)
+    _, _, data = model.get_next_batch()
+    with pytest.raises(ConvnetError, match="no batch has been started"):
+        model.finish_batch()
+    with pytest.raises(ConvnetError, match=r"\(50, 10\), found \(10, 50\)"):
+        model.libmodel.startFeatureWriter([*data, np.zeros((10, 50))], model.get_layer_idx("probs"))
+    with pytest.raises(ConvnetError, match="call initModel first"):
+        __import__("_convnet").startBatch(data)
