@@ -2,6 +2,8 @@
 
 import operator
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,3 +165,10 @@ def test_a_matrix_too_large_for_the_device(device):
 def test_devices_do_not_mix(gpu):
     with pytest.raises(ValueError, match="different devices"):
         NVMatrix.zeros(2, 2, "cuda") + NVMatrix.zeros(2, 2)
+
+
+def test_the_example_in_the_manual():
+    page = (Path(__file__).parents[1] / "docs" / "nvmatrix.md").read_text("utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(code, variables := {})
+    assert variables["softmax"].shape == (4, 5)

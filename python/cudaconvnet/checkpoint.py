@@ -94,7 +94,7 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
 def _load_newest(folder: Path) -> Checkpoint:
     files = [path for _, path in numbered_files(folder)]
     if not files:
-        runs = sorted(folder.glob("ConvNet__*"))
+        runs = sorted([*folder.glob("ConvNet__*"), *folder.glob("setting-*-seed-*")])
         hint = f"; name a run inside it, such as {runs[-1]}" if runs else ""
         raise ConvnetError(f"{folder} holds no checkpoint (a file named EPOCH.BATCH){hint}")
     while True:

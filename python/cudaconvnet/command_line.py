@@ -41,6 +41,7 @@ def parse(argv: Sequence[str], flags: Collection[Flag] = FLAGS.values()) -> dict
 
 
 def new_options(given: Mapping[str, Any]) -> Options:
+    _check(given)
     if given.get("check_grads"):
         given = {**_WAIVED_BY_GRADIENT_CHECK, **given}
     elif given.get("profile") or given.get("test_only"):
@@ -51,6 +52,9 @@ def new_options(given: Mapping[str, Any]) -> Options:
 
 
 def resumed_options(given: Mapping[str, Any], stored: Options) -> Options:
+    _check(given)
+    if given.get("init_from"):  # it would replace the run's weights, and then its checkpoint
+        raise ConvnetError("--init-from starts a new run and -f resumes an old one; give one of them")
     changes = dict(given)
     for name in given:
         flag = FLAGS[name]
@@ -83,6 +87,14 @@ def describe(flags: Iterable[Flag]) -> str:
         note = " (required)" if flag.required else f" [{default}]" if default else ""
         rows.append(f"  {flag.flag if _is_switch(flag) else usage:<30}{flag.help}{note}")
     return "\n".join(rows)
+
+
+def _check(given: Mapping[str, Any]) -> None:
+    for name in ("layer_def", "layer_params"):
+        if given.get(name) == "":  # as an unset shell variable leaves it
+            raise ConvnetError(f"{FLAGS[name].flag} is empty, and must name a cfg file")
+    if len(given.get("gpu", ())) > 1 or given.get("num_gpus", 1) > 1:
+        warn("a run uses one GPU, so --num-gpus and any further entries of --gpu have no effect")
 
 
 def _is_switch(flag: Flag) -> bool:

@@ -87,7 +87,11 @@ def _listed(name: str, expected: str, entry: Callable[[str], Any]) -> Kind:
 
 
 def text(name: str) -> Kind:
-    return Kind(name, "text", str)
+    def read(text: str) -> str:
+        _require("\0" not in text)
+        return text
+
+    return Kind(name, f"a {name.lower()}", read)
 
 
 BOOLEAN = Kind("0|1", "0 or 1", _read_boolean, lambda value: str(int(value)))

@@ -167,7 +167,12 @@ class Model:
                 rules[Matrix(layer.name, index).key] = rule
         for number, param in enumerate(self._program.params):
             rate, momentum, decay = rules[param.key]
-            self._engine.set_rule(number, rate=max(rate, 0) * rate_factor, momentum=momentum, decay=decay)
+            scaled = max(rate, 0) * rate_factor
+            if scaled > float(np.finfo(np.float32).max):
+                raise ConvnetError(
+                    f"{rate_factor:g} times the learning rate of {param.key} is beyond float32"
+                )
+            self._engine.set_rule(number, rate=scaled, momentum=momentum, decay=decay)
         self._rate_factor = rate_factor
 
     def _values(self, batch: "Batch", layers: Sequence[str], mode: Mode, **details: Any) -> State:

@@ -1,5 +1,6 @@
 """Every option of a training run, declared once: parsing, --help, checkpoints and the docs derive from it."""
 
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -108,8 +109,9 @@ class Options:
                 flag = FLAGS[name]
                 try:
                     known[name] = flag.kind.restore(value)
-                except (ValueError, TypeError, AttributeError):
-                    raise ConvnetError(f"{flag.flag} must be {flag.kind.expected}, not {value!r}") from None
+                except (ValueError, TypeError, AttributeError, OverflowError):
+                    found = " ".join(reprlib.repr(value).split())
+                    raise ConvnetError(f"{flag.flag} must be {flag.kind.expected}, not {found}") from None
         return cls(**known, extra={name: value for name, value in stored.items() if name not in FLAGS})
 
     def stored(self) -> dict[str, Any]:

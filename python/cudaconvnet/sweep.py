@@ -13,7 +13,7 @@ from .errors import ConvnetError, DivergenceError
 from .feed import Feed
 from .model import Model
 from .net import Net
-from .options import Options
+from .options import FLAGS, Options
 from .run_folder import RunFolder
 from .training import Trainer, score
 
@@ -76,8 +76,12 @@ class Plan:
             stored = json.loads(path.read_bytes())
             if stored["version"] > _VERSION:
                 raise ConvnetError(f"{path} was written by a later release; upgrade cudaconvnet")
-            files = {role: CfgFile(**stored["cfg"][role]) for role in ("definition", "parameters")}
-            grid, seeds = tuple(map(str, stored["grid"])), tuple(map(int, stored["seeds"]))
+            files = {
+                role: CfgFile(*(str(stored["cfg"][role][part]) for part in ("name", "text")))
+                for role in ("definition", "parameters")
+            }
+            grid = FLAGS["overrides"].kind.restore(stored["grid"])
+            seeds = tuple(map(FLAGS["seed"].kind.restore, stored["seeds"]))
             return cls(Options.from_stored(stored["options"]), grid, seeds, files)
         except OSError as error:
             raise ConvnetError(

@@ -1,6 +1,7 @@
 """The stored format: what it holds, that version 1 stays readable, and that damage never passes."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import attempt, bits, run
 
-from cudaconvnet import ConvnetError, ConvnetWarning, Network, checkpoint, checkpoint_file
+from cudaconvnet import (
+    ConvnetError,
+    ConvnetWarning,
+    Network,
+    checkpoint,
+    checkpoint_file,
+    classic_checkpoint,
+    pickles,
+)
 from cudaconvnet.history import History, Record
 
 # Written by release 0.1.0 from the cfg pair beside it. Never write it again: add a file for a new version.
@@ -135,29 +144,68 @@ def test_no_damage_passes(scratch, zipped):
                 assert zipped and bits(loaded) == bits(saved)
 
 
-def _places(value, path=()):
-    children = (
-        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    )
-    for key, child in children:
-        yield (*path, key)
-        yield from _places(child, (*path, key))
+ODD_VALUES = [None, -1, 0, 10**30, 0.5, "", "x", "\0", [], [[]], {}, {"x": 1}, True]
 
 
-def test_a_nonsensical_document_with_a_right_checksum_never_gives_a_traceback(project):
-    document, tensors = checkpoint_file.read(VERSION_1)
-    places, random = list(_places(document)), np.random.default_rng(0)
-    values = [None, -1, 0, 10**30, 0.5, "", "x", [], [[]], {}, {"x": 1}, True]
-    file, refused = project.folder / "odd", 0
-    flags = [f"--data-path={project.data}", f"--save-path={project.saves}", "--epochs=3", "--threads=1"]
-    for _ in range(250):
-        changed = node = json.loads(json.dumps(document))
-        *parents, last = places[random.integers(len(places))]
-        for key in parents:
-            node = node[key]
-        node[last] = values[random.integers(len(values))]
-        checkpoint_file.write(file, changed, tensors, run="0")
-        result = attempt("-f", file, *flags)
+def _places(node):
+    """Each container in a tree, with each of its keys."""
+    node = vars(node) if isinstance(node, pickles.StandIn) else node
+    if isinstance(node, dict | list):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield node, key
+            if key != "inputLayers":  # the same layers again
+                yield from _places(node[key])
+
+
+def count_refusals(tree, rounds, values, write, *command):
+    """Runs the command on the tree with one odd value at a time. Each run works, or gives one message."""
+    places, random, refused = list(_places(tree)), np.random.default_rng(0), 0
+    for _ in range(rounds):
+        node, key = places[random.integers(len(places))]
+        usual, node[key] = node[key], values[random.integers(len(values))]
+        write(tree)
+        node[key] = usual
+        result = attempt(*command)
         if result.status:
             refused += bool(result.failed_with())
-    assert refused > 100
+    return refused
+
+
+def resuming(project, file):
+    paths = f"--data-path={project.data}", f"--save-path={project.saves}"
+    return "-f", file, *paths, "--epochs=3", "--threads=1", "--device=cpu"
+
+
+def test_a_nonsensical_document_with_a_right_checksum_never_gives_a_traceback(project, fuzz_rounds):
+    (document, tensors), file = checkpoint_file.read(VERSION_1), project.folder / "odd"
+
+    def write(document):
+        checkpoint_file.write(file, document, tensors, run="0")
+
+    rounds = fuzz_rounds // 8
+    assert count_refusals(document, rounds, ODD_VALUES, write, *resuming(project, file)) > rounds / 3
+
+
+def test_a_nonsensical_classic_checkpoint_never_gives_a_traceback(project, fuzz_rounds):
+    contents, file = classic_checkpoint.to_dict(checkpoint.load(VERSION_1)), project.folder / "odd"
+    values = [*ODD_VALUES, np.nan, np.zeros((2, 3), np.float32)]
+
+    def write(contents):
+        file.write_bytes(pickles.dumps(contents))
+
+    rounds = fuzz_rounds // 25
+    assert count_refusals(contents, rounds, values, write, *resuming(project, file)) > rounds / 20
+
+
+def test_a_nonsensical_sweep_plan_never_gives_a_traceback(project, fuzz_rounds, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    plan = json.loads((run("sweep", *project.flags, "--grid=conv.wc=0").folder / "sweep.json").read_text())
+    folder = project.folder / "odd"
+
+    def write(plan):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        (folder / "sweep.json").write_text(json.dumps(plan))
+
+    rounds = fuzz_rounds // 40
+    assert count_refusals(plan, rounds, ODD_VALUES, write, "sweep", "-f", folder, "--epochs=2") > rounds / 3

@@ -52,6 +52,7 @@ def test_init_from_copies_what_matches_in_name_and_shape(project):
     assert bits(result.saved) == bits(fresh) | copied
     other = ["--set=conv.filters=4", "--set=pool.channels=4", f"--init-from={donor.folder}"]
     project.attempt(*frozen, *other).failed_with("no layer of")
+    attempt("-f", result.folder, "--epochs=3", f"--init-from={donor.folder}").failed_with("give one of them")
 
 
 GRID = ["--grid=scores.epsW=0.004,0.001", "--grid=hidden.outputs=16,12", "--seeds=1-2"]

@@ -248,6 +248,7 @@ def test_help_lists_every_flag():
     [
         ("--layer-def=nowhere.cfg", "nowhere.cfg"),
         ("--layer-params=nowhere.cfg", "nowhere.cfg"),
+        ("--layer-params=", "--layer-params is empty"),
         ("--data-path=nowhere", "nowhere does not exist"),
         ("--train-range=1-7", "data_batch_7"),
         ("--test-range=9", "data_batch_9"),
@@ -269,6 +270,16 @@ def test_help_lists_every_flag():
 def test_bad_input_gets_one_message_and_leaves_no_folder(project, flag, phrase):
     project.attempt(flag).failed_with(phrase)
     assert not project.saves.exists()
+
+
+def test_a_rate_beyond_float32_is_refused_and_costs_no_training(project):
+    result = project.attempt("--lr-steps=1:1e300").failed_with("1e+300 times the learning rate")
+    assert result.saved.position[:2] == (1, 3)
+
+
+@pytest.mark.parametrize("flag", ["--gpu=0,1", "--num-gpus=2"])
+def test_asking_for_several_gpus_draws_a_warning(project, flag):
+    assert "a run uses one GPU" in project.train(flag).err
 
 
 def test_without_a_gpu_auto_says_why_and_cuda_refuses(project):
