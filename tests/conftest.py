@@ -1,6 +1,8 @@
 """Fixtures for every test: the backends, and the data sets that are too large to ship."""
 
+import hashlib
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,9 @@ def pytest_addoption(parser):
         help="with --emulate-gpu, skip nets of more multiply-adds a forward pass (default: %(default)s)",
     )
     parser.addoption(
+        "--cases", type=int, metavar="N", help="run only N of each test's cases, always the same"
+    )
+    parser.addoption(
         "--compile-examples", action="store_true", help="compile every example net for four kinds of GPU"
     )
     parser.addoption(
@@ -45,6 +50,20 @@ def pytest_configure(config):
         if problem := emulator.missing():
             raise pytest.UsageError(problem)
         os.environ.update(emulator.environment())
+
+
+@pytest.hookimpl(trylast=True)  # after -k
+def pytest_collection_modifyitems(config, items):
+    if not (most := config.getoption("cases")):
+        return
+    counts, dropped = Counter(), set()
+    for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+        test = item.nodeid.partition("[")[0]
+        counts[test] += 1
+        if counts[test] > most:
+            dropped.add(item)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(scope="session")
