@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import sys
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ _BLANK_CHECKSUM = "0" * 64
 _LENGTH_BYTES = 8  # safetensors starts with the length of its JSON header
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _LARGEST_UNZIPPED = 64 << 30
+_WAIT_FOR_READERS_SECONDS = 10.0
 _ZIP_MEMBER = "data"  # as in the original's zipped checkpoints
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError, OSError)
 
@@ -107,7 +109,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _rename_over(partial, path)
     except BaseException:
         with suppress(OSError):
             partial.unlink()
@@ -117,6 +119,22 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
+
+
+def _rename_over(source: Path, target: Path) -> None:
+    """Windows refuses while any program has either file open, as a virus scanner does for a moment."""
+    deadline = time.monotonic() + _WAIT_FOR_READERS_SECONDS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if sys.platform != "win32" or target.is_dir():
+                raise
+            if time.monotonic() > deadline:
+                cause = "another program has it open, or it is read-only"
+                raise PermissionError(error.errno, cause, str(target)) from error
+            time.sleep(0.05)
 
 
 def _flush_folder(folder: Path) -> None:
