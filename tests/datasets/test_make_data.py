@@ -13,7 +13,7 @@ from PIL import Image
 
 from cudaconvnet import checkpoint, cli
 from cudaconvnet.cfg import CfgFile
-from cudaconvnet.datasets import image_set
+from cudaconvnet.datasets import image_set, listing
 from cudaconvnet.datasets.starter import starter
 from cudaconvnet.errors import ConvnetError
 from cudaconvnet.images import prepare_image
@@ -171,6 +171,12 @@ KINDS = {
 @pytest.mark.parametrize(("write", "colour"), KINDS.values(), ids=KINDS)
 def test_every_kind_of_picture_becomes_rgb(write, colour):
     assert_array_equal(prepare_image(write(), Shape(3, 2, 2)), np.repeat(colour, 4))
+
+
+def test_labels_that_look_alike():
+    Path("list.csv").write_text("1.png,caf\xe9\n2.png,cafe\u0301\n3.png,Dog\n4.png,dog\n", "utf-8")
+    with pytest.warns(match="'Dog' and 'dog' count as two classes"):
+        assert listing.class_names(listing.read(Path("list.csv"))) == ["Dog", "caf\xe9", "dog"]
 
 
 def test_exif_rotation_is_honoured():

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -26,7 +27,15 @@ class Example(NamedTuple):
 def read(source: Path) -> list[Example]:
     if not source.exists():
         raise ConvnetError(f"{source} does not exist")
-    return _read_folders(source) if source.is_dir() else _read_table(source)
+    found = _read_folders(source) if source.is_dir() else _read_table(source)
+    # A Mac writes an accent apart from its letter, which would make two classes of one name.
+    examples = [Example(path, unicodedata.normalize("NFC", label)) for path, label in found]
+    spellings: dict[str, str] = {}
+    for name in class_names(examples):
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name:
+            warn(f"{source}: {other!r} and {name!r} count as two classes")
+    return examples
 
 
 def ready_split(source: Path) -> tuple[Path, Path | None]:
@@ -101,7 +110,11 @@ def _read_table(source: Path) -> list[Example]:
     headings = [cell.lower() for cell in rows.pop(0)[1]] if rows and _path_column(rows[0][1]) is None else []
     path_column = _path_column(rows[0][1]) if rows else None
     if path_column is None:
-        raise ConvnetError(f"{source}: expected a CSV file in UTF-8 with rows such as photos/1.jpg,cat")
+        found = f"{str(rows[0][1])[:80]} in line {rows[0][0]}" if rows else "none"
+        raise ConvnetError(
+            f"{source}: expected a CSV file in UTF-8 with rows such as photos/1.jpg,cat "
+            f"under at most one header line, found {found}"
+        )
     named = (column for column, heading in enumerate(headings) if heading in _LABEL_HEADINGS)
     label_column = next(named, None)
     if label_column is None and len(rows[0][1]) > 2 and any(rows[0][1][2:]):
