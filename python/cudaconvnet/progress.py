@@ -50,11 +50,12 @@ class ProgressConsole(Console):
         self._bar.set_description_str(f"epoch {epoch}/{trainer.options.num_epochs}", refresh=not self._cases)
 
     def batch_finished(self, trainer: Trainer, record: Record) -> None:
-        costs = format_costs(record.costs)
-        self._batch_line = f"{record.epoch}.{record.batch}... {costs} "
+        self._batch_line = f"{record.epoch}.{record.batch}... {format_costs(record.costs)} "
         self._cases += record.cases
-        speed = self._cases / (time.perf_counter() - self._started)
-        self._bar.set_postfix_str(f"{speed:,.0f} cases/s, {costs}", refresh=False)
+        # Few digits, so that 80 columns leave room for the bar.
+        speed = tqdm.format_sizeof(self._cases / (time.perf_counter() - self._started))
+        costs = [" ".join([name, *map("{:.3f}".format, values)]) for name, values in record.costs.items()]
+        self._bar.set_postfix_str(", ".join([f"{speed} cases/s", *costs]), refresh=False)
         self._bar.update()
         self.write(self._batch_line if first_non_finite(record.costs.items()) else "")
 
