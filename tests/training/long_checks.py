@@ -8,7 +8,6 @@ of them with small counts.
 
 import argparse
 import gc
-import json
 import os
 import random
 import shutil
@@ -133,17 +132,24 @@ def flags_for_large_data(folder, device, batches, cases):
     return [*flags, "--test-freq=1000000", "--lr-steps=0:0.1"]
 
 
+class Clock(Callback):
+    """When each batch ended. On the CPU it counts processor time, which other programs disturb less."""
+
+    def __init__(self, device):
+        self.now, self.times = time.process_time if device == "cpu" else time.perf_counter, []
+
+    def batch_ended(self, trainer, seconds):
+        self.times.append(self.now())
+
+
 def scale(folder, device, count=10, cases=10_000):
     """`count` times CIFAR-10's data must cost within 15% of the usual per image, once it is read."""
     flags = flags_for_large_data(folder, device, 5 * count, cases)
 
     def microseconds_per_image(batches, epochs):
-        saves = folder / f"saves-{batches}"
-        finish(*flags, f"--train-range=1-{batches}", f"--epochs={epochs}", f"--save-path={saves}")
-        lines = map(json.loads, (run_folder(saves) / "metrics.jsonl").read_text().splitlines())
-        times = [line["time"] for line in lines if line["kind"] == "train"]
-        first = (times[batches - 1] - times[0]) / (batches - 1)
-        return statistics.median(np.diff(times[batches::5])) / 5 / cases * 1e6, first / cases * 1e6
+        train_here([*flags, f"--train-range=1-{batches}", f"--epochs={epochs}"], clock := Clock(device))
+        first = (clock.times[batches - 1] - clock.times[0]) / (batches - 1)
+        return statistics.median(np.diff(clock.times[batches::5])) / 5 / cases * 1e6, first / cases * 1e6
 
     (usual, _), (large, first) = (
         microseconds_per_image(5, 1 + 2 * count),
