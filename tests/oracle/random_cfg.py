@@ -115,11 +115,10 @@ class _Grower:
             columns.append(
                 (own, groups, filters // groups, rounds > 0, max(rounds, 1) * own // groups, picked)
             )
-        *lists, picked = map(list, zip(*columns, strict=True))
-        keys = dict(
-            zip(("channels", "groups", "filters", "randSparse", "filterChannels"), lists, strict=True)
-        )
+        *lists, filter_channels, picked = map(list, zip(*columns, strict=True))
+        keys = dict(zip(("channels", "groups", "filters", "randSparse"), lists, strict=True))
         if any(picked):
+            keys["filterChannels"] = filter_channels
             keys["initCFunc"] = f"listed_connections.pick({','.join(picked)})"
         if kind == "conv":
             keys |= {"partialSum": 1, "sharedBiases": self.chance(0.8)}
