@@ -11,6 +11,7 @@ from cudaconvnet.lowering import lower
 
 # Name, compute capability, multiprocessors, the most shared memory that a block can ask for, and memory.
 GPUS = {
+    "sm_52": ("GTX 970", 52, 13, 48 << 10, 4 << 30),
     "sm_75": ("T4", 75, 40, 64 << 10, 16 << 30),
     "sm_80": ("A100", 80, 108, 163 << 10, 40 << 30),
     "sm_90a": ("H100", 90, 132, 227 << 10, 80 << 30),
@@ -51,7 +52,7 @@ def test_kernels_compile(example, target, request):
     except engine.DeviceError as error:
         pytest.skip(str(error))
     if target.capability not in known:
-        pytest.skip(f"this NVRTC is too old for the {target.name}")
+        pytest.skip(f"this NVRTC cannot compile for the {target.name}")
     sources = [(name, text) for name, text, _ in kernels(example, target)]
     for (name, _), log in zip(sources, engine.compile_kernels(sources, target.capability), strict=True):
         assert f"'{name}' for 'sm_{target.capability}" in log and "warning" not in log.lower(), log
