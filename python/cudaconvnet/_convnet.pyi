@@ -72,7 +72,14 @@ def fill_normal(out: Matrix, seed: int, /) -> None: ...
 class Graph:
     def __init__(self) -> None: ...
     def param(
-        self, name: str, *, positions: int = 1, channels: int, taps: int = 1, filters: int = 1, trainable: bool
+        self,
+        name: str,
+        *,
+        positions: int = 1,
+        channels: int,
+        taps: int = 1,
+        filters: int = 1,
+        trainable: bool,
     ) -> int: ...
     def shape(self, node: int) -> _Shape: ...
     def input(
@@ -106,7 +113,14 @@ class Graph:
     def neuron(self, layer: str, input: int, *, function: str, a: float = 0.0, b: float = 0.0) -> int: ...
     def dropout(self, layer: str, input: int, *, probability: float, stream: int) -> int: ...
     def pool(
-        self, layer: str, input: int, shape: _Shape, *, pooling: Literal["max", "average"], y: _Window, x: _Window
+        self,
+        layer: str,
+        input: int,
+        shape: _Shape,
+        *,
+        pooling: Literal["max", "average"],
+        y: _Window,
+        x: _Window,
     ) -> int: ...
     def norm(
         self,

@@ -84,12 +84,26 @@ def _prepare_output() -> None:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if arguments == ["--version"]:
+        print(_version())
+        return 0
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
     if name not in COMMANDS:
         raise ConvnetError(f"there is no command '{name}'; the commands are {', '.join(COMMANDS)}")
     module = importlib.import_module(f"{__package__}.commands.{name.replace('-', '_')}")
     status: int = module.main(arguments)
     return status
+
+
+def _version() -> str:
+    from importlib import metadata  # slow to import
+
+    try:
+        return f"cudaconvnet {metadata.version('cudaconvnet')}"
+    except metadata.PackageNotFoundError:
+        return "cudaconvnet (not installed)"
 
 
 def _fail(message: str) -> int:

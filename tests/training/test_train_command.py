@@ -237,6 +237,11 @@ def test_the_gpu_can_open_while_numpy_is_imported():
     assert "numpy" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 
+def test_version_and_the_word_help():
+    assert run("--version").out.startswith("cudaconvnet ")
+    assert run("help").out == run("--help").out != run("help", "sweep").out == run("sweep", "--help").out
+
+
 def test_help_lists_every_flag():
     out = run("--help").out
     assert all(f"  {flag.flag}" in out for flag in FLAGS.values())

@@ -106,6 +106,20 @@ def test_a_net_from_python_names_its_classes_by_number(project, tmp_path, capsys
     assert sorted(row[1::2]) == list("0123456789")
 
 
+def test_a_pattern_is_expanded_unless_it_is_a_name(project, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in "1.jpg", "[1].jpg", "2.jpeg":
+        shutil.copy(project.test_files[0], name)
+    rows = rows_of(capsys, project.runs[0], "*.jpg", "[1].jpg", "-o", "-")
+    assert [row[0] for row in rows] == ["path", "1.jpg", "[1].jpg", "[1].jpg"]
+
+
+def test_the_checkpoint_comes_first(project, capsys):
+    with pytest.raises(SystemExit):
+        convnet("predict", project.test_files[0], project.runs[0])
+    assert "the checkpoint comes before the pictures" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1"])
 def test_formulas_are_escaped(text):
     assert predict.plain_cell(text) == f"'{text}"
@@ -134,6 +148,8 @@ def test_an_unreadable_picture_costs_only_its_row(project, tmp_path, capsys):
         (["empty"], "there are no pictures in empty"),
         (["out.csv", "-o", "other.csv"], "none of the pictures could be read"),
         (["a.jpg", "-o", "a.jpg"], "a.jpg is one of the inputs"),
+        (["a.jpg", "-o", "b.PNG"], "b.PNG has the name of a picture"),
+        (["*.png"], "there is no file or folder *.png"),
         (["a.jpg", "-o", "3.1"], "3.1 has the name of a checkpoint"),
         (["a.jpg", "-o", "empty"], "empty is a folder"),
         (["a.jpg", "-o", "a.jpg/x.csv"], "cannot write"),

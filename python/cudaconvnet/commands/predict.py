@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import glob
 import io
 import os
 import re
@@ -47,15 +48,21 @@ def main(argv: Sequence[str]) -> int:
     flags = parser.parse_intermixed_args(argv)
     if flags.top < 1:
         parser.error(f"--top must be 1 or more, not {flags.top}")
+    if images.is_image(Path(flags.run)):
+        parser.error(f"the checkpoint comes before the pictures, but {flags.run} is named as a picture")
+    if flags.output == Path("-"):
+        flags.output = None
     run = _with_preparation(checkpoint.load(flags.run), flags)
     paths = [path for given in flags.images for path in _pictures_in(given)]
     if flags.output:
         inference.check_output(flags.output, [*filter(None, [run.path]), *map(Path, paths)])
+        if images.is_image(flags.output):  # as after `-o *.jpg`
+            raise ConvnetError(f"{flags.output} has the name of a picture; -o names the CSV file")
     unreadable: list[str] = []
     chunks = map(_csv, _rows(run, paths, flags, unreadable))
     if flags.output:
         inference.write_output(flags.output, chunks)
-        print(f"Wrote {len(paths) - len(unreadable):,} predictions to {flags.output}", file=sys.stderr)
+        print(f"Wrote {flags.output}", file=sys.stderr)
     else:
         sys.stdout.buffer.writelines(chunks)
         sys.stdout.flush()
@@ -104,9 +111,11 @@ def _pictures_in(given: str) -> list[str]:
         if found := images.find_images(given):
             return list(map(str, found))
         raise ConvnetError(f"there are no pictures in {given}")
-    if not os.path.exists(given):
-        raise ConvnetError(f"there is no file or folder {given}")
-    return [given]
+    if os.path.exists(given):
+        return [given]
+    if matches := sorted(filter(os.path.exists, glob.glob(given))):  # Windows' shells expand no patterns
+        return [path for match in matches for path in _pictures_in(match)]
+    raise ConvnetError(f"there is no file or folder {given}")
 
 
 def _rows(

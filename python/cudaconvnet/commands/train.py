@@ -38,6 +38,7 @@ def wake_gpu(given: Mapping[str, Any]) -> None:
 def _usage() -> str:
     commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
-        f"usage: convnet [COMMAND] [FLAGS]\n\nCommands, each with its own --help:\n{commands}\n\n"
+        f"usage: convnet [COMMAND] [FLAGS]\n       convnet --version\n\n"
+        f"Commands, each with its own --help:\n{commands}\n\n"
         f"Flags for training, with [defaults]:\n{command_line.describe(FLAGS.values())}"
     )
