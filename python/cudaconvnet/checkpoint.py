@@ -91,10 +91,17 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
         ) from error
 
 
+def runs_in(folder: Path) -> list[Path]:
+    """The run folders that hold a checkpoint, in this folder or in its sweeps."""
+    inside = [*folder.glob("*"), *folder.glob("Sweep__*/*")]
+    runs = [path for path in inside if path.is_dir() and os.access(path, os.R_OK) and numbered_files(path)]
+    return sorted(runs, key=lambda path: (path.parent, len(path.name), path.name))
+
+
 def _load_newest(folder: Path) -> Checkpoint:
     files = [path for _, path in numbered_files(folder)]
     if not files:
-        runs = sorted([*folder.glob("ConvNet__*"), *folder.glob("setting-*-seed-*")])
+        runs = runs_in(folder)
         hint = f"; name a run inside it, such as {runs[-1]}" if runs else ""
         raise ConvnetError(f"{folder} holds no checkpoint (a file named EPOCH.BATCH){hint}")
     while True:

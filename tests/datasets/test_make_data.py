@@ -85,7 +85,7 @@ def test_strays_are_skipped_and_unreadable_files_listed(capsys):
     Path("in/b/cut.png").write_bytes(Path("in/b/10.png").read_bytes()[:45])
     assert make("in", "--no-mirror") == 0
     out, err = capsys.readouterr()
-    assert "Skipping 2 files" in out and "2 could not be read" in out and "6x4 grey" in out
+    assert " and 1 more" in out and "2 could not be read" in out and "6x4 grey" in out
     assert sorted(re.findall(r"left out \S+?(\w+\.\w+):", err)) == ["cut.png", "empty.jpg"]
     assert sorted(shade for shade, _ in cases(1, 2)) == list(range(20))
     spec = open_provider("image-set-cropped", "out", [1], False, ProviderOptions(crop_border=1)).spec
@@ -207,8 +207,9 @@ def test_the_starter_pair_fits_any_geometry():
         data = DataSpec(
             inputs={index: InputSpec(shape=shape) for index, shape in enumerate(shapes)}, classes=7
         )
-        net = Net.from_cfg(CfgFile("def", pair.definition), CfgFile("params", pair.parameters), data)
-        assert net["probs"].shape.size == 7
+        files = CfgFile("def", pair.definition), CfgFile("params", pair.parameters)
+        for overrides in [], ["conv1.filters=5"]:
+            assert Net.from_cfg(*files, data, overrides=overrides)["probs"].shape.size == 7
 
 
 def test_the_printed_command_learns_from_jpegs_of_mixed_sizes(capsys):

@@ -100,6 +100,15 @@ def test_confusion_and_mistakes_are_those_of_predict(seen, project, capsys, mult
     assert [int(caption.split()[-1]) for caption in seen["mistakes"][multiview]] == wrong[:24]
 
 
+def test_a_folder_stands_for_its_runs_and_those_of_its_sweeps(project, tmp_path):
+    (tmp_path / "ConvNet__never_saved").mkdir()
+    for name in "ConvNet__1", "Sweep__1/setting-10-seed-1", "Sweep__1/setting-2-seed-1":
+        shutil.copytree(project.runs[0], tmp_path / name)
+    assert convnet("report", tmp_path, "-o", tmp_path / "page.html", "--device=cpu") == 0
+    names = re.findall("</span>([^<]+)</span></summary>", (tmp_path / "page.html").read_text("utf-8"))
+    assert names == ["ConvNet__1", "setting-2-seed-1", "setting-10-seed-1"]
+
+
 def moved(project, folder, **options):
     run = checkpoint.load(project.runs[0])
     checkpoint.write(replace(run, options=replace(run.options, **options)), folder / "run")

@@ -38,8 +38,7 @@ def _runs_in(path: Path) -> list[Path]:
     """A folder without checkpoints of its own, such as a sweep's, stands for the runs inside it."""
     if not path.is_dir() or checkpoint.numbered_files(path):
         return [path]
-    inside = [folder for folder in path.iterdir() if folder.is_dir() and checkpoint.numbered_files(folder)]
-    return sorted(inside, key=lambda folder: (len(folder.name), folder.name)) or [path]
+    return checkpoint.runs_in(path) or [path]
 
 
 def _names(paths: Sequence[str]) -> list[str]:

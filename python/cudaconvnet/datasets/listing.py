@@ -94,7 +94,8 @@ def _read_folders(source: Path) -> list[Example]:
             f"found {'only other files' if strays else 'no files'}"
         )
     if strays:
-        print(f"Skipping {len(strays):,} files that are not pictures in a class folder, such as {strays[0]}")
+        others = f" and {len(strays) - 1:,} more" if strays[1:] else ""
+        print(f"Skipping what is not a picture in a class folder: {strays[0]}{others}")
     return examples
 
 

@@ -64,9 +64,11 @@ def _cfg_pair(shape: Shape, classes: int, deviation: float, rate: float) -> tupl
         layers.append(
             _section(
                 f"conv{stage}",
+                "",
                 type="conv",
                 inputs=source,
-                channels=channels,
+                # Later layers inherit theirs, so that `filters` can be changed in one place.
+                **({"channels": channels} if stage == 1 else {}),
                 filters=filters,
                 filterSize=size,
                 padding=size // 2,
@@ -80,8 +82,7 @@ def _cfg_pair(shape: Shape, classes: int, deviation: float, rate: float) -> tupl
         source, channels, scale = f"conv{stage}", filters, 1.0
         height, width = (1 + math.ceil((side - 1) / stride) for side in (height, width))
         if min(height, width) >= 3:
-            keys = {"pool": "max", "inputs": source, "channels": channels, "sizeX": 3, "stride": 2}
-            layers.append(_section(f"pool{stage}", "", type="pool", **keys))
+            layers.append(_section(f"pool{stage}", type="pool", pool="max", inputs=source, sizeX=3, stride=2))
             source, height, width = f"pool{stage}", height // 2, width // 2
     layers += [
         _section("scores", type="fc", inputs=source, outputs=classes, initW=0.01),
