@@ -52,7 +52,7 @@ class ConvNet(IGPUModel):
         )
         self._index_layers()
         for name in ("conv_to_local", "unshare_weights"):  # they have had their effect
-            self.op.set_value(name, [], parse=False)
+            self.options[name].value, self.options[name].value_given = [], False
             setattr(self, name, [])
 
     def _index_layers(self) -> None:

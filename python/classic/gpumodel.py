@@ -96,8 +96,11 @@ class IGPUModel:
     def init_data_providers(self) -> None:
         self.dp_params["convnet"] = self
         start = self.model_state["epoch"], self.model_state["batchnum"]
+        batches = (
+            self.train_batch_range or self.test_batch_range
+        )  # a net trained on arrays can still be tested
         self.test_data_provider = self._open_provider(self.test_batch_range, 1, None, test=True)
-        self.train_data_provider = self._open_provider(self.train_batch_range, *start, test=False)
+        self.train_data_provider = self._open_provider(batches, *start, test=False)
 
     def _open_provider(self, batch_range: list[int], epoch: int, batch: int | None, test: bool) -> Any:
         if not batch_range:
@@ -133,6 +136,8 @@ class IGPUModel:
         sys.exit(0)
 
     def train(self) -> None:
+        if not self.train_batch_range:
+            raise ModelStateException("the checkpoint names no batches to train on, so give --train-range")
         if getattr(self, "check_grads", False):
             self.start_batch(self.get_next_batch())  # which ends the process
         if status := loop.train(self._run):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .checkpoint import Checkpoint
-from .errors import ConvnetError
+from .errors import ConvnetError, warn
 from .history import History
 from .layers import FilterLayer, LogisticCost
 from .layers.base import is_image
@@ -28,6 +29,7 @@ _SHOWN_CLASSES = 4
 _MOST_FILTERS = 256
 _YUV_TO_RGB = np.array([[1, 0, 1.28033], [1, -0.21482, -0.38059], [1, 2.12798, 0]], np.float32)
 _RIGHT, _WRONG = "#7fc97f", "#c8c8c8"
+_NO_LETTERS = "matplotlib's font lacks letters of some names; choose another with font.family in matplotlibrc"
 
 Floats = NDArray[np.floating[Any]]
 
@@ -44,6 +46,15 @@ def check_file(file: Path) -> None:
 
 def present(figures: Mapping[str, Figure], file: Path | None) -> None:
     """In windows; or in files, on request and without a display. Several get their names added to `file`."""
+    with warnings.catch_warnings(record=True) as noted:
+        warnings.simplefilter("always", UserWarning)
+        _present(figures, file)
+    messages = (str(each.message) for each in noted)
+    for message in dict.fromkeys(_NO_LETTERS if text.startswith("Glyph") else text for text in messages):
+        warn(message)
+
+
+def _present(figures: Mapping[str, Figure], file: Path | None) -> None:
     if file is None and all(figure.canvas.required_interactive_framework for figure in figures.values()):
         pyplot.show()
         return

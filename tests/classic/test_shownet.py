@@ -145,6 +145,19 @@ def test_pictures_need_neither_data_nor_cfg_files_and_go_to_files_without_a_disp
     }
 
 
+def test_a_net_trained_on_arrays_with_odd_class_names(project):
+    meta = project.own_data() / "batches.meta"
+    meta.write_bytes(
+        pickles.dumps(pickles.load(meta) | {"label_names": [f"猫狗 $x^{i}_$" for i in range(10)]})
+    )
+    Network.from_cfg(project.layers, project.params, [(3, 32, 32), 1], device="cpu").save("net")
+    attempt("show", "-f", "net", "--show-preds=probs").failed_with("names no data")
+    data = [f"--data-path={project.data}", "--data-provider=cifar", "--test-range=6"]
+    result = run("show", "-f", "net", "--show-preds=probs", "--save-plot=x.png", *data)
+    assert result.err.count("\n") == 1 and "font lacks" in result.err and Path("x.png").exists()
+    attempt("run", "driver.py", "-f", "net", *data).failed_with("give --train-range")
+
+
 def test_a_subclass_gets_at_the_net(trained):
     import shownet
 
