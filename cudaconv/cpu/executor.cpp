@@ -43,8 +43,7 @@ class Run {
     minibatch_.first_place = number * plan_.minibatch;
     minibatch_.cases = std::min<Index>(plan_.minibatch, cases_ - minibatch_.first_place);
     if (machine_.debug) {
-      std::fill(machine_.arena + plan_.program.sum_floats,
-                machine_.arena + plan_.arena_bytes() / sizeof(float),
+      std::fill(machine_.arena + plan_.program.sum_floats, machine_.arena + plan_.arena_floats(),
                 std::numeric_limits<float>::quiet_NaN());
     }
     for (const Phase& phase : plan_.phases) {

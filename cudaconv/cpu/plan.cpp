@@ -153,8 +153,6 @@ Plan::Plan(const Graph& graph, const Goal& goal, int minibatch, int threads)
   }
 }
 
-std::size_t Plan::arena_bytes() const { return (scratch_offset + threads * scratch_floats) * sizeof(float); }
-
 std::string Plan::describe() const {
   std::string text = concat("arena of ", divide_up(static_cast<Index>(arena_bytes()), 1024), " KiB\n");
   for (const Phase& phase : phases) {

@@ -29,7 +29,8 @@ struct Place {
 struct Plan {
   Plan(const Graph& graph, const Goal& goal, int minibatch, int threads);
 
-  [[nodiscard]] std::size_t arena_bytes() const;
+  [[nodiscard]] Index arena_floats() const { return scratch_offset + threads * scratch_floats; }
+  [[nodiscard]] std::size_t arena_bytes() const { return arena_floats() * sizeof(float); }
   [[nodiscard]] std::string describe() const;
 
   Program program;

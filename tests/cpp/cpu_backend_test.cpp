@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <stdexcept>
 #include <thread>
 #include <utility>
 
+#include "cudaconv/cpu/kernels.h"
 #include "tests/cpp/random_net.h"
 
 namespace cudaconv::testing {
@@ -39,6 +41,19 @@ Goal with_every_output(const Graph& graph, Mode mode) {
     if (!std::holds_alternative<LogisticCost>(graph.node(id).op)) goal.outputs.push_back(id);
   }
   return goal;
+}
+
+TEST_F(CpuBackend, TheVariableChoosesTheKernels) {
+  allow_kernels("portable");
+  EXPECT_STREQ(cpu::choose_kernels().name, "portable");
+#if defined(CUDACONV_X86) && defined(__GNUC__)
+  allow_kernels("avx2");
+  EXPECT_STREQ(cpu::choose_kernels().name, __builtin_cpu_supports("avx2") ? "avx2" : "portable");
+  allow_kernels("");
+  EXPECT_EQ(&cpu::choose_kernels() == &cpu::kAvx512Kernels, __builtin_cpu_supports("avx512f") != 0);
+#endif
+  allow_kernels("AVX");
+  EXPECT_THROW(cpu::choose_kernels(), std::invalid_argument);
 }
 
 // In debug mode every tensor starts as NaN, which would spread from any read of what was not written.
