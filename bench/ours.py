@@ -13,7 +13,7 @@ from .timing import microseconds_per_step
 
 BATCH_CASES = 10_000
 BATCH_BYTES = 2**28
-PROFILE_FIELDS = ("name", "layers", "microseconds", "flops", "bytes", "registers", "occupancy")
+PROFILE_FIELDS = ("name", "layers", "microseconds", "flops", "bytes", "registers", "occupancy", "stages")
 
 
 def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
