@@ -55,7 +55,8 @@ def test_kernels_compile(example, target, request):
         pytest.skip(f"this NVRTC cannot compile for the {target.name}")
     sources = [(name, text) for name, text, _ in kernels(example, target)]
     for (name, _), log in zip(sources, engine.compile_kernels(sources, target.capability), strict=True):
-        assert f"'{name}' for 'sm_{target.capability}" in log and "warning" not in log.lower(), log
+        assert f"'{name}' for 'sm_{target.capability}" in log, log
+        assert all("Architectures prior to" in line for line in re.findall("(?i).*warning.*", log)), log
         assert "bytes smem" not in log, "the planner counts only dynamic shared memory"
         # A spill costs only speed, and the tiles are tuned for Hopper alone.
         if spilled := max(map(int, re.findall(r"(\d+) bytes spill", log))):
