@@ -26,7 +26,7 @@ struct Settings {
   nvmatrix::Device device;
   Precision precision = Precision::fp32;  // the CPU has only fp32
   Tier tier = Tier::hopper;
-  int threads = 0;  // on the CPU; 0 takes every core
+  int threads = 0;     // on the CPU; 0 takes every core
   bool debug = false;  // no graphs, every launch checked, line information in the kernels
 };
 

@@ -15,6 +15,10 @@
 #include <utility>
 #include <vector>
 
+#ifndef _WIN32
+#include <unistd.h>
+#endif
+
 #include "cudaconv/cpu/memory.h"
 #include "cudaconv/cuda/backend.h"
 #include "pyext/bindings.h"
@@ -30,9 +34,32 @@ using Floats = py::array_t<float, py::array::c_style | py::array::forcecast>;
 using Text = const std::string&;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+// A forked process inherits objects but none of their threads, and would wait for those forever.
+class Owner {
+ public:
+  [[nodiscard]] bool is_this_process() const { return process_ == this_process(); }
+
+  void check() const {
+    if (is_this_process()) return;
+    throw std::invalid_argument("a net cannot be used across a fork; build or load it in the new process");
+  }
+
+ private:
+#ifdef _WIN32
+  static int this_process() { return 0; }
+#else
+  static int this_process() { return getpid(); }
+#endif
+
+  int process_ = this_process();
+};
+
 template <class Object>
 struct DeleteWithoutGil {
+  Owner owner;
+
   void operator()(Object* object) const {
+    if (!owner.is_this_process()) return;
     const py::gil_scoped_release released;
     std::default_delete<Object>()(object);
   }
@@ -58,6 +85,7 @@ class PythonEngine {
 
   template <class Function>
   auto use(const Function& function) {
+    owner_.check();
     const py::gil_scoped_release released;
     const std::scoped_lock lock(mutex_);
     return function(engine_);
@@ -67,12 +95,14 @@ class PythonEngine {
 
   // Under its own lock, so that a loading thread need not wait for another's finish().
   std::shared_ptr<const Batch> upload(const std::vector<std::optional<HostMatrix>>& matrices) {
+    owner_.check();
     const py::gil_scoped_release released;
     const std::scoped_lock lock(upload_mutex_);
     return engine_.upload(matrices);
   }
 
  private:
+  Owner owner_;
   Engine engine_;
   std::mutex mutex_;
   std::mutex upload_mutex_;

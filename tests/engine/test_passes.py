@@ -1,5 +1,7 @@
 """What surrounds the ops: inputs, minibatches, branching graphs, the update rule and repeatability."""
 
+import multiprocessing
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from oracle import ops
+from oracle.backends import Backend
 from oracle.builder import Builder
 from oracle.graph import Graph, Pass
 
@@ -287,3 +290,24 @@ def test_debug_mode_and_profiling_change_nothing(backend):
     kernels = session.engine.profile(session.batch, session.goal(job))
     assert {"conv1", "conv5"} <= {layer for kernel in kernels for layer in kernel.layers}
     backend.verify(session, job)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_forked_process_is_refused_the_engine_instead_of_hanging():
+    job = Pass(mode="train", minibatch=4)
+    cpu = Backend(-1, "plain", "fp32")
+    session = cpu.open(small_net(4, real=True), 4, threads=2)
+
+    def child():
+        with pytest.raises(ValueError, match="across a fork"):
+            session.run(job)
+        del session.engine
+        cpu.check(session.graph)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+    cpu.verify(session, job)
