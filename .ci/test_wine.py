@@ -15,9 +15,9 @@ CHECKOUT = Path(os.environ["CUDACONVNET_WINE_CHECKOUT"])
 # Python itself and not the environment's, as a user would type it in a new shell.
 PYTHONS = {"windows": ["wine", str(CHECKOUT.parent / "python/python.exe")], "linux": [sys.executable]}
 COMMAND = (
-    r"--data-path=.\data\generated-images --test-range=6 --train-range=1-5 --data-provider=cifar --test-freq=13 "
+    r"--data-path=.\data\generated-images --test-range=6 --train-range=1-5 --data-provider=cifar "
     r"--layer-def=.\example-layers\layers-19pct.cfg --layer-params=.\example-layers\layer-params-19pct.cfg "
-    "--seed=1 --threads=2"
+    "--test-freq=13 --seed=1 --threads=2"
 )
 
 

@@ -12,6 +12,7 @@ export WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg
 # Python under Wine dies if its input or output is a file, so both are pipes.
 in_wine() {
   true | env -u CUDA_HOME -u PIP_CERT LC_ALL=C.UTF-8 PIP_NO_INDEX=1 PIP_FIND_LINKS="Z:$WINDOWS/packages" \
+    CUDACONVNET_CACHE="Z:$WINDOWS/kernels" CUDACONVNET_TEST_DATA="${CUDACONVNET_TEST_DATA:+Z:$CUDACONVNET_TEST_DATA}" \
     timeout 20m wine "$@" 2>&1 | cat
 }
 
@@ -22,9 +23,9 @@ stage_windows_build() {
   [[ -f $WINDOWS/python/python${version/./}.dll ]] ||
     CONDA_OVERRIDE_WIN=10 micromamba create --yes --quiet --prefix "$WINDOWS/python" --platform win-64 \
       --channel conda-forge "python=$version"
-  [[ -d $WINDOWS/openblas ]] ||
-    python -m pip install --quiet --target "$WINDOWS/openblas" --platform win_amd64 --only-binary :all: \
-      --no-deps scipy-openblas32
+  rm -rf "$WINDOWS/openblas"
+  python -m pip install --quiet --target "$WINDOWS/openblas" --platform win_amd64 --only-binary :all: \
+    --no-deps "$(python -m pip freeze | grep -i '^scipy.openblas32==')"
   build_wheel windows \
     --config-settings "wheel.tags=$tag-$tag-win_amd64" \
     --config-settings "cmake.toolchain-file=$PWD/cmake/mingw-cross.cmake" \

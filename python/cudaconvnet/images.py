@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cudaconvnet.errors import ConvnetError
 from cudaconvnet.inputs import Fit, Shape
@@ -53,7 +53,7 @@ def _upright(path: str | os.PathLike[str], enough: int) -> Iterator[Image.Image]
                 image.draft(None, (enough, enough))
                 ImageOps.exif_transpose(image, in_place=True)
                 yield image
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ConvnetError(f"{path}: not a picture in a known format") from error
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise ConvnetError(f"{path}: {getattr(error, 'strerror', None) or error}") from error

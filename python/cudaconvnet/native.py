@@ -47,7 +47,7 @@ def load() -> Any:
 
 @contextmanager
 def _single_threaded_blas() -> Iterator[None]:
-    """Our OpenBLAS runs under the engine's threads, but would start a spinning thread per core as it loads."""
+    """Our OpenBLAS runs under the engine's threads, but would start a spinning one per core as it loads."""
     name = "OPENBLAS_NUM_THREADS"
     previous = os.environ.get(name)
     os.environ[name] = "1"
