@@ -46,6 +46,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("CONVNET_RANDOM_SEED", "1")  # for commands from the docs, which name no seed
     if config.getoption("emulate_gpu"):
         if problem := emulator.missing():
             raise pytest.UsageError(problem)

@@ -47,7 +47,8 @@ def test_the_net_learns_and_the_run_ends_with_a_test_and_a_checkpoint(anywhere):
     assert saved.test_history[-1].costs["logprob"][1] < 0.6  # guessing gives 0.9
 
 
-def test_a_seed_gives_the_same_bits_and_a_drawn_one_is_shown(anywhere):
+def test_a_seed_gives_the_same_bits_and_a_drawn_one_is_shown(anywhere, monkeypatch):
+    monkeypatch.delenv("CONVNET_RANDOM_SEED")
     anywhere.flags.remove("--seed=7")
     first = anywhere.train()
     seed = re.search(r"^Random seed *: (\d+)$", first.out, re.MULTILINE)[1]

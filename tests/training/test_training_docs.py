@@ -53,7 +53,7 @@ class Reader:
 def reader(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "example-layers", "example-layers")
-    write_generated("data/cifar-10-py-colmajor", cases=4)
+    write_generated("data/cifar-10-py-colmajor", cases=16)  # on 4, the example nets often diverge
     Path("tmp").mkdir()
     return Reader()
 
