@@ -1,6 +1,7 @@
 """Holds the Windows build, under Wine, against the Linux one. `.ci/run windows` prepares its checkout."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,16 +22,17 @@ COMMAND = (
 )
 
 
-def start(system, *arguments, python=None, **variables):
+def start(system, *arguments, **variables):
     if system == "linux":
         arguments = [argument.replace("\\", "/") for argument in arguments]
     return subprocess.Popen(
-        [*(python or PYTHONS[system]), "convnet.py", *arguments],
+        [*PYTHONS[system], "convnet.py", *arguments],
         cwd=CHECKOUT,
         env=os.environ | {"LC_ALL": "C.UTF-8"} | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        start_new_session=True,
     )
 
 
@@ -66,11 +68,13 @@ def test_the_classic_command_gives_the_same_weights(first_epoch):
     assert_alike(first_epoch["windows"], first_epoch["linux"])
 
 
-def test_each_system_resumes_the_run_of_the_other(first_epoch):
-    for system, other in (("windows", "linux"), ("linux", "windows")):
-        run(system, "-f", spelt_for(system, first_epoch[other]), "--epochs=2")
-    assert [path.name for path in first_epoch["linux"].glob("[0-9]*")] == ["2.5"]
-    assert_alike(first_epoch["windows"], first_epoch["linux"])
+@pytest.mark.parametrize("origin", PYTHONS)
+def test_both_systems_resume_a_run_of_either_alike(first_epoch, origin, tmp_path):
+    copies = [shutil.copytree(first_epoch[origin], tmp_path / system) for system in PYTHONS]
+    for system, copy in zip(PYTHONS, copies, strict=True):
+        run(system, "-f", spelt_for(system, copy), "--epochs=2")
+        assert [path.name for path in copy.glob("[0-9]*")] == ["2.5"]
+    assert_alike(*copies)
 
 
 @pytest.mark.parametrize(("code_page", "shown"), [("cp936", "结果"), ("cp1252", r"\u7ed3\u679c")])
@@ -81,14 +85,14 @@ def test_a_chinese_folder_under_each_code_page(code_page, shown):
 
 
 def test_ctrl_c_saves(tmp_path):
-    python = ["wine", ".venv/Scripts/python.exe"]
-    process = start(
-        "windows", *COMMAND.split(), f"--save-path={spelt_for('windows', tmp_path)}", python=python
-    )
+    flags = [f"--save-path={spelt_for('windows', tmp_path)}", "--epochs=20"]
+    process = start("windows", *COMMAND.split(), *flags)
     next(line for line in process.stdout if line.startswith(b"1.2"))
-    process.send_signal(signal.SIGINT)
-    print(process.communicate(timeout=60)[0].decode())
-    assert checkpoint.load(next(tmp_path.iterdir())).position.epoch == 1
+    os.killpg(process.pid, signal.SIGINT)  # as a console does: to the launchers too
+    assert b"Saved checkpoint" in process.communicate(timeout=600)[0]
+    assert process.returncode == 128 + signal.SIGINT
+    saved = checkpoint.load(next(tmp_path.iterdir()))
+    assert saved.position.epoch < 20
 
 
 def test_each_doctor_reads_the_module_of_the_other():

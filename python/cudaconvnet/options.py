@@ -1,5 +1,6 @@
 """Every option of a training run, declared once: parsing, --help, checkpoints and the docs derive from it."""
 
+import os
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -112,6 +113,9 @@ class Options:
                 except (ValueError, TypeError, AttributeError, OverflowError):
                     found = " ".join(reprlib.repr(value).split())
                     raise ConvnetError(f"{flag.flag} must be {flag.kind.expected}, not {found}") from None
+        for name in known.keys() & {"data_path", "save_path"}:
+            if not os.path.exists(known[name]):  # the run may come from Windows
+                known[name] = known[name].replace("\\", os.sep)
         return cls(**known, extra={name: value for name, value in stored.items() if name not in FLAGS})
 
     def stored(self) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from runs import assert_same_run, attempt, bits, names, run
 
 from cudaconvnet import checkpoint, classic_checkpoint, pickles
+from cudaconvnet.options import Options
 from cudaconvnet.providers.generated import write_generated
 
 
@@ -139,3 +141,11 @@ def test_a_stored_provider_class_is_not_imported_unasked(project):
     saved = project.train().saved
     checkpoint.write(replace(saved, options=replace(saved.options, dp_type="mine:Provider")), saved.path)
     attempt("-f", saved.path, "--epochs=3").failed_with("may not import code", "mine:Provider")
+
+
+def test_folders_stored_in_windows_spelling_are_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data" / "my set").mkdir(parents=True)
+    options = Options.from_stored({"data_path": r".\data\my set", "save_path": r".\runs\new"})
+    assert Path(options.data_path).is_dir()
+    assert Path(options.save_path).parts == ("runs", "new")
