@@ -54,6 +54,9 @@ class RandomSequence {
     while ((1ULL << (2 * half)) < count) ++half;
     const unsigned mask = (1U << half) - 1;
     while (true) {
+#ifdef __CUDACC__
+#pragma unroll 1
+#endif
       for (unsigned round = 0; round < 6; ++round) {
         const unsigned low = index & mask;
         index = (low << half) | ((index >> half) ^ (bits((round << 16U) | low) & mask));

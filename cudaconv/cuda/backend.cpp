@@ -19,7 +19,6 @@ using kernels::UpdateRule;
 
 // Enough for a CIFAR-10 batch in one graph. Longer graphs take longer to record, and save nothing.
 constexpr int kMostStepsInGraph = 128;
-constexpr std::size_t kMostStamps = 128;
 
 // Memory that grows to the largest size asked for.
 struct Growing {
@@ -138,10 +137,8 @@ class GpuBackend final : public Backend {
   std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) override {
     const Flight flight = begin(std::move(batch), goal, 1);
     send_control(flight, {.goal = goal}, std::vector<Rule>(graph_.params().size()), 0);
-    const nvmatrix::Handle stamps = nvmatrix::allocate_device(gpu_, kMostStamps * sizeof(long long));
     kernels::Arguments given = arguments();
     given.cases = static_cast<int>(std::min<std::int64_t>(flight.batch->cases, target_.minibatch));
-    given.stamps = static_cast<long long*>(stamps.get());
     std::vector<KernelProfile> profiles = runners_.at(goal)->profile(given);
     drain();
     return profiles;

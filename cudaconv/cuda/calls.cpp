@@ -57,14 +57,14 @@ Call add_scaled(ValueId other, float factor) {
 Call drop(const Dropout& op, bool training) {
   if (!training) return affine(1 - op.probability);
   const auto threshold = static_cast<std::int64_t>(std::ceil(op.probability * 0x1p24));
-  return {"Mask", Members().number("stream", op.stream).constant("threshold", std::to_string(threshold) + "U")};
+  return {.function = "Mask", .members = Members().number("stream", op.stream).constant("threshold", std::to_string(threshold) + "U"), .instructions = 150};
 }
 
 ValueId read_input(ProgramBuilder& builder, const Input& op, const Shape& shape, bool training) {
   std::vector<int>& sources = builder.program.sources;
   const auto slot = std::ranges::find(sources, op.source) - sources.begin();
   if (std::cmp_equal(slot, sources.size())) sources.push_back(op.source);
-  Call call{"read_input"};
+  Call call{.function = "read_input", .instructions = 60};
   call.members.type("Stored", dims_type(op.stored))
       .type("Element", op.element == Element::uint8 ? "unsigned char" : "float")
       .number("slot", slot)
@@ -80,7 +80,7 @@ ValueId read_input(ProgramBuilder& builder, const Input& op, const Shape& shape,
 }
 
 ValueId remap(ProgramBuilder& builder, const Remap& op, ValueId input, const Shape& shape) {
-  Call call{.function = "remap", .reads = {{"In", input}}};
+  Call call{.function = "remap", .reads = {{"In", input}}, .instructions = 500};
   call.arrays = {add_map(builder, "Channels", op.channels), add_map(builder, "Rows", op.y),
                  add_map(builder, "Columns", op.x)};
   return builder.add_cells(std::move(call), shape, 1);
@@ -91,6 +91,7 @@ ValueId sum_neighbours(ProgramBuilder& builder, const Norm& op, ValueId input, D
   const Window window{op.size, 1, forward ? -(op.size / 2) : op.size / 2 - op.size + 1};
   Call call{op.neighbours == Neighbours::pixels ? "sum_windows" : "sum_channels", Members().flag("squares", forward),
             {{"In", input}}};
+  call.instructions = 16.0 * op.size * (op.neighbours == Neighbours::pixels ? op.size : 1);
   if (op.neighbours == Neighbours::pixels) {
     call.members.axis("Y", window).axis("X", window).flag("average", false);
   } else {
@@ -98,7 +99,7 @@ ValueId sum_neighbours(ProgramBuilder& builder, const Norm& op, ValueId input, D
         .number("start", window.start)
         .flag("blocked", op.neighbours == Neighbours::channel_blocks);
   }
-  return builder.add_cells(std::move(call), builder.shape(input), 2);
+  return builder.add_cells(std::move(call), builder.shape(input), op.neighbours == Neighbours::pixels ? 1 : 2);
 }
 
 }  // namespace cudaconv::cuda

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
+#include <iterator>
 #include <map>
 #include <numeric>
 #include <stdexcept>
@@ -11,8 +11,6 @@
 
 namespace cudaconv::cuda {
 namespace {
-
-constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // The best way found to do one job with each number of blocks.
 class Options {
@@ -56,38 +54,48 @@ struct BlockShape {
 
 void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, const Target& target) {
   const FilterTile& tile = shape.tile;
-  const int ways = kWarps / (shape.filter_tiles * shape.stack_tiles);
+  const int ways = kWarps / (tile.team * shape.filter_tiles * shape.stack_tiles);
   const int block_stacks = shape.stack_tiles * tile.stacks;
-  const int gradient_planes = shape.filter_tiles * tile.filter_sets * 2;
+  const int gradient_planes = shape.filter_tiles * tile.planes;
   const int straddled = block_stacks % g.x.size == 0 || block_stacks == 1 ? 0 : 1;
   const int input_planes = std::min(ceil_div(block_stacks, g.x.size) + straddled, planes_of(g.channels()));
-  const auto input_rows =
-      static_cast<int>(std::min<std::int64_t>(std::int64_t{shape.band - 1} * g.y.stride + g.y.size, g.in.height));
-  const std::int64_t band_bytes =
-      (std::int64_t{gradient_planes} * shape.band * g.out.width + std::int64_t{input_planes} * input_rows * g.in.width) * 16;
-  const int room = target.shared_bytes - kernels::kZeroBytes;
+  const int input_rows = static_cast<int>(std::min<std::int64_t>(std::int64_t{shape.band - 1} * g.y.stride + g.y.size, g.in.height));
+  const std::int64_t input_cells = std::int64_t{input_planes} * input_rows * g.in.width;
+  const std::int64_t band_bytes = (std::int64_t{gradient_planes} * shape.band * g.out.width + input_cells) * 16;
+  const int room = target.shared_bytes - kernels::kJobBuffers;
   const auto bands_that_fit = static_cast<int>(room / band_bytes);
   if (bands_that_fit < 2 || tile.scratch_bytes(ways) > room) return;
+  if (tile.team > 1 && (g.out.height % shape.band != 0 || input_cells < 8)) return;
 
-  const int column_sets = ceil_div(ceil_div(shape.band, tile.rows) * g.out.width, 16);
-  const int per_round = std::min(ways / std::gcd(ways, column_sets), bands_that_fit / 2);
-  const int depth = std::min(bands_that_fit / per_round, 3);
-  const int shared_bytes =
-      kernels::kZeroBytes + std::max(static_cast<int>(band_bytes) * depth * per_round, tile.scratch_bytes(ways));
+  const int column_sets = tile.column_sets(shape.band);
+  // Without a ring's barriers, each round stops the whole block.
+  const double pause = target.hopper ? 150.0 : 700;
+  const double task_cycles = tile.cycles(kWarps, 1);
+  int per_round = ways / std::gcd(ways, column_sets);
+  while (per_round * column_sets * task_cycles < 4.0 * pause * ways) per_round *= 2;
+  per_round = std::min(per_round, bands_that_fit / 2);
+  const int depth = std::min(bands_that_fit / per_round, target.hopper ? 6 : 3);
+  const int shared_bytes = kernels::kJobBuffers + std::max(static_cast<int>(band_bytes) * depth * per_round, tile.scratch_bytes(ways));
   const int weight_blocks =
       ceil_div(planes_of(g.channels()) * g.x.size, block_stacks) * ceil_div(planes_of(g.out.channels), gradient_planes);
   const std::int64_t bands = std::int64_t{target.minibatch} * ceil_div(g.out.height, shape.band);
 
-  const double loading = static_cast<double>(band_bytes) * per_round / kGlobalBytesPerCycle;
-  const double multiplying = tile.cycles(kWarps, ceil_div(per_round * column_sets, ways));
-  const double round = 100 + std::max(multiplying, loading) + 0.3 * std::min(multiplying, loading);
+  const auto loading = [&](int count) { return static_cast<double>(band_bytes) * count / kGlobalBytesPerCycle; };
+  const auto round_of = [&](int count) {
+    const double multiplying = task_cycles * ceil_div(count * column_sets, ways);
+    const double issuing = target.hopper ? 10.0 * count * (gradient_planes + input_planes) : 0;
+    return count == 0 ? 0 : pause + issuing + std::max(multiplying, loading(count)) + (depth > 2 ? 0.1 : 0.4) * std::min(multiplying, loading(count));
+  };
   const double written = 512.0 * tile.fragments * kWarps / ways;
-  const double fixed = kGlobalLatency + loading + tile.scratch_bytes(ways) / 64.0 + 2 * written / kGlobalBytesPerCycle;
+  const double fixed = 3 * kGlobalLatency + loading(per_round) + tile.scratch_bytes(ways) / 64.0 + 1.2 * written / kGlobalBytesPerCycle;
   const auto most_splits = static_cast<int>(std::clamp<std::int64_t>(target.multiprocessors / weight_blocks, 1, bands));
   for (int splits = 1; splits <= most_splits; ++splits) {
-    const auto rounds = static_cast<double>(ceil_div(ceil_div(bands, splits), per_round));
-    options.offer({{}, fixed + rounds * round, shared_bytes, weight_blocks * splits, splits}, [&] {
+    const std::int64_t own_bands = ceil_div(bands, splits);
+    const std::int64_t rounds = own_bands / per_round;
+    const double cycles = fixed + static_cast<double>(rounds) * round_of(per_round) + round_of(static_cast<int>(own_bands % per_round));
+    options.offer({{}, cycles, shared_bytes, weight_blocks * splits, splits, tile.team}, [&] {
       return tile.members(ways)
+          .flag("bulk", target.hopper)
           .number("filter_tiles", shape.filter_tiles)
           .number("stack_tiles", shape.stack_tiles)
           .number("band", shape.band)
@@ -101,11 +109,14 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
 
 void offer_spatial(Options& options, const Geometry& g, bool biased, const Target& target) {
   const int all_stacks = planes_of(g.channels()) * g.x.size;
-  for (const FilterTile& tile : filter_tiles(g, biased)) {
+  std::vector<FilterTile> tiles = filter_tiles(g, biased);
+  if (target.teams) std::ranges::copy(team_filter_tiles(g, biased), std::back_inserter(tiles));
+  for (const FilterTile& tile : tiles) {
     const int strips = ceil_div(g.out.height, tile.rows);
-    for (int filters = 1; filters <= kWarps && (filters / 2) * tile.filter_sets * 16 < g.filters(); filters *= 2) {
-      if (g.groups > 1 && g.filters() % (filters * tile.filter_sets * 16) != 0) continue;
-      for (int stacks = 1; filters * stacks <= kWarps && (stacks / 2) * tile.stacks < all_stacks; stacks *= 2) {
+    const int teams = kWarps / tile.team;
+    for (int filters = 1; filters <= teams && (filters / 2) * tile.planes * 8 < g.filters(); filters *= 2) {
+      if (g.groups > 1 && g.filters() % (filters * tile.planes * 8) != 0) continue;
+      for (int stacks = 1; filters * stacks <= teams && (stacks / 2) * tile.stacks < all_stacks; stacks *= 2) {
         for (int band = strips;; band = ceil_div(band, 2)) {
           offer_splits(options, g, {tile, filters, stacks, std::min(band * tile.rows, g.out.height)}, target);
           if (band == 1) break;

@@ -14,16 +14,21 @@ std::string KernelText::declare(const Members& members) {
 
 void KernelText::line(std::string_view statement) { body_ += concat("  ", statement, "\n"); }
 
-void KernelText::wait_for_previous_kernel() {
-  if (!target_.hopper) return;
-  // In this order, a kernel that starts can count on all but the one just before it having ended.
-  line("wait_for_previous_kernel();");
-  line("let_next_kernel_start();");
+void KernelText::wait_for_previous_kernel(bool lets_next_start) {
+  if (target_.hopper) {
+    // In this order, a kernel that starts can count on all but the one just before it having ended.
+    line("wait_for_previous_kernel();");
+    if (lets_next_start && true) line("let_next_kernel_start();");
+  }
+  line("block.stamp(0);");
 }
 
-void KernelText::job(std::string_view function, std::string_view members, int blocks) {
-  line(concat("if (block.item < ", job_blocks_ + blocks, ") return ", function, "<", members, ">(block, block.item - ",
-              job_blocks_, ");"));
+void KernelText::job(std::string_view function, std::string_view members, int blocks, bool timed) {
+  line(concat("if (block.item < ", job_blocks_ + blocks, ") {"));
+  line(concat("  ", function, "<", members, ">(block, block.item - ", job_blocks_, ");"));
+  if (timed) line(concat("  block.stamp(", 2 + timed_jobs_++, ", ", job_blocks_, ");"));
+  line("  return;");
+  line("}");
   job_blocks_ += blocks;
 }
 

@@ -19,9 +19,10 @@ class KernelText {
   std::string declare(const Members& members);
   void line(std::string_view statement);
   // From here on, the kernel sees all that the one before it wrote.
-  void wait_for_previous_kernel();
+  // With `lets_next_start`, the next kernel's blocks may then take their places, and wait in turn.
+  void wait_for_previous_kernel(bool lets_next_start = true);
   // The next `blocks` blocks call `function`.
-  void job(std::string_view function, std::string_view members, int blocks);
+  void job(std::string_view function, std::string_view members, int blocks, bool timed);
 
   [[nodiscard]] int job_blocks() const { return job_blocks_; }
   // The kernel is named after what it does and the first of its layers.
@@ -34,6 +35,7 @@ class KernelText {
   std::string body_;
   int declared_ = 0;
   int job_blocks_ = 0;
+  int timed_jobs_ = 0;
 };
 
 // "a, b, c"

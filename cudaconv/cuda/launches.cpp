@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "cudaconv/cuda/kernel_text.h"
 #include "cudaconv/cuda/kernels/arguments.cuh"
@@ -20,13 +21,15 @@ std::string title(const Stage& stage) {
   return text;
 }
 
+bool overlap(const Buffer& a, const Buffer& b) { return a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes; }
+
 class Writer {
  public:
   Writer(const Program& program, const Placement& placement, const Group& group, const Target& target)
       : program_(program), placement_(placement), group_(group), residents_(group.residents), target_(target), text_(target) {}
 
   Launch write() {
-    for (const int id : group_.stages) describe(program_.stages[id]);
+    for (int time = 0; time < length(); ++time) describe(stage(time), tiling(time));
     const Kind kind = stage(0).kind;
     if (works_by_case(kind)) {
       write_chain();
@@ -50,11 +53,11 @@ class Writer {
   [[nodiscard]] const Stage& stage(int time) const { return program_.stages[group_.stages[time]]; }
   [[nodiscard]] const Tiling& tiling(int time) const { return placement_.tilings[group_.stages[time]]; }
 
-  void describe(const Stage& stage) {
+  void describe(const Stage& stage, const Tiling& tiling) {
     for (const std::string& layer : stage.layers) {
       if (std::ranges::find(launch_.layers, layer) == launch_.layers.end()) launch_.layers.push_back(layer);
     }
-    launch_.stages.push_back(title(stage));
+    launch_.stages.push_back(title(stage) + (tiling.team > 1 ? " (wgmma)" : ""));
     launch_.flops += stage.flops * target_.minibatch;
     if (stage.flops > 0 && stage.direction != Direction::weights) {
       launch_.bytes += static_cast<double>(stage.geometry.weights()) * (target_.tensor_cores() ? 2 : 4);
@@ -76,7 +79,8 @@ class Writer {
                                   : tile_type(program_, tile, target_, Memory::arena, in_arena(placement_.tiles.at(tile))));
     }
     for (const Array& array : call.arrays) {
-      const Resident* resident = residents_.find(ArrayId{array.memory, array.offset}, time);
+      const bool streamed = array.memory == Memory::packed && residents_.find(Ring{}, time) != nullptr;
+      const Resident* resident = streamed ? nullptr : residents_.find(ArrayId{array.memory, array.offset}, time);
       members.type(array.name, resident != nullptr ? array_type(Memory::shared, resident->offset)
                                                    : array_type(array.memory, array.offset));
     }
@@ -114,13 +118,21 @@ class Writer {
     for (int i = 0; std::cmp_less(i, own.sums.size()); ++i) {
       members.type(own.sums[i].name, array_type(Memory::arena, in_arena(placement_.sums.at({group_.stages[time], i}))));
     }
-    if (const Resident* scratch = residents_.find(Scratch{}, time)) members.number("scratch", scratch->offset);
+    if (own.kind == Kind::convolve || own.kind == Kind::gradient_of_case) {
+      const auto or_none = [](const Resident* resident) { return resident != nullptr ? *resident : Resident{}; };
+      const Resident ring = or_none(residents_.find(Ring{}, time));
+      members.number("scratch", or_none(residents_.find(Scratch{}, time)).offset)
+          .number("ring", ring.offset)
+          .number("depth", ring.barriers)
+          .number("first_barrier", ring.first_barrier);
+    }
     return text_.declare(members);
   }
 
   void start_fetch(const Resident& resident) {
-    Members members = Members().number("bytes", resident.bytes).flag("bulk", target_.hopper);
-    members.number("barrier", static_cast<int>(fetches_.size())).type("To", array_type(Memory::shared, resident.offset));
+    Members members = Members().number("bytes", resident.bytes).flag("bulk", resident.barriers > 0);
+    members.flag("reuses_memory", std::ranges::any_of(residents_.all, [&](const Resident& gone) { return gone.last < resident.first && overlap(gone, resident); }));
+    members.number("barrier", resident.first_barrier).type("To", array_type(Memory::shared, resident.offset));
     if (const auto* tile = std::get_if<Tile>(&resident.content)) {
       members.type("From", array_type(Memory::arena, in_arena(placement_.tiles.at(*tile)))).number("case_stride", resident.bytes);
     } else {
@@ -133,12 +145,16 @@ class Writer {
 
   // Returns whether a barrier must follow, as each thread then knows only of its own share.
   bool wait_for_fetches(int time, std::size_t from) {
+    int later_copies = 0;
     bool waits = false;
-    for (std::size_t i = fetches_.size(); i-- > from && !waits;) {
-      if (fetches_[i]->first_use != time) continue;
-      waits = !target_.hopper;
-      text_.line(target_.hopper ? concat("wait_for_bulk(", kernels::kZeroBytes + i * kernels::kBarrierBytes, ");")
-                                : concat("wait_for_copies<", fetches_.size() - 1 - i, ">();"));
+    for (std::size_t i = fetches_.size(); i-- > from;) {
+      const bool wanted = fetches_[i]->first_use == time;
+      if (fetches_[i]->barriers > 0) {
+        if (wanted) text_.line(concat("wait_for_phase(full_barrier(", fetches_[i]->first_barrier, "), 0);"));
+      } else {
+        if (wanted && !std::exchange(waits, true)) text_.line(concat("wait_for_copies<", later_copies, ">();"));
+        ++later_copies;
+      }
     }
     return waits;
   }
@@ -155,42 +171,56 @@ class Writer {
       const auto* tile = std::get_if<Tile>(&born.content);
       needed |= born.fetched && tile != nullptr && is_recent(tile->value);
       needed |= std::ranges::any_of(residents_.all, [&](const Resident& gone) {
-        return since <= gone.last && gone.last < time && gone.offset < born.offset + born.bytes &&
-               born.offset < gone.offset + gone.bytes;
+        return since <= gone.last && gone.last < time && overlap(gone, born);
       });
     }
     return needed;
   }
 
+  // Also waits for those that the stage at `time` needs. `names` are the stages' structs.
+  void start_copies(int time, const std::vector<std::string>& names) {
+    std::vector<const Resident*> starting;
+    for (const Resident& resident : residents_.all) {
+      if (resident.first == time) starting.push_back(&resident);
+    }
+    std::ranges::stable_sort(starting, {}, &Resident::first_use);
+    const std::size_t started = fetches_.size();
+    for (const Resident* resident : starting) {
+      if (resident->fetched) start_fetch(*resident);
+      if (resident->content == Content{Ring{}}) text_.line(concat("start_ring<", names[resident->last], ">(block);"));
+    }
+    const bool banded = stage(time).kind == Kind::convolve && stage(time).blocks > 0;
+    if (banded) text_.line(concat("fetch_band<", names[time], ">(block);"));
+    if (wait_for_fetches(time, started) || banded) text_.line("sync_block();");
+  }
+
   void write_chain() {
     launch_.by_case = true;
     launch_.shared_bytes = residents_.bytes;
-    if (length() == 1 && residents_.all.empty() && (stage(0).kind == Kind::cells || stage(0).kind == Kind::plain)) {
+    launch_.early_stages = residents_.early_stages;
+    if (stage(0).blocks > 0) {
+      launch_.blocks = stage(0).blocks;
+    } else if (length() == 1 && residents_.all.empty() && (stage(0).kind == Kind::cells || stage(0).kind == Kind::plain)) {
       const std::int64_t cells = cells_of(program_.values[stage(0).head.result].shape);
       launch_.blocks = static_cast<int>(std::min(ceil_div(cells, kThreads), kMostBlocksPerCase));
     }
-    if (residents_.bytes > 0) {
-      text_.line(concat("prepare_shared_memory<", residents_.barriers, ">();"));
-      text_.line("sync_block();");
-    }
+    if (residents_.bytes > 0) text_.line(concat("prepare_shared_memory<", residents_.barriers, ">(block);"));
+    std::vector<std::string> names(length());
+    for (int time = 0; time < length(); ++time) names[time] = declare_stage(time);
     for (int time = 0, since = 0; time < length(); ++time) {
-      if (time == residents_.early_stages) text_.wait_for_previous_kernel();
+      if (time == residents_.early_stages) {
+        if (time > 0) text_.line(concat("block.stamp(", 1 + time, ");"));
+        text_.wait_for_previous_kernel();
+      }
       if (wait_for_fetches(time, 0) || (time > 0 && needs_barrier(since, time))) {
         text_.line("sync_block();");
         since = time;
       }
-      std::vector<const Resident*> starting;
-      for (const Resident& resident : residents_.all) {
-        if (resident.fetched && resident.first == time) starting.push_back(&resident);
-      }
-      std::ranges::stable_sort(starting, {}, &Resident::first_use);
-      const std::size_t started = fetches_.size();
-      for (const Resident* resident : starting) start_fetch(*resident);
-      if (wait_for_fetches(time, started)) text_.line("sync_block();");
-      text_.line(concat("block.stamp(", time, ");"));
-      text_.line(concat("cudaconv::kernels::", stage(time).head.function, "<", declare_stage(time), ">(block);"));
+      start_copies(time, names);
+      if (time != residents_.early_stages) text_.line(concat("block.stamp(", 1 + time, ");"));
+      text_.line(concat("cudaconv::kernels::", stage(time).head.function, tiling(time).team > 1 ? "_in_teams<" : "<", names[time], ">(block);"));
     }
-    text_.line(concat("block.stamp(", length(), ");"));
+    text_.line(concat("block.stamp(", 1 + length(), ");"));
     launch_.source = text_.finish(length() > 1 ? "chain" : stage(0).head.function, launch_.layers, launch_.blocks);
   }
 
@@ -204,10 +234,11 @@ class Writer {
 
   void write_jobs() {
     for (int time = 0; time < length(); ++time) launch_.shared_bytes = std::max(launch_.shared_bytes, tiling(time).shared_bytes);
-    if (launch_.shared_bytes > 0) text_.line("prepare_shared_memory<0>();");
-    text_.wait_for_previous_kernel();
+    if (launch_.shared_bytes > 0) text_.line(concat("prepare_shared_memory<", target_.hopper ? kernels::kDeepestRing : 0, ">(block);"));
+    // The update's blocks would crowd onto the few idle multiprocessors.
+    text_.wait_for_previous_kernel(false);
     for (int time = 0; time < length(); ++time) {
-      text_.job(stage(time).head.function, declare_stage(time), tiling(time).blocks);
+      text_.job(stage(time).head.function, declare_stage(time), tiling(time).blocks, true);
       launch_.stages[time] += concat(" on ", tiling(time).blocks, " blocks");
     }
     launch_.blocks = text_.job_blocks();

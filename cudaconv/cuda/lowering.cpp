@@ -20,6 +20,11 @@ bool is_max_pool(const Op& op) {
   return pool != nullptr && pool->pooling == Pooling::max;
 }
 
+bool is_relu(const Op& op) {
+  const auto* neuron = std::get_if<Neuron>(&op);
+  return neuron != nullptr && neuron->function == Function::relu;
+}
+
 // Labels, targets and logits: whatever reaches a softmax or a cost without being rounded for a product.
 std::vector<bool> precise_nodes(const Graph& graph) {
   std::vector<bool> precise(graph.nodes().size());
@@ -32,20 +37,17 @@ std::vector<bool> precise_nodes(const Graph& graph) {
   return precise;
 }
 
-// A ReLU commutes with the max pooling after it. There it has fewer values to keep for its gradient.
-std::vector<bool> postponed_relus(const Graph& graph, const Goal& goal) {
+constexpr NodeId kNobody = -1;
+
+// For each node, the one that reads it if nothing else does.
+std::vector<NodeId> sole_readers(const Graph& graph, const Goal& goal) {
   std::vector<int> uses(graph.nodes().size());
+  std::vector<NodeId> readers(uses.size(), kNobody);
   for (const NodeId id : goal.outputs) ++uses[id];
-  for (const Node& node : graph.nodes()) {
-    for (const NodeId input : node.inputs) ++uses[input];
+  for (NodeId id = 0; std::cmp_less(id, uses.size()); ++id) {
+    for (const NodeId input : graph.node(id).inputs) readers[input] = uses[input]++ == 0 ? id : kNobody;
   }
-  std::vector<bool> postponed(uses.size());
-  for (const Node& node : graph.nodes()) {
-    if (!is_max_pool(node.op) || uses[node.inputs[0]] != 1) continue;
-    const auto* neuron = std::get_if<Neuron>(&graph.node(node.inputs[0]).op);
-    postponed[node.inputs[0]] = neuron != nullptr && neuron->function == Function::relu;
-  }
-  return postponed;
+  return readers;
 }
 
 // What is known of a node so far.
@@ -64,7 +66,7 @@ class Lowering {
         target_(target),
         training_(goal.mode != Mode::test),
         precise_(precise_nodes(graph)),
-        postponed_(postponed_relus(graph, goal)),
+        readers_(sole_readers(graph, goal)),
         nodes_(graph.nodes().size()),
         products_(builder_, graph, target) {
     std::vector<NodeId> returned = goal.costs ? graph.costs() : std::vector<NodeId>{};
@@ -142,6 +144,15 @@ class Lowering {
   [[nodiscard]] ValueId input(int index = 0) const { return nodes_[node().inputs[index]].value; }
   [[nodiscard]] const Shape& input_shape(int index = 0) const { return graph_.node(node().inputs[index]).shape; }
 
+  // A ReLU commutes with the max pooling after it. There it has fewer values to keep for its gradient.
+  [[nodiscard]] bool is_postponed(NodeId id) const {
+    return is_relu(graph_.node(id).op) && readers_[id] != kNobody && is_max_pool(graph_.node(readers_[id]).op);
+  }
+  [[nodiscard]] bool ends_in_relu(NodeId id) const {
+    const Node& other = graph_.node(id);
+    return is_relu(other.op) || (is_max_pool(other.op) && is_postponed(other.inputs[0]));
+  }
+
   ValueId scaled(ValueId value, float factor) { return factor == 1 ? value : builder_.link(value, affine(factor)); }
 
   // Starts from the term that is made last, whose stage can then do all the work.
@@ -179,30 +190,38 @@ class Lowering {
   }
   ValueId backward(const Bias&, const InputGradient&) { return own().gradient; }
 
-  ValueId forward(const Neuron& op) { return postponed_[id_] ? input() : builder_.link(input(), activate(op)); }
+  ValueId forward(const Neuron& op) { return is_postponed(id_) ? input() : builder_.link(input(), activate(op)); }
   ValueId backward(const Neuron& op, const InputGradient&) {
-    if (postponed_[id_]) return own().gradient;
+    if (is_postponed(id_)) return own().gradient;
     return builder_.link(own().gradient, times_slope(op, slope_needs_input(op.function) ? input() : own().value));
   }
 
   ValueId forward(const Dropout& op) { return builder_.link(input(), drop(op, training_)); }
-  ValueId backward(const Dropout& op, const InputGradient&) { return builder_.link(own().gradient, drop(op, true)); }
+  // A ReLU next to it passes no gradient where their result is 0, which spares drawing the mask again.
+  ValueId backward(const Dropout& op, const InputGradient& step) {
+    if (readers_[id_] != kNobody && is_relu(graph_.node(readers_[id_]).op)) return own().gradient;
+    if (readers_[step.target] != id_ || !ends_in_relu(step.target)) return builder_.link(own().gradient, drop(op, true));
+    nodes_[step.target].value = own().value;
+    return own().gradient;
+  }
 
   ValueId forward(const Pool& op) {
-    Members windows = Members().axis("Y", op.y).axis("X", op.x);
+    Call call{.function = "max_windows", .members = Members().axis("Y", op.y).axis("X", op.x), .reads = {{"In", input()}}, .instructions = 18.0 * op.y.size * op.x.size};
     if (op.pooling == Pooling::average) {
-      windows.flag("squares", false).flag("average", true);
-      return builder_.add_cells({"sum_windows", windows, {{"In", input()}}}, node().shape, 2);
+      call.function = "sum_windows";
+      call.members.flag("squares", false).flag("average", true);
+      return builder_.add_cells(std::move(call), node().shape, 1);
     }
     if (!has_winners(op)) builder_.keep_wide(input());
-    const ValueId maxima = builder_.add_cells({"max_windows", windows, {{"In", input(), has_winners(op)}}}, node().shape, 2);
+    call.reads[0].as_operand = has_winners(op);
+    const ValueId maxima = builder_.add_cells(std::move(call), node().shape, 1);
     if (!has_winners(op)) builder_.keep_wide(maxima);
     own().kept = has_winners(op) ? builder_.add_winners() : maxima;
-    return postponed_[node().inputs[0]] ? builder_.link(maxima, activate({Function::relu})) : maxima;
+    return is_postponed(node().inputs[0]) ? builder_.link(maxima, activate({Function::relu})) : maxima;
   }
   ValueId backward(const Pool& op, const InputGradient&) {
     ValueId gradient = own().gradient;
-    if (postponed_[node().inputs[0]]) gradient = builder_.link(gradient, times_slope({Function::relu}, own().value));
+    if (is_postponed(node().inputs[0])) gradient = builder_.link(gradient, times_slope({Function::relu}, own().value));
     Call call{"spread_windows", Members().axis("Y", op.y).axis("X", op.x), {{"In", gradient}}};
     if (op.pooling == Pooling::average) {
       call.members.constant("spread", "Spread::evenly");
@@ -213,7 +232,8 @@ class Lowering {
       call.members.constant("spread", "Spread::to_ties");
       call.reads = {{"In", gradient}, {"Maxima", own().kept}, {"Pooled", input()}};
     }
-    return builder_.add({.head = std::move(call)}, input_shape());
+    call.instructions = 16.0 * ceil_div(op.y.size, op.y.stride) * ceil_div(op.x.size, op.x.stride);
+    return builder_.add({.head = std::move(call), .cells_per_task = op.y.stride == 2 ? 2 : 1}, input_shape());
   }
 
   [[nodiscard]] ValueId squared_input() const { return nodes_[node().inputs.back()].value; }
@@ -294,7 +314,7 @@ class Lowering {
   const Target& target_;
   bool training_;
   std::vector<bool> precise_;
-  std::vector<bool> postponed_;
+  std::vector<NodeId> readers_;
   std::vector<Lowered> nodes_;
   std::multimap<NodeId, int> columns_;
   std::vector<WaitingBias> waiting_biases_;

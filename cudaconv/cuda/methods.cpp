@@ -51,8 +51,7 @@ Method with_tensor_cores(const Geometry& g, const Target& target) {
   if (g.local || g.out.pixels() == 1) {
     const std::int64_t cells = std::max(cells_of(g.in), cells_of(g.out));
     if (cells * round_up(target.minibatch, 8) * 16 > kLargestArray) return Method::plain;
-    const int waves = ceil_div(target.minibatch, target.multiprocessors);
-    const bool small = bytes <= kAlwaysDenseBytes || bytes * waves <= kMostDenseBytes;
+    const bool small = bytes <= kAlwaysDenseBytes || bytes * target.waves() <= kMostDenseBytes;
     return fully_connected(g) && small ? Method::dense : Method::across_cases;
   }
   // The weight gradient needs two buffers, each with a row of the output and the input that it sees.
@@ -60,12 +59,13 @@ Method with_tensor_cores(const Geometry& g, const Target& target) {
   return g.y.size <= kTallestWindow && 2 * least_band < target.shared_bytes - 1024 ? Method::spatial : Method::plain;
 }
 
-PackedWeights pack(Methods& methods, ParamId param, const Geometry& g) {
+PackedWeights pack(Methods& methods, ParamId param, const Geometry& g, Method method) {
+  const int rows = method == Method::spatial ? g.y.size : 1;
   const auto found = std::ranges::find_if(methods.packed, [&](const PackedWeights& copy) {
-    return copy.param == param && copy.channels == g.channels();
+    return copy.param == param && copy.channels == g.channels() && copy.rows == rows;
   });
   if (found != methods.packed.end()) return *found;
-  methods.packed.push_back({param, g.channels(), methods.packed_bytes, packed_bytes(g)});
+  methods.packed.push_back({param, g.channels(), rows, g.x.size, methods.packed_bytes, packed_bytes(g)});
   methods.packed_bytes += methods.packed.back().bytes;
   return methods.packed.back();
 }
@@ -89,7 +89,7 @@ Methods choose_methods(const Graph& graph, const Target& target) {
     const bool unfold = !learns[node.inputs[0]] && gains_by_unfolding(given);
     const Geometry geometry = unfold ? unfolded(given) : given;
     const Method method = with_tensor_cores(geometry, target);
-    if (method != Method::plain) chosen = {method, geometry, unfold, pack(methods, conv->weights, geometry)};
+    if (method != Method::plain) chosen = {method, geometry, unfold, pack(methods, conv->weights, geometry, method)};
   }
   return methods;
 }

@@ -39,6 +39,9 @@ enum class Method : std::uint8_t {
 struct PackedWeights {
   ParamId param = 0;
   int channels = 0;  // in each tap
+  // Of taps, if they are kept by columns; see fragments.cuh.
+  int rows = 1;
+  int columns = 1;
   std::int64_t offset = 0;
   std::int64_t bytes = 0;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cudaconv/cuda/jobs.h"
+#include "cudaconv/cuda/spreading.h"
 
 namespace cudaconv::cuda {
 namespace {
@@ -12,7 +13,7 @@ constexpr std::size_t kLongestChain = 64;
 constexpr std::size_t kMostJobs = 12;
 
 // Plain products need many blocks for a case, to hide the latency of their loads.
-bool joins_chains(const Stage& stage) { return works_by_case(stage.kind) && stage.kind != Kind::plain; }
+bool joins_chains(const Stage& stage) { return works_by_case(stage.kind) && stage.kind != Kind::plain && stage.blocks == 0; }
 
 std::vector<Group> group_stages(const Program& program, const Target& target) {
   std::vector<Group> groups;
@@ -58,7 +59,7 @@ class Placer {
       Group& group = placement_.groups[index];
       for (const int id : group.stages) group_of_[id] = index;
       if (works_by_case(program_.stages[group.stages[0]].kind)) {
-        const int early = index == 0 && updates && target_.hopper ? count_early_stages(program_, group) : 0;
+        const int early = index == 0 && updates && target_.hopper && true ? count_early_stages(program_, group) : 0;
         group.residents = place_residents(program_, group.stages, early, target_);
       }
       tile(group);
@@ -90,10 +91,10 @@ class Placer {
       } else if (stage.kind == Kind::gradient_of_case) {
         tiling = tile_gradient_of_case(stage.geometry, stage.sums.size() > 1, target_).value_or(Tiling{});
       } else if (stage.kind == Kind::convolve) {
-        const Array& weights = stage.head.arrays[0];
-        tiling = tile_convolution(stage.geometry, stage.direction,
-                                  group.residents.find(Tile(program_, stage.head.reads[0], target_), time) != nullptr,
-                                  group.residents.find(ArrayId{weights.memory, weights.offset}, time) != nullptr);
+        const Band band(stage.geometry, stage.direction, std::max(stage.blocks, 1));
+        const bool shared_input = stage.blocks > 0 || group.residents.find(Tile(program_, stage.head.reads[0], target_), time) != nullptr;
+        tiling = tile_convolution(stage.geometry, stage.direction, band.rows, shared_input, group.residents.supply(stage, time), target_);
+        tiling.members.number("input_rows", stage.blocks > 0 ? band.input_rows : 0);
       }
     }
     if (jobs.empty()) return;
@@ -132,8 +133,11 @@ class Placer {
 
 }  // namespace
 
-Placement place(const Graph& graph, const Program& program, bool updates, const Target& target) {
+Placement place(const Graph& graph, Program& program, bool updates, const Target& target) {
   if (program.stages.empty()) return {};
+  for (const Group& group : group_stages(program, target)) {
+    if (target.chained && joins_chains(program.stages[group.stages[0]])) spread_stages(program, group.stages, target);
+  }
   return Placer(graph, program, target).place(updates);
 }
 

@@ -32,6 +32,7 @@ struct Launch {
   bool by_case = false;  // then there are `blocks` for each case
   int blocks = 1;
   int shared_bytes = 0;
+  int early_stages = 0;  // which run before the kernel waits for the one before
   // For people:
   std::vector<std::string> layers;
   std::vector<std::string> stages;

@@ -31,7 +31,7 @@ Array Products::master_weights(const Conv& op) const {
 
 ValueId Products::prepare_input(const Conv& op, const Convolution& how, ValueId value) {
   if (!how.unfolded) return value;
-  return builder_.add({.head = {"unfold", Members().axis("X", op.x), {{"In", value, true}}}}, how.geometry.in);
+  return builder_.add({.head = {"unfold", Members().axis("X", op.x), {{"In", value, true}}}, .cells_per_task = planes_of(how.geometry.in.channels)}, how.geometry.in);
 }
 
 ValueId Products::multiply(const Conv& op, const Convolution& how, Direction direction, ValueId from) {

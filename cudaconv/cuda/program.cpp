@@ -10,6 +10,8 @@ namespace {
 // A case's tile is indexed by ints, and a cell may take 32 bytes.
 constexpr std::int64_t kMostCells = (std::int64_t{1} << 26) - (1 << 20);
 
+}  // namespace
+
 ValueId last_result(const Stage& stage) {
   ValueId last = stage.head.result;
   for (const Call& link : stage.links) {
@@ -17,8 +19,6 @@ ValueId last_result(const Stage& stage) {
   }
   return last;
 }
-
-}  // namespace
 
 ValueId ProgramBuilder::new_value(const Shape& shape, int producer) {
   if (std::int64_t{planes_of(shape.channels)} * (shape.pixels() | 1) > kMostCells) {

@@ -47,6 +47,7 @@ struct Call {
   std::vector<Read> reads;
   std::vector<Array> arrays;
   ValueId result = kNoValue;
+  double instructions = 16;  // roughly, for each cell of the result
 };
 
 // One use's share of a parameter's gradient, as `per_split` arrays for each of its stage's splits.
@@ -89,6 +90,9 @@ struct Stage {
   Geometry geometry;
   Direction direction = Direction::forward;
   double flops = 0;  // for one case
+  int cells_per_task = 1;
+  // If not 0, it leaves the chain for a kernel of its own, with this many blocks for each case.
+  int blocks = 0;
 };
 
 // Calls visit(call) for the head and each link.
@@ -97,6 +101,9 @@ void for_each_call(const Stage& stage, F visit) {
   visit(stage.head);
   for (const Call& link : stage.links) visit(link);
 }
+
+// What the last link that changes anything leaves.
+ValueId last_result(const Stage& stage);
 
 struct Program {
   std::vector<Value> values;

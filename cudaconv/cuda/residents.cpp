@@ -2,15 +2,20 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
+#include "cudaconv/cuda/estimates.h"
 #include "cudaconv/cuda/kernels/arguments.cuh"
-#include "cudaconv/cuda/tiling.h"
 
 namespace cudaconv::cuda {
 namespace {
 
-constexpr int kMostFetches = 64;
-constexpr int kFirstByte = kernels::kZeroBytes + kMostFetches * kernels::kBarrierBytes;
+constexpr int kMostBarriers = 96;
+constexpr int kFirstByte = kernels::kZeroBytes + kMostBarriers * kernels::kBarrierBytes;
+// Larger weights would crowd out the values, and take too long to fetch in advance.
+constexpr std::int64_t kMostHeldWeights = 104'000;
+// Enough to be under way for the time that a copy takes.
+constexpr std::int64_t kRingBytes = 48'000;
 constexpr int kTinyBytes = 1024;
 // A value that is read this soon after it is made is not worth a trip to global memory.
 constexpr int kNearStages = 2;
@@ -26,15 +31,6 @@ struct Use {
   Need need;
 };
 
-double estimated_cycles(const Program& program, const Stage& stage) {
-  if (stage.kind == Kind::convolve || stage.kind == Kind::gradient_of_case) {
-    return 400 + stage.flops / 4096 * kProductCycles / 4 * 1.3;
-  }
-  std::int64_t cells = cells_of(program.values[stage.head.result].shape);
-  for (const Read& read : stage.head.reads) cells = std::max(cells, cells_of(program.values[read.value].shape));
-  return 300 + 0.5 * static_cast<double>(cells);
-}
-
 class Placer {
  public:
   Placer(const Program& program, std::span<const int> chain, int early_stages, const Target& target)
@@ -47,21 +43,35 @@ class Placer {
     if (target_.chained) {
       std::ranges::stable_sort(uses_, {}, &Use::need);
       for (const Use& use : uses_) {
+        // A kernel of its own has no earlier stage to hide a long fetch behind.
+        if (use.bytes > (stage_at(use.time).blocks > 0 ? kRingBytes : kMostHeldWeights)) stream(use);
+      }
+      for (const Use& use : uses_) {
         if (use.made >= 0 && use.time - use.made <= kNearStages && !covered(use)) keep(use);
       }
       for (const Use& use : uses_) {
         if (!covered(use)) serve(use);
+        if (!covered(use)) stream(use);
       }
       spare_fetches();
     }
     if (!residents_.all.empty() || target_.tensor_cores()) residents_.bytes = static_cast<int>(packed_end());
-    residents_.barriers = target_.hopper ? fetches() : 0;
+    for (Resident& resident : residents_.all) {
+      resident.first_barrier = residents_.barriers;
+      residents_.barriers += resident.barriers;
+    }
     return std::move(residents_);
   }
 
  private:
+  [[nodiscard]] const Stage& stage_at(int time) const { return program_.stages[chain_[time]]; }
+
   void note(int time) {
-    const Stage& stage = program_.stages[chain_[time]];
+    const Stage& stage = stage_at(time);
+    if (stage.blocks > 0) {
+      if (stage.kind != Kind::convolve) return;
+      residents_.all.push_back({{Band(stage.geometry, stage.direction, stage.blocks).bytes, time, time}, Scratch{}, false, time});
+    }
     if (stage.kind == Kind::gradient_of_case) {
       const int bytes = tile_gradient_of_case(stage.geometry, stage.sums.size() > 1, target_).value_or(Tiling{}).shared_bytes;
       residents_.all.push_back({{bytes, time, time}, Scratch{}, false, time});
@@ -74,7 +84,7 @@ class Placer {
         uses_.push_back({content, bytes, time, made, bytes <= kTinyBytes ? Need::tiny : is_head && multiplies ? Need::operand : need});
       };
       for (const Read& read : call.reads) {
-        if (read.layout != Layout::by_case) continue;
+        if (read.layout != Layout::by_case || stage.blocks > 0) continue;
         const Tile tile(program_, read, target_);
         const auto made = std::ranges::find(chain_, program_.values[read.value].producer);
         add(tile, Strides(program_, tile, target_).of_case, made == chain_.end() ? -1 : static_cast<int>(made - chain_.begin()),
@@ -86,8 +96,12 @@ class Placer {
     });
   }
 
-  [[nodiscard]] bool covered(const Use& use) const { return residents_.find(use.content, use.time) != nullptr; }
-  [[nodiscard]] int fetches() const { return static_cast<int>(std::ranges::count_if(residents_.all, &Resident::fetched)); }
+  [[nodiscard]] bool covered(const Use& use) const {
+    return residents_.find(use.content, use.time) != nullptr || (is_convolution_weights(use) && residents_.find(Ring{}, use.time) != nullptr);
+  }
+  [[nodiscard]] int barriers() const {
+    return std::accumulate(residents_.all.begin(), residents_.all.end(), 0, [](int sum, const Resident& resident) { return sum + resident.barriers; });
+  }
 
   std::int64_t packed_end() {
     std::vector<Buffer*> buffers;
@@ -101,7 +115,7 @@ class Placer {
   bool attempt(F change) {
     std::vector<Resident> before = residents_.all;
     change(residents_.all);
-    if (fetches() <= kMostFetches && packed_end() <= target_.shared_bytes) return true;
+    if (barriers() <= kMostBarriers && packed_end() <= target_.shared_bytes) return true;
     residents_.all = std::move(before);
     return false;
   }
@@ -131,16 +145,38 @@ class Placer {
     const int earliest = use.made >= 0 ? use.made + 1 : residents_.early_stages;
     int start = use.time;
     for (double lead = kGlobalLatency + static_cast<double>(use.bytes) / kGlobalBytesPerCycle; lead > 0 && start > earliest;) {
-      lead -= estimated_cycles(program_, program_.stages[chain_[--start]]);
+      lead -= cycles_on_chip(program_, stage_at(--start));
     }
+    if (use.need == Need::tiny) start = std::min(start, earliest);
     const Resident* held = latest(residents_.all, use.content, use.time);
     const int left = held != nullptr ? held->last : use.made;
     if ((use.need == Need::tiny || left + 1 >= start) && keep(use)) return;
     // A fetch that nothing overlaps is no better than one direct read.
     const int latest_start = use.need == Need::read_once ? use.time - 1 : use.time;
     for (; start <= latest_start; ++start) {
-      const Resident fetch{{use.bytes, start, use.time}, use.content, true, use.time};
+      const Resident fetch{{use.bytes, start, use.time}, use.content, true, use.time, target_.hopper && use.made < 0 ? 1 : 0};
       if (attempt([&](std::vector<Resident>& all) { all.push_back(fetch); })) return;
+    }
+  }
+
+  [[nodiscard]] bool is_convolution_weights(const Use& use) const {
+    const Stage& stage = stage_at(use.time);
+    return stage.kind == Kind::convolve && use.content == Content{ArrayId{Memory::packed, stage.head.arrays[0].offset}};
+  }
+
+  // Gives a convolution's weights a ring, unless reading them directly is as fast.
+  void stream(const Use& use) {
+    if (!is_convolution_weights(use)) return;
+    const Stage& stage = stage_at(use.time);
+    const int band = Band(stage.geometry, stage.direction, std::max(stage.blocks, 1)).rows;
+    const auto cycles = [&](Supply supply) { return tile_convolution(stage.geometry, stage.direction, band, true, supply, target_).cycles; };
+    if (cycles(Supply::ring) >= cycles(Supply::global)) return;
+    const std::int64_t bytes = step_bytes(stage.geometry, stage.direction);
+    for (auto depth = static_cast<int>(std::clamp<std::int64_t>(kRingBytes / bytes, 3, kWarps)); depth >= 3; --depth) {
+      for (int start = std::max(use.time - 1, residents_.early_stages); start <= use.time; ++start) {
+        const Resident ring{{depth * bytes, start, use.time}, Ring{}, false, use.time, depth};
+        if (attempt([&](std::vector<Resident>& all) { all.push_back(ring); })) return;
+      }
     }
   }
 
@@ -176,6 +212,11 @@ const Resident* Residents::find(const Content& content, int time) const {
     return resident.content == content && resident.first_use <= time && time <= resident.last;
   });
   return found == all.end() ? nullptr : &*found;
+}
+
+Supply Residents::supply(const Stage& convolution, int time) const {
+  if (find(Ring{}, time) != nullptr) return Supply::ring;
+  return find(ArrayId{Memory::packed, convolution.head.arrays[0].offset}, time) != nullptr ? Supply::shared : Supply::global;
 }
 
 Residents place_residents(const Program& program, std::span<const int> chain, int early_stages, const Target& target) {

@@ -9,14 +9,19 @@
 
 #include "cudaconv/cuda/packing.h"
 #include "cudaconv/cuda/tiles.h"
+#include "cudaconv/cuda/tiling.h"
 
 namespace cudaconv::cuda {
 
 struct Scratch {
   auto operator<=>(const Scratch&) const = default;
 };
+// Through which a convolution's weights stream.
+struct Ring {
+  auto operator<=>(const Ring&) const = default;
+};
 using ArrayId = std::pair<Memory, std::int64_t>;
-using Content = std::variant<Scratch, Tile, ArrayId>;
+using Content = std::variant<Scratch, Ring, Tile, ArrayId>;
 
 // Times are places in the chain.
 struct Resident : Buffer {
@@ -24,16 +29,20 @@ struct Resident : Buffer {
   // Either it is copied from global memory, starting at `first`, or its producer writes it then.
   bool fetched = false;
   int first_use = 0;
+  // Pairs of barriers: one for each buffer of a ring, and one if it is fetched by a bulk copy.
+  int barriers = 0;
+  int first_barrier = 0;
 };
 
 struct Residents {
   std::vector<Resident> all;
-  int barriers = 0;  // one for each bulk copy
+  int barriers = 0;
   int bytes = 0;
   // The first stages may need nothing that the kernel before writes, and run beside it.
   int early_stages = 0;
 
   [[nodiscard]] const Resident* find(const Content& content, int time) const;
+  [[nodiscard]] Supply supply(const Stage& convolution, int time) const;
 };
 
 // `chain` holds the stages' numbers.

@@ -1,6 +1,7 @@
 #include "cudaconv/cuda/runner.h"
 
 #include <algorithm>
+#include <cstddef>
 
 #include "cudaconv/cuda/kernel_text.h"
 #include "nvmatrix/blas.h"
@@ -14,8 +15,15 @@ using nvmatrix::concat;
 
 // Batches of ever new sizes must not fill the memory with graphs.
 constexpr std::size_t kMostRecordings = 8;
-constexpr int kTimedLaunches = 20;
-constexpr int kMostWarps = 64;
+constexpr int kTimedSteps = 32;
+constexpr std::size_t kStampsPerKernel = 128;
+
+// That one multiprocessor can hold.
+int most_warps(const nvmatrix::Gpu& gpu) {
+  const int capability = gpu.properties().capability;
+  if (capability == 75) return 32;
+  return capability > 80 && capability != 90 && capability / 10 != 10 ? 48 : 64;
+}
 
 nvmatrix::Product product_of(const BlasCall& call, const kernels::Arguments& arguments) {
   const auto floats = [](char* base, std::int64_t offset) { return reinterpret_cast<float*>(base + offset); };
@@ -42,7 +50,8 @@ Runner::Runner(Plan plan, std::span<const nvmatrix::Binary> binaries, const Targ
   auto binary = binaries.begin();
   for (const Launch& launch : plan_.launches) {
     std::optional<nvmatrix::Kernel>& kernel = kernels_.emplace_back();
-    if (!launch.blas) kernel.emplace(stream.gpu(), *binary++, launch.source.name, kThreads, launch.shared_bytes);
+    if (launch.blas) continue;
+    kernel.emplace(stream.gpu(), *binary++, launch.source.name, kThreads, launch.shared_bytes);
   }
   if (plan_.tables.empty()) return;
   tables_ = nvmatrix::allocate_device(stream.gpu(), plan_.tables.size());
@@ -99,10 +108,9 @@ void Runner::replay(const kernels::Arguments& arguments, int steps, int last_cas
   stream_.replay(found->second);
 }
 
-double Runner::microseconds(std::size_t index, const kernels::Arguments& arguments) const {
-  enqueue(index, arguments, false);
+double Runner::microseconds_alone(std::size_t index, const kernels::Arguments& arguments) const {
   const nvmatrix::Recording recording = stream_.record([&] {
-    for (int i = 0; i < kTimedLaunches; ++i) enqueue(index, arguments, i > 0);
+    for (int i = 0; i < kTimedSteps; ++i) enqueue(index, arguments, false);
   });
   const nvmatrix::Event start(stream_.gpu());
   const nvmatrix::Event end(stream_.gpu());
@@ -111,32 +119,60 @@ double Runner::microseconds(std::size_t index, const kernels::Arguments& argumen
   stream_.replay(recording);
   stream_.signal(end);
   end.wait();
-  return 1000.0 * end.milliseconds_since(start) / kTimedLaunches;
+  return 1000.0 * end.milliseconds_since(start) / kTimedSteps;
 }
 
-std::vector<KernelProfile> Runner::profile(kernels::Arguments arguments) const {
-  long long* const stamps = std::exchange(arguments.stamps, nullptr);
-  std::vector<KernelProfile> profiles;
-  for (std::size_t index = 0; index < kernels_.size(); ++index) {
-    const Launch& launch = plan_.launches[index];
-    const double share = static_cast<double>(arguments.cases) / target_.minibatch;
-    KernelProfile& profile = profiles.emplace_back(KernelProfile{
-        launch.source.name, launch.layers, microseconds(index, arguments), launch.flops * share, launch.bytes});
-    if (const std::optional<nvmatrix::Kernel>& kernel = kernels_[index]) {
-      profile.registers = kernel->registers();
-      profile.occupancy = static_cast<double>(kernel->blocks_per_multiprocessor() * kWarps) / kMostWarps;
+// For each kernel of kTimedSteps + 1 steps.
+std::vector<long long> Runner::stamps_of_steps(kernels::Arguments arguments) const {
+  launch(arguments, 1, arguments.cases, false);
+  std::vector<long long> stamps((kTimedSteps + 1) * kernels_.size() * kStampsPerKernel);
+  const std::size_t bytes = stamps.size() * sizeof(long long);
+  const nvmatrix::Handle on_device = nvmatrix::allocate_device(stream_.gpu(), bytes);
+  const nvmatrix::Recording recording = stream_.record([&] {
+    for (std::size_t i = 0; i < (kTimedSteps + 1) * kernels_.size(); ++i) {
+      arguments.stamps = static_cast<long long*>(on_device.get()) + i * kStampsPerKernel;
+      enqueue(i % kernels_.size(), arguments, i > 0 && kernels_[(i - 1) % kernels_.size()]);
     }
-    if (!launch.by_case || launch.stages.size() == 1) continue;
+  });
+  stream_.replay(recording);
+  stream_.replay(recording);
+  stream_.copy_to_host(stamps.data(), on_device.get(), bytes);
+  stream_.wait();
+  return stamps;
+}
 
-    kernels::Arguments stamping = arguments;
-    stamping.stamps = stamps;
-    enqueue(index, stamping, false);
-    std::vector<long long> ticks(launch.stages.size() + 1);
-    stream_.copy_to_host(ticks.data(), stamps, ticks.size() * sizeof(long long));
-    stream_.wait();
-    const double per_tick = profile.microseconds / static_cast<double>(std::max(ticks.back() - ticks.front(), 1LL));
-    for (std::size_t i = 0; i < launch.stages.size(); ++i) {
-      profile.stages.emplace_back(launch.stages[i], per_tick * static_cast<double>(ticks[i + 1] - ticks[i]));
+std::vector<KernelProfile> Runner::profile(const kernels::Arguments& arguments) const {
+  if (kernels_.empty()) return {};
+  const std::vector<long long> stamps = stamps_of_steps(arguments);
+  const auto mean_interval = [&](std::size_t from, std::size_t to) {
+    long long sum = 0;
+    for (std::size_t step = 0; step < kTimedSteps; ++step) {
+      const std::size_t first = step * kernels_.size() * kStampsPerKernel;
+      sum += stamps[first + to] - stamps[first + from];
+    }
+    return static_cast<double>(sum) / kTimedSteps / 1000;
+  };
+
+  std::vector<KernelProfile> profiles(kernels_.size());
+  std::size_t next_kernel = kernels_.size();  // the first of the next step, which is never cuBLAS's
+  double in_blas = 0;
+  for (std::size_t index = kernels_.size(); index-- > 0;) {
+    const Launch& launch = plan_.launches[index];
+    KernelProfile& profile = profiles[index];
+    profile = {launch.source.name, launch.layers, 0, launch.flops * arguments.cases / target_.minibatch, launch.bytes};
+    const std::optional<nvmatrix::Kernel>& kernel = kernels_[index];
+    if (!kernel) {
+      in_blas += profile.microseconds = microseconds_alone(index, arguments);
+      continue;
+    }
+    const std::size_t start = index * kStampsPerKernel;
+    const double until_next = mean_interval(start, std::exchange(next_kernel, index) * kStampsPerKernel);
+    profile.microseconds = std::max(until_next - std::exchange(in_blas, 0), 0.0);
+    profile.registers = kernel->registers();
+    profile.occupancy = static_cast<double>(kernel->blocks_per_multiprocessor() * kWarps) / most_warps(stream_.gpu());
+    for (std::size_t i = 0; launch.stages.size() > 1 && i < launch.stages.size(); ++i) {
+      const bool follows_stage = launch.by_case && std::cmp_not_equal(i, launch.early_stages);
+      profile.stages.emplace_back(launch.stages[i], mean_interval(start + (follows_stage ? 1 + i : 0), start + 2 + i));
     }
   }
   return profiles;

@@ -27,12 +27,13 @@ class Runner {
   // The same without a graph. With `checked`, waits for each kernel and names the one that fails.
   void launch(kernels::Arguments arguments, int steps, int last_cases, bool checked) const;
 
-  // Needs room for a stamp for each stage, and one more, at arguments.stamps.
-  [[nodiscard]] std::vector<KernelProfile> profile(kernels::Arguments arguments) const;
+  // Times the kernels in whole steps, where they meet the caches and their neighbours as they do in training.
+  [[nodiscard]] std::vector<KernelProfile> profile(const kernels::Arguments& arguments) const;
 
  private:
   void enqueue(std::size_t index, kernels::Arguments arguments, bool follows_kernel) const;
-  [[nodiscard]] double microseconds(std::size_t index, const kernels::Arguments& arguments) const;
+  [[nodiscard]] double microseconds_alone(std::size_t index, const kernels::Arguments& arguments) const;
+  [[nodiscard]] std::vector<long long> stamps_of_steps(kernels::Arguments arguments) const;
 
   Plan plan_;
   Target target_;

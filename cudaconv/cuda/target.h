@@ -12,6 +12,7 @@ namespace cudaconv::cuda {
 // Eight warps with large tiles load less from shared memory than sixteen with small ones.
 inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / 32;
+inline constexpr int kTeamWarps = 4;
 
 struct Target {
   Target(const Settings& settings, const nvmatrix::GpuProperties& gpu)
@@ -21,8 +22,10 @@ struct Target {
         bf16(settings.precision == Precision::bf16 && gpu.capability >= 80),
         plain(settings.tier == Tier::plain),
         chained(!plain && !settings.debug),
-        hopper(settings.tier == Tier::hopper && gpu.capability >= 90) {}
+        hopper(settings.tier == Tier::hopper && gpu.capability >= 90),
+        teams(hopper && gpu.capability == 90 && true) {}
 
+  [[nodiscard]] int waves(int blocks_per_case = 1) const { return (minibatch * blocks_per_case - 1) / multiprocessors + 1; }
   [[nodiscard]] bool tensor_cores() const { return bf16 && !plain; }
 
   int minibatch;
@@ -32,6 +35,7 @@ struct Target {
   bool plain;
   bool chained;  // a kernel may hold several stages
   bool hopper;   // bulk copies, and kernels that start before the last has ended
+  bool teams;    // wgmma, which later GPUs lack
 };
 
 template <class T>

@@ -26,7 +26,7 @@ struct Writer {
   [[nodiscard]] Launch write(std::span<const ParamId> params) const {
     Launch launch;
     KernelText text(target);
-    text.wait_for_previous_kernel();
+    text.wait_for_previous_kernel(true);
     for (const ParamId id : params) add(id, text, launch);
     launch.blocks = text.job_blocks();
     launch.source = text.finish(kActionNames[static_cast<int>(action)], launch.layers);
@@ -55,7 +55,7 @@ struct Writer {
     std::vector<std::string> copies;
     for (const PackedWeights& packed : methods.packed) {
       if (packed.param != id) continue;
-      const Members members = Members().number("channels", packed.channels).type("To", array_type(Memory::packed, packed.offset));
+      const Members members = Members().number("channels", packed.channels).number("rows", packed.rows).number("columns", packed.columns).type("To", array_type(Memory::packed, packed.offset));
       copies.push_back(concat("Copy<", text.declare(members), ">"));
       launch.bytes += static_cast<double>(packed.bytes);
     }
@@ -73,7 +73,7 @@ struct Writer {
                                 .number("ways", ways)
                                 .type("Uses", concat("Each<", joined(uses), ">"))
                                 .type("Copies", concat("Each<", joined(copies), ">"));
-    text.job("update", text.declare(members), static_cast<int>(ceil_div(param.size() / width * ways, kThreads)));
+    text.job("update", text.declare(members), static_cast<int>(ceil_div(param.size() / width * ways, kThreads)), false);
     launch.bytes += 16.0 * static_cast<double>(param.size());
 
     const auto owner = std::ranges::find(graph.nodes(), id, [](const Node& node) { return param_of(node.op); });

@@ -13,13 +13,28 @@ namespace {
 using nvmatrix::concat;
 using Lanes = std::span<void* const, kWarpSize>;
 
-// The states of a copy barrier, kept in its own eight bytes so that overwriting it shows.
-constexpr std::uint64_t kIdle = 0xBA221E2000000001;
-constexpr std::uint64_t kCopying = kIdle + 1;
-constexpr std::uint64_t kLanded = kIdle + 2;
+// Kept in the barrier's own eight bytes, so that overwriting it shows.
+struct Barrier {
+  static constexpr std::uint8_t kMark = 0xBA;
+  std::uint8_t mark = kMark;
+  std::uint8_t parity = 0;
+  std::uint8_t arrivals = 0;
+  std::uint8_t missing_arrivals = 0;
+  std::int32_t missing_bytes = 0;
+};
 
-std::uint64_t& barrier_at(int offset, const void* site) {
-  return *reinterpret_cast<std::uint64_t*>(checked_shared(offset, 8, 8, "a copy barrier", site));
+std::uint64_t& word_at(int offset, const void* site) {
+  return *reinterpret_cast<std::uint64_t*>(checked_shared(offset, 8, 8, "a barrier", site));
+}
+
+// Returns what `change` does.
+template <typename F>
+bool change_barrier(int offset, const void* site, F change) {
+  auto barrier = std::bit_cast<Barrier>(word_at(offset, site));
+  if (barrier.mark != Barrier::kMark) fail("a barrier is uninitialised or overwritten", site);
+  const bool result = change(barrier);
+  word_at(offset, site) = std::bit_cast<std::uint64_t>(barrier);
+  return result;
 }
 
 void check_source(const void* from, int bytes, const void* site) {
@@ -121,14 +136,12 @@ constexpr Collective kMultiply{"multiply_add", true, perform_multiply};
 
 }  // namespace
 
-void copy_async(int offset, const void* from, bool valid) {
+void copy_async(int offset, const void* from) {
   const void* site = __builtin_return_address(0);
   AsyncCopy copy{.group = thread_copies().groups, .offset = offset};
   std::memset(checked_shared(offset, 16, 16, "copy_async", site), kPoison, 16);
-  if (valid) {
-    check_source(from, 16, site);
-    std::memcpy(copy.bytes.data(), from, 16);
-  }
+  check_source(from, 16, site);
+  std::memcpy(copy.bytes.data(), from, 16);
   thread_copies().started.push_back(copy);
 }
 
@@ -141,33 +154,47 @@ void wait_for_copies(int pending) {
   }
 }
 
-void init_copy_barrier(int barrier) { barrier_at(barrier, __builtin_return_address(0)) = kIdle; }
+void init_barrier(int barrier, int arrivals) {
+  const auto count = static_cast<std::uint8_t>(arrivals);
+  word_at(barrier, __builtin_return_address(0)) =
+      std::bit_cast<std::uint64_t>(Barrier{.arrivals = count, .missing_arrivals = count});
+}
+
+void arrive_announcing(int barrier, int bytes) {
+  const void* site = __builtin_return_address(0);
+  const bool awaited = change_barrier(barrier, site, [&](Barrier& state) {
+    state.missing_bytes += bytes;
+    return state.missing_arrivals-- > 0;
+  });
+  if (!awaited) fail("a barrier is reused before its last phase was waited for", site);
+}
 
 void copy_bulk(int offset, const void* from, int bytes, int barrier) {
   const void* site = __builtin_return_address(0);
-  std::uint64_t& state = barrier_at(barrier, site);
-  if (state != kIdle) fail("copy_bulk's barrier is not fresh from init_copy_barrier", site);
-  if (bytes <= 0 || bytes % 16 != 0)
-    fail(concat("copy_bulk of ", bytes, " bytes, not a multiple of 16"), site);
+  if (bytes <= 0 || bytes % 16 != 0) fail(concat("copy_bulk of ", bytes, " bytes, not a multiple of 16"), site);
   check_source(from, bytes, site);
-  state = kCopying;
+  if (!change_barrier(barrier, site, [&](Barrier& state) { return (state.missing_bytes -= bytes) >= 0; })) {
+    fail("copy_bulk of more bytes than were announced", site);
+  }
   std::memset(checked_shared(offset, bytes, 16, "copy_bulk", site), kPoison, bytes);
   const auto* source = static_cast<const char*>(from);
   block_copies().push_back({barrier, offset, {source, source + bytes}});
 }
 
-void wait_for_bulk(int barrier) {
+void wait_for_phase(int barrier, int phase) {
   const void* site = __builtin_return_address(0);
-  std::uint64_t& state = barrier_at(barrier, site);
-  if (state == kIdle) wait_for_change(state, site);
-  if (state == kLanded) return;
-  if (state != kCopying) fail("wait_for_bulk's barrier is uninitialised or overwritten", site);
-  state = kLanded;
-  std::erase_if(block_copies(), [&](const BulkCopy& copy) {
-    if (copy.barrier == barrier)
-      std::memcpy(place.shared + copy.offset, copy.bytes.data(), copy.bytes.size());
-    return copy.barrier == barrier;
-  });
+  const auto ends = [&](Barrier& state) {
+    if (state.parity != (phase & 1)) return true;
+    if (state.missing_arrivals != 0 || state.missing_bytes != 0) return false;
+    state.parity ^= 1U;
+    state.missing_arrivals = state.arrivals;
+    std::erase_if(block_copies(), [&](const BulkCopy& copy) {
+      if (copy.barrier == barrier) std::memcpy(place.shared + copy.offset, copy.bytes.data(), copy.bytes.size());
+      return copy.barrier == barrier;
+    });
+    return true;
+  };
+  while (!change_barrier(barrier, site, ends)) wait_for_change(word_at(barrier, site), site);
 }
 
 unsigned from_lane(unsigned value, int lane) {

@@ -14,6 +14,22 @@ CUDACONV_INLINE Row row_across(int item, int plane, int pixel, bool valid) {
   return Row{T::unit(plane, pixel) + item * static_cast<int>(T::case_stride), valid && plane < T::planes};
 }
 
+// Along one axis, the `count` pairs of a tap and a place in the operand that bear on one place of the result.
+template <class A, int Extent, bool Backward>
+struct Reach {
+  static constexpr int count = Backward ? least(ceil_div(A::size, A::stride), Extent) : A::size;
+
+  int tap;
+  int from;
+  bool valid;
+
+  CUDACONV_INLINE Reach(int place, int index)
+      : tap(index), from(Backward ? least(floor_div(place - A::start, A::stride), Extent - 1) - index : A::input(place, index)) {
+    if constexpr (Backward) tap = place - A::input(from, 0);
+    valid = tap < A::size && inside(from, Extent);
+  }
+};
+
 // Forward, or (S::backward) the gradient at the input. S::ways warps share the reduction for one pixel,
 // 16 S::case_sets cases and S::planes planes.
 template <class S, class B>
@@ -21,13 +37,13 @@ CUDACONV_INLINE void multiply_across(const B& block) {
   using In = typename S::In;
   using Shape = typename S::Shape;
   using P = Product<S>;
-  using Y = typename S::Y;
-  using X = typename S::X;
+  using Y = Reach<typename S::Y, In::height, S::backward>;
+  using X = Reach<typename S::X, In::width, S::backward>;
   constexpr int sets = S::case_sets;
   constexpr int planes = S::planes;
   constexpr int case_blocks = ceil_div(S::minibatch, 16 * sets);
   constexpr int plane_blocks = ceil_div(Shape::planes, planes);
-  constexpr int steps = P::taps * P::pairs;
+  constexpr int steps = Y::count * X::count * P::pairs;
   constexpr int in_flight = least(S::steps_in_flight, ceil_div(steps, S::ways));
 
   const int cases = block.arguments.cases;
@@ -46,14 +62,12 @@ CUDACONV_INLINE void multiply_across(const B& block) {
 #pragma unroll
     for (int i = 0; i < in_flight; ++i) {
       const int step = first + i * S::ways;
-      const int tap = over(step, P::pairs);
       const int pair = modulo(step, P::pairs);
-      const int y = over(pixel, Shape::width);
-      const int x = modulo(pixel, Shape::width);
-      const int row = S::backward ? Y::output(y, over(tap, X::size)) : Y::input(y, over(tap, X::size));
-      const int column = S::backward ? X::output(x, modulo(tap, X::size)) : X::input(x, modulo(tap, X::size));
-      const bool valid = step < steps && inside(row, In::height) && inside(column, In::width);
-      const int from = valid ? row * In::width + column : 0;
+      const Y y(over(pixel, Shape::width), over(step, P::pairs * X::count));
+      const X x(modulo(pixel, Shape::width), modulo(over(step, P::pairs), X::count));
+      const bool valid = step < steps && y.valid && x.valid;
+      const int tap = y.tap * S::X::size + x.tap;
+      const int from = valid ? y.from * In::width + x.from : 0;
       const long long position = !S::local ? 0 : S::backward ? from : pixel;
       P::load(
           S::Weights::base(block) + (position * P::taps + tap) * P::Packed::tap_bytes, operands[i],
@@ -164,13 +178,7 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
     }
 
     const auto store_pair = [&](float* row, int n, const float* pair) {
-      const int filter = (first_plane + n) * 8 + modulo(lane_index(), 4) * 2;
-      if constexpr (S::filters % 2 == 0) {
-        if (filter < S::filters) store_floats<2>(row + filter, pair);
-      } else {
-        if (filter < S::filters) row[filter] = pair[0];
-        if (filter + 1 < S::filters) row[filter + 1] = pair[1];
-      }
+      store_filter_pair<S::filters>(row, (first_plane + n) * 8 + modulo(lane_index(), 4) * 2, pair);
     };
     float* partials = S::Partials::template as<float>(block) + ((split * G::pixels + pixel) * taps + tap) * channels * S::filters;
 #pragma unroll

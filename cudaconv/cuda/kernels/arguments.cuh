@@ -3,9 +3,12 @@
 
 namespace cudaconv::kernels {
 
-// Shared memory starts with zeros, which stand in for pixels outside an image, and the copy barriers.
+// Shared memory starts with zeros, which stand in for pixels outside an image, and the barriers of
+// bulk copies. Those come in pairs: one tells that a buffer is full, the next that every warp is done with it.
 inline constexpr int kZeroBytes = 128;
-inline constexpr int kBarrierBytes = 8;
+inline constexpr int kBarrierBytes = 16;
+inline constexpr int kDeepestRing = 8;
+inline constexpr int kJobBuffers = kZeroBytes + kDeepestRing * kBarrierBytes;
 
 struct UpdateRule {
   float rate;
@@ -37,7 +40,7 @@ struct Arguments {
   const PassState* pass;
   const void* const* sources;
   const UpdateRule* rules;
-  long long* stamps;  // when profiling, the first block's clock at each barrier
+  long long* stamps;  // when profiling: the time at which the kernel began, then one for each stage
   int minibatch;      // counted from the start of the replay
   int cases;          // in this minibatch
 };

@@ -27,6 +27,15 @@ CUDACONV_INLINE constexpr int modulo(int i, int n) {
   return static_cast<int>(static_cast<unsigned>(i) % static_cast<unsigned>(n));
 }
 
+template <bool First, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+
 CUDACONV_INLINE int lane_index() { return modulo(thread_index(), 32); }
 CUDACONV_INLINE int warp_index() { return over(thread_index(), 32); }
 
@@ -59,7 +68,7 @@ struct Axis {
   }
 };
 
-// `Blocks` blocks share a case; a kernel with several stages has one.
+// `Blocks` blocks share a case; a chain of stages has one.
 template <int Threads, int Blocks, int Minibatch>
 struct Block {
   static constexpr int threads = Threads;
@@ -81,21 +90,9 @@ struct Block {
 
   CUDACONV_INLINE static int worker() { return thread_index() + (Blocks > 1 ? block_y() * Threads : 0); }
 
-  CUDACONV_INLINE void stamp(int index) const {
-    if (arguments.stamps != nullptr && item == 0 && worker() == 0) arguments.stamps[index] = clock_ticks();
+  CUDACONV_INLINE void stamp(int index, int stamping_item = 0) const {
+    if (arguments.stamps != nullptr && item == stamping_item && worker() == 0) arguments.stamps[index] = nanoseconds();
   }
 };
-
-// Needs a barrier before any stage relies on it.
-template <int Barriers>
-CUDACONV_INLINE void prepare_shared_memory() {
-  if (thread_index() < kZeroBytes / 4) reinterpret_cast<Word*>(shared_memory())[thread_index()] = 0;
-  if constexpr (Barriers > 0) {
-    if (thread_index() == 0) {
-#pragma unroll
-      for (int i = 0; i < Barriers; ++i) init_copy_barrier(kZeroBytes + i * kBarrierBytes);
-    }
-  }
-}
 
 }  // namespace cudaconv::kernels

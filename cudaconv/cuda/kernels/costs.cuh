@@ -8,6 +8,7 @@ namespace cudaconv::kernels {
 // Calls visit(channel, pixel) for this lane's share of the elements.
 template <class Shape, class F>
 CUDACONV_INLINE void for_own_elements(F visit) {
+#pragma unroll 2
   for (int i = lane_index(); i < Shape::channels * Shape::pixels; i += 32) {
     visit(modulo(i, Shape::channels), over(i, Shape::channels));
   }
@@ -17,6 +18,7 @@ CUDACONV_INLINE void for_own_elements(F visit) {
 template <class S, class B, class F>
 CUDACONV_INLINE void finish_in_warp(const B& block, F value_of) {
   using Shape = typename S::Shape;
+#pragma unroll 1
   for (int pair = lane_index(); pair < Shape::cells * 4; pair += 32) {
     const int cell = over(pair, 4);
     const Spot at[1] = {{block.item, over(cell, Shape::pixels), modulo(cell, Shape::pixels), modulo(pair, 4) * 2}};
@@ -29,14 +31,29 @@ template <class S, class B>
 CUDACONV_INLINE void softmax(const B& block) {
   if (B::worker() >= 32) return;
   const auto logit = [&](int channel, int pixel) { return S::In::element(block, block.item, channel, pixel); };
-  float top = logit(0, 0);
-  for_own_elements<typename S::Shape>([&](int channel, int pixel) { top = larger(top, logit(channel, pixel)); });
-  top = max_over_warp(top);
-  float total = 0;
-  for_own_elements<typename S::Shape>(
-      [&](int channel, int pixel) { total += exponential(logit(channel, pixel) - top); });
-  total = sum_over_warp(total);
-  finish_in_warp<S>(block, [&](int channel, int pixel) { return exponential(logit(channel, pixel) - top) / total; });
+  using Shape = typename S::Shape;
+  // A few classes are quicker for each lane to go through by itself than to share out.
+  if constexpr (Shape::pixels == 1 && Shape::channels <= 16) {
+    float logits[Shape::planes][8];
+#pragma unroll
+    for (int plane = 0; plane < Shape::planes; ++plane) S::In::load(block, Spot{block.item, plane, 0}, logits[plane]);
+    float top = logits[0][0];
+    float total = 0;
+#pragma unroll
+    for (int i = 1; i < Shape::channels; ++i) top = larger(top, logits[i / 8][i % 8]);
+#pragma unroll
+    for (int i = 0; i < Shape::channels; ++i) total += exponential(logits[i / 8][i % 8] - top);
+    const float share = quotient(1, total);
+    finish_in_warp<S>(block, [&](int channel, int) { return exponential(logit(channel, 0) - top) * share; });
+  } else {
+    float top = logit(0, 0);
+    for_own_elements<Shape>([&](int channel, int pixel) { top = larger(top, logit(channel, pixel)); });
+    top = max_over_warp(top);
+    float total = 0;
+    for_own_elements<Shape>([&](int channel, int pixel) { total += exponential(logit(channel, pixel) - top); });
+    const float share = quotient(1, sum_over_warp(total));
+    finish_in_warp<S>(block, [&](int channel, int pixel) { return exponential(logit(channel, pixel) - top) * share; });
+  }
 }
 
 template <class S, class B>

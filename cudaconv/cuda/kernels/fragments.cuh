@@ -1,7 +1,8 @@
 // Loading tensor-core operands from either memory.
 //
 // Packed weights are bf16 matrices of 8 channels (rows) by 8 filters, laid out as
-// [position][tap][channel plane][filter plane], with both counts of planes made even by zeros.
+// [position][tap][channel plane][filter plane], with both counts of planes made even by zeros. A spatial
+// convolution takes a column of taps at a time, so it has [column][channel plane][filter plane][row].
 // One copy serves both directions: the forward pass loads it transposed.
 #pragma once
 
@@ -42,22 +43,22 @@ CUDACONV_INLINE Words<N> load_fragment(const char* base, F row_of) {
   }
 }
 
-template <int Channels, int Filters>
+template <int Channels, int Filters, int Rows>
 struct Packing {
   static constexpr int channel_planes = (Channels + 15) / 16 * 2;
   static constexpr int filter_planes = (Filters + 15) / 16 * 2;
-  static constexpr int tap_bytes = channel_planes * filter_planes * 128;
+  static constexpr int tap_bytes = channel_planes * filter_planes * Rows * 128;  // or a column's
 
   CUDACONV_INLINE static int matrix(int channel_plane, int filter_plane) {
-    return (channel_plane * filter_planes + filter_plane) * 128;
+    return (channel_plane * filter_planes + filter_plane) * Rows * 128;
   }
 };
 
 // A convolution as a product: it reduces `pairs` pairs of planes of S::In for each plane of S::Shape.
 // Forward those are channels and filters; with S::backward, the other way round.
-template <class S>
+template <class S, int Rows = 1>
 struct Product {
-  using Packed = Packing<S::channels / S::groups, S::filters>;
+  using Packed = Packing<S::channels / S::groups, S::filters, Rows>;
   using Weights = typename S::Weights;
   static constexpr int taps = S::Y::size * S::X::size;
   static constexpr int pairs = ((S::backward ? S::filters : S::channels) / S::groups + 15) / 16;
@@ -108,9 +109,20 @@ struct Product {
   }
 };
 
-// Adds up the N fragments of each of `Ways` neighbouring warps, in a fixed order, and calls
+// Stores those of `filter`, which is even, and the next that exist.
+template <int Filters>
+CUDACONV_INLINE void store_filter_pair(float* row, int filter, const float* pair) {
+  if constexpr (Filters % 2 == 0) {
+    if (filter < Filters) store_floats<2>(row + filter, pair);
+  } else {
+    if (filter < Filters) row[filter] = pair[0];
+    if (filter + 1 < Filters) row[filter + 1] = pair[1];
+  }
+}
+
+// Adds up the N fragments of each of `Ways` warps that lie `Team` apart, in a fixed order, and calls
 // finish(fragment, sums) once for each. The whole block calls it. It needs 512 N bytes a warp at `scratch`.
-template <int Ways, int N, class F>
+template <int Ways, int Team = 1, int N, class F>
 CUDACONV_INLINE void reduce_over_warps(int scratch, bool active, float (&fragments)[N][4], F finish) {
   if constexpr (Ways == 1) {
 #pragma unroll
@@ -125,14 +137,14 @@ CUDACONV_INLINE void reduce_over_warps(int scratch, bool active, float (&fragmen
     }
     sync_block();
     if (!active) return;
-    const int way = modulo(warp_index(), Ways);
+    const int way = modulo(over(warp_index(), Team), Ways);
 #pragma unroll 2
     for (int n = way; n < N; n += Ways) {
       float sums[4] = {};
 #pragma unroll
       for (int other = 0; other < Ways; ++other) {
         float part[4];
-        load_floats<4>(place(warp_index() - way + other, n), part);
+        load_floats<4>(place(warp_index() + (other - way) * Team, n), part);
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[i] += part[i];
       }

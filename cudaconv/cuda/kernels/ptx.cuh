@@ -31,9 +31,17 @@ __device__ __forceinline__ float logarithm(float x) { return logf(x); }
 __device__ __forceinline__ float logarithm_1p(float x) { return log1pf(x); }
 __device__ __forceinline__ float hyperbolic_tangent(float x) { return tanhf(x); }
 __device__ __forceinline__ float square_root(float x) { return sqrtf(x); }
-// For x > 0, to a few units in the last place.
-__device__ __forceinline__ float power(float x, float exponent) { return __powf(x, exponent); }
-__device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
+// These two hold to a few units in the last place, for x and b that are positive and not denormal.
+__device__ __forceinline__ float power(float x, float exponent) {
+  float y;
+  asm("{ lg2.approx.ftz.f32 %0, %1; mul.f32 %0, %0, %2; ex2.approx.ftz.f32 %0, %0; }" : "=&f"(y) : "f"(x), "f"(exponent));
+  return y;
+}
+__device__ __forceinline__ float quotient(float a, float b) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+  return a * inverse;
+}
 
 // Byte i of the result is byte (selector >> 4i) & 7 of the eight in {a, b}.
 __device__ __forceinline__ Word pick_bytes(Word a, Word b, Word selector) { return __byte_perm(a, b, selector); }
@@ -70,10 +78,18 @@ __device__ __forceinline__ int thread_index() { return static_cast<int>(threadId
 __device__ __forceinline__ int block_x() { return static_cast<int>(blockIdx.x); }
 __device__ __forceinline__ int block_y() { return static_cast<int>(blockIdx.y); }
 __device__ __forceinline__ void sync_block() { __syncthreads(); }
+__device__ __forceinline__ void sync_warp() { __syncwarp(); }
+// For a value that all lanes share. The compiler then knows that they do.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 __device__ __forceinline__ float from_lane_xor(float value, int mask) {
   return __shfl_xor_sync(0xFFFFFFFF, value, mask);
 }
-__device__ __forceinline__ long long clock_ticks() { return clock64(); }
+// One clock for the whole GPU. Before capability 9.0 it advances a microsecond at a time.
+__device__ __forceinline__ long long nanoseconds() {
+  long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
 
 // Programmatic dependent launch; capability 9.0.
 __device__ __forceinline__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -92,11 +108,9 @@ __device__ __forceinline__ Word shared_address(int offset) {
 }
 
 #if __CUDA_ARCH__ >= 800
-// Starts copying 16 bytes to shared memory, or writing zeros if not `valid`; `from` is then not read.
-__device__ __forceinline__ void copy_async(int offset, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+// Starts copying 16 bytes to shared memory.
+__device__ __forceinline__ void copy_async(int offset, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(offset)), "l"(from) : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -108,8 +122,8 @@ __device__ __forceinline__ void wait_for_copies() {
 }
 #else
 // Before Ampere a copy goes through registers, and has ended when it returns.
-__device__ __forceinline__ void copy_async(int offset, const void* from, bool valid) {
-  *reinterpret_cast<Words<4>*>(shared_memory() + offset) = valid ? *static_cast<const Words<4>*>(from) : Words<4>{};
+__device__ __forceinline__ void copy_async(int offset, const void* from) {
+  *reinterpret_cast<Words<4>*>(shared_memory() + offset) = *static_cast<const Words<4>*>(from);
 }
 
 __device__ __forceinline__ void commit_copies() {}
@@ -118,31 +132,40 @@ template <int Pending>
 __device__ __forceinline__ void wait_for_copies() {}
 #endif
 
-// Bulk copies, capability 9.0. One thread starts a copy, which signals a one-use, 8-byte barrier.
-__device__ __forceinline__ void init_copy_barrier(int barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+// ---- Bulk copies and their 8-byte barriers; capability 9.0 ----
+
+// A barrier's phase ends once it has had `arrivals`, and all the bytes that they announced have landed.
+__device__ __forceinline__ void init_barrier(int barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-__device__ __forceinline__ void copy_bulk(int offset, const void* from, int bytes, int barrier) {
-  asm volatile("fence.proxy.async;" ::: "memory");
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
-               "r"(bytes)
+__device__ __forceinline__ void arrive(int barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+__device__ __forceinline__ void arrive_announcing(int barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
                : "memory");
+}
+
+// Phases count from 0. The barrier tells only odd from even, so the one before must be known to have ended.
+__device__ __forceinline__ void wait_for_phase(int barrier, int phase) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+          shared_address(barrier)),
+      "r"(phase & 1)
+      : "memory");
+}
+
+// Orders ordinary writes to shared memory before bulk copies to it.
+__device__ __forceinline__ void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The source must not have been written by this kernel, which would need a far slower fence.
+__device__ __forceinline__ void copy_bulk(int offset, const void* from, int bytes, int barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(offset)),
                "l"(from), "r"(bytes), "r"(shared_address(barrier))
                : "memory");
-}
-
-__device__ __forceinline__ void wait_for_bulk(int barrier) {
-  Word done = 0;
-  while (done == 0) {
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(shared_address(barrier))
-        : "memory");
-  }
 }
 
 // ---- Tensor cores. A whole warp calls each of these together. ----
@@ -188,6 +211,76 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const Words<4>& a
       "{%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+}
+
+// ---- Products by a warpgroup: four warps that call these together. Only capability 9.0 has them. ----
+
+// A 16 x N operand in shared memory, made of 8x8 matrices that lie `k_stride` and `n_stride` bytes apart.
+struct SharedOperand {
+  Word low;
+  Word high;
+
+  __device__ __forceinline__ SharedOperand(int offset, int k_stride, int n_stride)
+      : low((shared_address(offset) & 0x3FFFFU) >> 4U | static_cast<Word>(k_stride) << 12U), high(n_stride / 16) {}
+
+  [[nodiscard]] __device__ __forceinline__ SharedOperand moved_by(int bytes) const {
+    SharedOperand moved = *this;
+    moved.low += bytes / 16;
+    return moved;
+  }
+};
+
+// From here to finish_products, nothing else may touch the products' registers.
+__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void finish_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Keeps the compiler from moving other uses of the sums across the calls above.
+template <int N>
+__device__ __forceinline__ void pin(float (&sums)[N][4]) {
+#pragma unroll
+  for (int n = 0; n < N; ++n) asm volatile("" : "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3]));
+}
+
+// The instruction names each register, so every width needs a text of its own.
+#define CUDACONV_NAMES_1 "%5, %6, %7, %8"
+#define CUDACONV_NAMES_2 CUDACONV_NAMES_1 ", %9, %10, %11, %12"
+#define CUDACONV_NAMES_3 CUDACONV_NAMES_2 ", %13, %14, %15, %16"
+#define CUDACONV_NAMES_4 CUDACONV_NAMES_3 ", %17, %18, %19, %20"
+#define CUDACONV_NAMES_5 CUDACONV_NAMES_4 ", %21, %22, %23, %24"
+#define CUDACONV_NAMES_6 CUDACONV_NAMES_5 ", %25, %26, %27, %28"
+#define CUDACONV_NAMES_7 CUDACONV_NAMES_6 ", %29, %30, %31, %32"
+#define CUDACONV_NAMES_8 CUDACONV_NAMES_7 ", %33, %34, %35, %36"
+#define CUDACONV_SUMS_OF(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
+#define CUDACONV_SUMS_1 CUDACONV_SUMS_OF(0)
+#define CUDACONV_SUMS_2 CUDACONV_SUMS_1, CUDACONV_SUMS_OF(1)
+#define CUDACONV_SUMS_3 CUDACONV_SUMS_2, CUDACONV_SUMS_OF(2)
+#define CUDACONV_SUMS_4 CUDACONV_SUMS_3, CUDACONV_SUMS_OF(3)
+#define CUDACONV_SUMS_5 CUDACONV_SUMS_4, CUDACONV_SUMS_OF(4)
+#define CUDACONV_SUMS_6 CUDACONV_SUMS_5, CUDACONV_SUMS_OF(5)
+#define CUDACONV_SUMS_7 CUDACONV_SUMS_6, CUDACONV_SUMS_OF(6)
+#define CUDACONV_SUMS_8 CUDACONV_SUMS_7, CUDACONV_SUMS_OF(7)
+#define CUDACONV_PRODUCT(planes, width, last) \
+  if constexpr (Planes == (planes)) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" CUDACONV_NAMES_##planes \
+                 "}, {%0, %1, %2, %3}, %4, 1, 1, 1, %" #last ";" \
+                 : "+r"(a.at[0]), "+r"(a.at[1]), "+r"(a.at[2]), "+r"(a.at[3]), "+l"(descriptor), CUDACONV_SUMS_##planes \
+                 : "n"(Transposed ? 1 : 0)); \
+  }
+
+// Starts what multiply_add would do for each of `Planes` (1 to 8) matrices along n. Each warp has its own `a`.
+// The matrices of `b` are [n][k], or if Transposed [k][n].
+template <int Planes, bool Transposed>
+__device__ __forceinline__ void start_product(float (*sums)[4], Words<4> a, const SharedOperand& b) {
+  unsigned long long descriptor = static_cast<unsigned long long>(b.high) << 32U | b.low;
+  CUDACONV_PRODUCT(1, 8, 9)
+  CUDACONV_PRODUCT(2, 16, 13)
+  CUDACONV_PRODUCT(3, 24, 17)
+  CUDACONV_PRODUCT(4, 32, 21)
+  CUDACONV_PRODUCT(5, 40, 25)
+  CUDACONV_PRODUCT(6, 48, 29)
+  CUDACONV_PRODUCT(7, 56, 33)
+  CUDACONV_PRODUCT(8, 64, 37)
 }
 
 }  // namespace cudaconv::kernels

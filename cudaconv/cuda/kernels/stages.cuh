@@ -3,6 +3,7 @@
 
 #include "cudaconv/cuda/kernels/across_cases.cuh"
 #include "cudaconv/cuda/kernels/convolve.cuh"
+#include "cudaconv/cuda/kernels/convolve_in_teams.cuh"
 #include "cudaconv/cuda/kernels/costs.cuh"
 #include "cudaconv/cuda/kernels/dense.cuh"
 #include "cudaconv/cuda/kernels/input.cuh"

@@ -13,6 +13,7 @@ template <class... Links>
 struct Then {
   // Then `words` may be used, which skips the trip through float32.
   static constexpr bool only_stores_bf16 = (Links::stores_bf16 && ...);
+  static constexpr bool stores_globally = (Links::stores_globally || ...);
 
   template <int M, int N, class B>
   CUDACONV_INLINE static void apply(const B& block, const Spot (&at)[M], float (&values)[M][N]) {
@@ -28,6 +29,7 @@ struct Then {
 template <class To>
 struct Store {
   static constexpr bool stores_bf16 = !To::wide;
+  static constexpr bool stores_globally = !To::shared;
 
   template <int M, int N, class B>
   CUDACONV_INLINE static void apply(const B& block, const Spot (&at)[M], float (&values)[M][N]) {
@@ -47,6 +49,7 @@ struct Store {
 template <class Self>
 struct Link {
   static constexpr bool stores_bf16 = false;
+  static constexpr bool stores_globally = false;
 
   template <int M, int N, class B>
   CUDACONV_INLINE static void apply(const B& block, const Spot (&at)[M], float (&values)[M][N]) {

@@ -111,15 +111,28 @@ struct Tile : Shape, Place {
     return *reinterpret_cast<Words<4>*>(address(block, at));
   }
 
+  // Zeros unless `present`. In shared memory that is a choice of address, which needs no branch.
+  template <int N>
+  CUDACONV_INLINE static Words<N> words_at(const char* from, bool present) {
+    if constexpr (Place::shared) return *reinterpret_cast<const Words<N>*>(present ? from : shared_memory());
+    Words<N> words{};
+    if (present) words = *reinterpret_cast<const Words<N>*>(from);
+    return words;
+  }
+
   template <int N, class B>
-  CUDACONV_INLINE static void load(const B& block, const Spot& at, float (&values)[N]) {
+  CUDACONV_INLINE static void load(const B& block, const Spot& at, float (&values)[N], bool present = true) {
     const char* from = address(block, at);
     if constexpr (Wide) {
-      load_floats<least(N, 4)>(from, values);
-      if constexpr (N == 8) load_floats<4>(from + UnitStride, values + 4);
+      constexpr int width = least(N, 4);
+#pragma unroll
+      for (int half = 0; half < N / width; ++half) {
+        const Words<width> words = words_at<width>(from + half * UnitStride, present);
+#pragma unroll
+        for (int i = 0; i < width; ++i) values[half * 4 + i] = as_float(words.at[i]);
+      }
     } else {
-      const Words<N / 2> pairs = *reinterpret_cast<const Words<N / 2>*>(from);
-      unpack(pairs, values);
+      unpack(words_at<N / 2>(from, present), values);
     }
   }
 
@@ -149,22 +162,5 @@ struct Tile : Shape, Place {
     }
   }
 };
-
-// Copies into shared memory ahead of use: S::bytes from S::From, at S::case_stride for each case, to S::To.
-template <class S, class B>
-CUDACONV_INLINE void start_fetch(const B& block) {
-  const char* from = S::From::base(block) + block.item * S::case_stride;
-  if constexpr (S::bulk) {
-    // Warps take turns, so that several fetches start side by side.
-    if (thread_index() == S::barrier % B::warps * 32) {
-      copy_bulk(S::To::offset, from, S::bytes, kZeroBytes + S::barrier * kBarrierBytes);
-    }
-  } else {
-    for (int i = thread_index() * 16; i < S::bytes; i += B::threads * 16) {
-      copy_async(S::To::offset + i, from + i, true);
-    }
-    commit_copies();
-  }
-}
 
 }  // namespace cudaconv::kernels

@@ -31,16 +31,17 @@ struct Partials {
   }
 };
 
-// A bf16 copy in which each tap has S::channels channels.
+// A bf16 copy in which each tap has S::channels channels. With several S::rows it is kept by S::columns.
 template <class S>
 struct Copy {
   template <int Filters, int N, class B>
   CUDACONV_INLINE static void write(const B& block, int index, const float (&weights)[N]) {
-    using Packed = Packing<S::channels, Filters>;
+    using Packed = Packing<S::channels, Filters, S::rows>;
     const int filter = modulo(index, Filters);
     const int channel = modulo(over(index, Filters), S::channels);
-    const long long tap = over(index, Filters * S::channels);
-    char* to = S::To::base(block) + tap * Packed::tap_bytes + Packed::matrix(over(channel, 8), over(filter, 8)) +
+    const int tap = over(index, Filters * S::channels);
+    const int start = S::rows == 1 ? tap * Packed::tap_bytes : modulo(tap, S::columns) * Packed::tap_bytes + over(tap, S::columns) * 128;
+    char* to = S::To::base(block) + start + Packed::matrix(over(channel, 8), over(filter, 8)) +
                modulo(channel, 8) * 16 + modulo(filter, 8) * 2;
     if constexpr (N == 1) {
       *reinterpret_cast<unsigned short*>(to) = static_cast<unsigned short>(pack_bf16(weights[0], 0));

@@ -1,223 +1,148 @@
-// A convolution's weight gradient on tensor cores: for each tap, (filters x pixels) times (pixels x channels).
-//
-// A "stack" is one column of taps for one plane of channels. A warp keeps the sums of S::stacks stacks and
-// 16 S::filter_sets filters in registers. It walks 16 columns of a strip of S::rows rows, as `convolve` does,
-// so that each input row serves every tap of a stack. S::ways warps share the pixels, and add up at the end.
-// With S::biased, a column of ones sums the gradient for the bias as well.
+// A convolution's weight gradient as a job over the minibatch. A block takes S::filter_tiles x S::stack_tiles
+// teams' worth of the weights, a team being one warp or four, and one of S::splits shares of the bands, where a
+// band is S::band rows of one image. It streams just the planes that it needs through S::depth buffers of
+// S::bands_per_round bands.
 #pragma once
 
-#include "cudaconv/cuda/kernels/fragments.cuh"
+#include "cudaconv/cuda/kernels/fetch.cuh"
+#include "cudaconv/cuda/kernels/filter_sums.cuh"
+#include "cudaconv/cuda/kernels/team_sums.cuh"
 
 namespace cudaconv::kernels {
 
-template <class S>
-struct FilterSums {
+// The bands of one block. In its buffer, a band is the gradient's planes and then the input's, without gaps.
+template <class S, class B>
+struct Bands {
   using In = typename S::In;
   using G = typename S::Gradient;
-  using Y = typename S::Y;
-  using X = typename S::X;
-  static constexpr int channels = S::channels / S::groups;
-  static constexpr int all_stacks = (channels + 7) / 8 * X::size;
-  static constexpr int per_set = S::stacks * Y::size + (S::biased ? 1 : 0);
+  using Buffers = Ring<0, S::depth>;
+  static constexpr int gradient_planes = S::filter_tiles * S::planes;
+  static constexpr int pieces = gradient_planes + S::input_planes;
+  static constexpr int per_case = ceil_div(G::height, S::band);
+  static constexpr int gradient_bytes = S::band * G::width * 16;  // of a plane, as is the next
+  static constexpr int input_bytes = S::input_rows * In::width * 16;
+  static constexpr int band_bytes = gradient_planes * gradient_bytes + S::input_planes * input_bytes;
+  // How many rounds are on their way. A deep ring leaves the warps a round of slack.
+  static constexpr int lead = S::depth - (S::bulk && S::depth > 3 ? 2 : 1);
 
-  int first_plane;  // of filters
-  int first_stack;
-  float sums[S::filter_sets * per_set][4] = {};
+  const B& block;
+  int first_plane;
+  int first_input_plane;
+  int begin;
+  int end;
 
-  // The plane of S::In where this warp's group of channels starts.
-  [[nodiscard]] CUDACONV_INLINE int group_plane() const {
-    return S::groups == 1 ? 0 : over(first_plane * 8, S::filters / S::groups) * (channels / 8);
+  CUDACONV_INLINE static int top(int band) { return modulo(band, per_case) * S::band; }
+  CUDACONV_INLINE static int rows(int band) { return G::height % S::band == 0 ? S::band : least(S::band, G::height - top(band)); }
+  CUDACONV_INLINE static int input_top(int band) { return clamped(S::Y::input(top(band), 0), In::height - S::input_rows + 1); }
+  CUDACONV_INLINE static int buffer(int round, int index) {
+    return kJobBuffers + (Buffers::slot(round) * S::bands_per_round + index) * band_bytes;
   }
+  [[nodiscard]] CUDACONV_INLINE int first(int round) const { return begin + round * S::bands_per_round; }
+  [[nodiscard]] CUDACONV_INLINE int count(int round) const { return least(S::bands_per_round, end - first(round)); }
 
-  // Adds 16 columns of the rows from `top`. Both functions map (plane, y, x) to a Row of their tile.
-  template <class GradientPlace, class InputPlace, class F, class H>
-  CUDACONV_INLINE void add(int first_column, int top, const char* gradient, F gradient_row, const char* input,
-                           H input_row) {
-    Words<4> g[S::rows][S::filter_sets];
-#pragma unroll
-    for (int row = 0; row < (S::rows - 1) * Y::stride + Y::size; ++row) {
-      if (row % Y::stride == 0 && row / Y::stride < S::rows) {
-#pragma unroll
-        for (int set = 0; set < S::filter_sets; ++set) {
-          Words<4>& loaded = g[row / Y::stride][set];
-          loaded = load_fragment<4, true, GradientPlace>(gradient, [&](int m, int r) {
-            const int column = first_column + over(m, 2) * 8 + r;
-            return gradient_row(first_plane + set * 2 + modulo(m, 2),
-                                top + over(column, G::width) * S::rows + row / Y::stride, modulo(column, G::width));
-          });
-          if constexpr (S::biased) multiply_add(sums[(set + 1) * per_set - 1], loaded, kOnes, kOnes);
-        }
-      }
-      if (row % Y::stride >= Y::size) continue;
-#pragma unroll
-      for (int s = 0; s < S::stacks; ++s) {
-        // With whole planes to a warp, the tap is known at compile time.
-        constexpr bool aligned = S::stacks % X::size == 0;
-        const int stack = all_stacks % S::stacks == 0 ? first_stack + s : least(first_stack + s, all_stacks - 1);
-        const int kx = aligned ? s % X::size : modulo(stack, X::size);
-        const int plane = aligned && all_stacks % S::stacks == 0 ? over(first_stack, X::size) + s / X::size
-                                                                 : over(stack, X::size);
-        const Words<2> x = load_fragment<2, true, InputPlace>(input, [&](int m, int r) {
-          const int column = first_column + m * 8 + r;
-          return input_row(group_plane() + plane, Y::input(top + over(column, G::width) * S::rows, row),
-                           X::input(modulo(column, G::width), kx));
-        });
-#pragma unroll
-        for (int r = 0; r < S::rows; ++r) {
-          const int ky = row - r * Y::stride;
-          if (ky < 0 || ky >= Y::size) continue;
-#pragma unroll
-          for (int set = 0; set < S::filter_sets; ++set) {
-            multiply_add(sums[set * per_set + s * Y::size + ky], g[r][set], x.at[0], x.at[1]);
-          }
-        }
-      }
+  // Calls copy(to, from, bytes) for every `stride`th plane of the round. The last plane stands in for any after it.
+  template <class F>
+  CUDACONV_INLINE void for_each_piece(int round, int own, int stride, F copy) const {
+#pragma unroll 1
+    for (int i = own; i < count(round) * pieces; i += stride) {
+      const int band = first(round) + over(i, pieces);
+      const int item = over(band, per_case);
+      const int piece = modulo(i, pieces);
+      const int input = piece - gradient_planes;
+      const int to = input < 0 ? piece * gradient_bytes : gradient_planes * gradient_bytes + input * input_bytes;
+      const char* from = input < 0 ? G::of_case(block, item) + G::unit(least(first_plane + piece, G::planes - 1), top(band) * G::width)
+                                   : In::of_case(block, item) + In::unit(least(first_input_plane + input, In::planes - 1), input_top(band) * In::width);
+      copy(buffer(round, over(i, pieces)) + to, from, input < 0 ? rows(band) * G::width * 16 : input_bytes);
     }
   }
 
-  // Writes partial sum number `split`. The whole block calls it.
-  template <class B>
-  CUDACONV_INLINE void finish(const B& block, int scratch, bool active, long long split) {
-    constexpr int size = Y::size * X::size * channels * S::filters;
-    reduce_over_warps<S::ways>(scratch, active, sums, [&](int fragment, const float(&total)[4]) {
-      const int filter = (first_plane + over(fragment, per_set) * 2) * 8 + over(lane_index(), 4);
-      const int index = modulo(fragment, per_set);
-      if constexpr (S::biased) {
-        if (index == per_set - 1) {
-          float* to = S::BiasPartials::template as<float>(block) + split * S::filters;
-          if (first_stack != 0 || modulo(lane_index(), 4) != 0) return;
-          if (filter < S::filters) to[filter] = total[0];
-          if (filter + 8 < S::filters) to[filter + 8] = total[2];
-          return;
-        }
-      }
-      const int stack = first_stack + over(index, Y::size);
-      const int tap = modulo(index, Y::size) * X::size + modulo(stack, X::size);
-      const int channel = over(stack, X::size) * 8 + modulo(lane_index(), 4) * 2;
-      float* to = S::Partials::template as<float>(block) + split * size + (tap * channels + channel) * S::filters + filter;
+  // The whole block calls these three.
+  CUDACONV_INLINE void start(int round) const {
+    if constexpr (S::bulk) {
+      if (modulo(round, B::warps) != warp_index() || count(round) <= 0) return;
+      int bytes = 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (channel + i % 2 < channels && filter + i / 2 * 8 < S::filters) to[i % 2 * S::filters + i / 2 * 8] = total[i];
+      for (int i = 0; i < S::bands_per_round; ++i) {
+        if (i < count(round)) bytes += gradient_planes * rows(first(round) + i) * G::width * 16 + S::input_planes * input_bytes;
       }
-    });
+      Buffers::fill(round, bytes, [&](int barrier) {
+        for_each_piece(round, lane_index(), 32, [&](int to, const char* from, int size) { copy_bulk(to, from, size, barrier); });
+      });
+    } else {
+      for_each_piece(round, warp_index(), B::warps, [](int to, const char* from, int size) {
+#pragma unroll 2
+        for (int i = lane_index() * 16; i < size; i += 512) copy_async(to + i, from + i);
+      });
+      commit_copies();
+    }
+  }
+
+  CUDACONV_INLINE void acquire(int round) const {
+    if constexpr (!S::bulk) {
+      wait_for_copies<S::depth - 2>();
+      sync_block();
+    }
+    start(round + lead);
+    if constexpr (S::bulk) Buffers::acquire(round);
+  }
+
+  CUDACONV_INLINE static void release(int round) {
+    if constexpr (S::bulk) Buffers::release(round);
   }
 };
 
-// As a stage of a chain, with a partial sum for each case. That pays where the weights are fewer than the
-// activations, which then never leave the chip.
-template <class S, class B>
-CUDACONV_INLINE void weight_gradient_of_case(const B& block) {
-  using In = typename S::In;
-  using G = typename S::Gradient;
-  constexpr int stack_tiles = ceil_div(FilterSums<S>::all_stacks, S::stacks);
-  constexpr int column_sets = ceil_div(ceil_div(G::height, S::rows) * G::width, 16);
-  const int tile = over(warp_index(), S::ways);
-  const bool active = tile < stack_tiles * ceil_div(G::planes, 2 * S::filter_sets);
-  FilterSums<S> sums{over(tile, stack_tiles) * 2 * S::filter_sets, modulo(tile, stack_tiles) * S::stacks};
-#pragma unroll 1
-  for (int set = modulo(warp_index(), S::ways); active && set < column_sets; set += S::ways) {
-    sums.template add<G, In>(
-        set * 16, 0, G::of_case(block, block.item),
-        [](int plane, int y, int x) { return Row{G::unit(plane, y * G::width + x), y < G::height && plane < G::planes}; },
-        In::of_case(block, block.item),
-        [](int plane, int y, int x) {
-          return Row{In::unit(plane, y * In::width + x), inside(y, In::height) && inside(x, In::width)};
-        });
-  }
-  sums.finish(block, S::scratch, active, block.item);
-}
-
-// As a job over the minibatch. A block takes S::filter_tiles x S::stack_tiles warps' worth of the weights and
-// one of S::splits shares of the bands, where a band is S::band rows of one image. It streams just the planes
-// that it needs through S::depth buffers of S::bands_per_round bands.
 template <class S, class B>
 CUDACONV_INLINE void weight_gradient(const B& block, int job_block) {
   using In = typename S::In;
   using G = typename S::Gradient;
-  using Y = typename S::Y;
+  using Sums = typename Choice<S::team == 1, FilterSums<S>, TeamSums<S>>::Type;
+  using Own = Bands<S, B>;
   using Shared = Array<Memory::shared, 0>;
   constexpr int block_stacks = S::stack_tiles * S::stacks;
-  constexpr int gradient_planes = S::filter_tiles * S::filter_sets * 2;
-  constexpr int stack_blocks = ceil_div(FilterSums<S>::all_stacks, block_stacks);
-  constexpr int weight_blocks = stack_blocks * ceil_div(G::planes, gradient_planes);
-  constexpr int bands_per_case = ceil_div(G::height, S::band);
-  constexpr int input_rows = S::input_rows;
-  constexpr int gradient_cells = gradient_planes * S::band * G::width;
-  constexpr int input_cells = S::input_planes * input_rows * In::width;
-  constexpr int band_bytes = (gradient_cells + input_cells) * 16;
-  constexpr int column_sets = ceil_div(ceil_div(S::band, S::rows) * G::width, 16);
+  constexpr int stack_blocks = ceil_div(Sums::all_stacks, block_stacks);
+  constexpr int weight_blocks = stack_blocks * ceil_div(G::planes, Own::gradient_planes);
+  constexpr int column_sets = ceil_div(ceil_div(S::band, S::rows) * Sums::walked_width, 16);
 
   const int split = over(job_block, weight_blocks);
   const int first_stack = modulo(job_block, stack_blocks) * block_stacks;
-  const int first_plane = over(modulo(job_block, weight_blocks), stack_blocks) * gradient_planes;
-  const int tile = over(warp_index(), S::ways);
-  FilterSums<S> sums{first_plane + over(tile, S::stack_tiles) * 2 * S::filter_sets,
-                     first_stack + modulo(tile, S::stack_tiles) * S::stacks};
-  const bool active = tile < S::filter_tiles * S::stack_tiles && sums.first_plane < G::planes &&
-                      sums.first_stack < FilterSums<S>::all_stacks;
-  const FilterSums<S> corner{first_plane, first_stack};
-  const int first_input_plane = corner.group_plane() + over(first_stack, S::X::size);
+  const int first_plane = over(modulo(job_block, weight_blocks), stack_blocks) * Own::gradient_planes;
+  const long long all_bands = static_cast<long long>(block.arguments.cases) * Own::per_case;
+  const Own bands{block, first_plane, group_plane<S>(first_plane) + over(first_stack, S::X::size),
+                  static_cast<int>(all_bands * split / S::splits), static_cast<int>(all_bands * (split + 1) / S::splits)};
+#pragma unroll 1
+  for (int round = S::bulk ? warp_index() : 0; round < Own::lead; round += S::bulk ? B::warps : 1) bands.start(round);
 
-  const long long all_bands = static_cast<long long>(block.arguments.cases) * bands_per_case;
-  const int begin = static_cast<int>(all_bands * split / S::splits);
-  const int end = static_cast<int>(all_bands * (split + 1) / S::splits);
-  const auto top_of = [](int band) { return modulo(band, bands_per_case) * S::band; };
-  const auto input_top_of = [&](int band) { return clamped(Y::input(top_of(band), 0), In::height - input_rows + 1); };
-  const auto buffer_of = [&](int band) {
-    return kZeroBytes + modulo(band - begin, S::depth * S::bands_per_round) * band_bytes;
-  };
-
-  const auto start_round = [&](int first) {
+  const int team = over(uniform(warp_index()), S::team);
+  const int tile = over(team, S::ways);
+  Sums sums{first_plane + over(tile, S::stack_tiles) * S::planes, first_stack + modulo(tile, S::stack_tiles) * S::stacks};
+  const bool active = sums.first_plane < G::planes && sums.first_stack < Sums::all_stacks;
 #pragma unroll 1
-    for (int band = first; band < least(first + S::bands_per_round, end); ++band) {
-      const int item = over(band, bands_per_case);
-#pragma unroll 4
-      for (int cell = thread_index(); cell < gradient_cells; cell += B::threads) {
-        const int plane = first_plane + over(cell, S::band * G::width);
-        const int pixel = top_of(band) * G::width + modulo(cell, S::band * G::width);
-        const bool valid = plane < G::planes && pixel < G::pixels;
-        copy_async(buffer_of(band) + cell * 16, G::of_case(block, item) + (valid ? G::unit(plane, pixel) : 0), valid);
-      }
-#pragma unroll 4
-      for (int cell = thread_index(); cell < input_cells; cell += B::threads) {
-        const int plane = least(first_input_plane + over(cell, input_rows * In::width), In::planes - 1);
-        const int pixel = input_top_of(band) * In::width + modulo(cell, input_rows * In::width);
-        copy_async(buffer_of(band) + (gradient_cells + cell) * 16, In::of_case(block, item) + In::unit(plane, pixel), true);
-      }
-    }
-    commit_copies();
-  };
-
+  for (int round = 0; bands.count(round) > 0; ++round) {
+    bands.acquire(round);
 #pragma unroll 1
-  for (int round = 0; round < S::depth - 1; ++round) start_round(begin + round * S::bands_per_round);
-#pragma unroll 1
-  for (int first = begin; first < end; first += S::bands_per_round) {
-    wait_for_copies<S::depth - 2>();
-    sync_block();
-    start_round(first + (S::depth - 1) * S::bands_per_round);
-    const int tasks = least(S::bands_per_round, end - first) * column_sets;
-#pragma unroll 1
-    for (int task = modulo(warp_index(), S::ways); active && task < tasks; task += S::ways) {
-      const int band = first + over(task, column_sets);
-      const int top = top_of(band);
-      const int input_top = input_top_of(band);
-      const int buffer = buffer_of(band);
+    for (int task = modulo(team, S::ways); active && task < bands.count(round) * column_sets; task += S::ways) {
+      const int band = bands.first(round) + over(task, column_sets);
+      const int top = Own::top(band);
+      const int input_top = Own::input_top(band);
+      const int buffer = Own::buffer(round, over(task, column_sets));
       sums.template add<Shared, Shared>(
           modulo(task, column_sets) * 16, top, nullptr,
           [&](int plane, int y, int x) {
-            constexpr bool whole = column_sets * 16 * S::rows == S::band * G::width;
-            return Row{buffer + (((plane - first_plane) * S::band + y - top) * G::width + x) * 16,
-                       whole || y - top < S::band};
+            constexpr bool whole = column_sets * 16 * S::rows == S::band * G::width && G::height % S::band == 0;
+            return Row{buffer + (plane - first_plane) * Own::gradient_bytes + ((y - top) * G::width + x) * 16,
+                       whole || y - top < Own::rows(band)};
           },
           nullptr,
           [&](int plane, int y, int x) {
-            const int cell = ((plane - first_input_plane) * input_rows + y - input_top) * In::width + x;
-            return Row{buffer + (gradient_cells + cell) * 16, inside(y - input_top, input_rows) && inside(x, In::width)};
+            const int cell = ((plane - bands.first_input_plane) * S::input_rows + y - input_top) * In::width + x;
+            return Row{buffer + Own::gradient_planes * Own::gradient_bytes + cell * 16,
+                       inside(y - input_top, S::input_rows) && inside(x, In::width)};
           });
     }
+    Own::release(round);
   }
-  sync_block();
-  sums.finish(block, kZeroBytes, active, split);
+  if constexpr (S::ways > 1) sync_block();
+  sums.finish(block, kJobBuffers, active, split);
 }
 
 }  // namespace cudaconv::kernels

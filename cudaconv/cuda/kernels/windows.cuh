@@ -44,15 +44,13 @@ CUDACONV_INLINE void sum_windows(const B& block) {
     for (float& sum : sums) sum = 0;
     for_each_tap<S>(at, y, x, [&](const Spot& from, int, bool is_inside) {
       float values[8];
-      In::load(block, from, values);
+      In::load(block, from, values, is_inside);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (is_inside) sums[i] += S::squares ? values[i] * values[i] : values[i];
-      }
+      for (int i = 0; i < 8; ++i) sums[i] += S::squares ? values[i] * values[i] : values[i];
     });
     if constexpr (S::average) {
       const int count = clipped_size<typename S::Y>(y, In::height) * clipped_size<typename S::X>(x, In::width);
-      const float share = 1 / static_cast<float>(count);
+      const float share = quotient(1, static_cast<float>(count));
 #pragma unroll
       for (float& sum : sums) sum *= share;
     }
@@ -97,43 +95,45 @@ CUDACONV_INLINE void max_windows(const B& block) {
 enum class Spread : unsigned char { evenly, to_winner, to_ties };
 
 // The gradient of pooling, as a gather: S::In is the gradient at the windows. With a stride of 2 a thread
-// takes 2 x 2 pixels, which share their windows and whose taps are known at compile time.
+// takes 2 x 2 pixels, which share their windows and whose taps are known at compile time; or 2 x 1, so that
+// a warp's stores to global memory leave no gaps.
 template <class S, class B>
 CUDACONV_INLINE void spread_windows(const B& block) {
   using In = typename S::In;
   using Shape = typename S::Shape;
   using Y = typename S::Y;
   using X = typename S::X;
-  constexpr int side = Y::stride == 2 && X::stride == 2 ? 2 : 1;
-  constexpr int top = side == 1 ? 0 : Y::start + floor_div(-Y::start, 2) * 2;
-  constexpr int left = side == 1 ? 0 : X::start + floor_div(-X::start, 2) * 2;
-  constexpr int across = ceil_div(Shape::width - left, side);
-  constexpr int patches = ceil_div(Shape::height - top, side) * across;
-  constexpr int pairing = side == 2 && Shape::planes % 2 == 0 ? 2 : 1;
+  constexpr int tall = Y::stride == 2 ? 2 : 1;
+  constexpr int wide = X::stride == 2 && !S::Next::stores_globally ? 2 : 1;
+  constexpr int top = tall == 1 ? 0 : Y::start + floor_div(-Y::start, 2) * 2;
+  constexpr int left = wide == 1 ? 0 : X::start + floor_div(-X::start, 2) * 2;
+  constexpr int across = ceil_div(Shape::width - left, wide);
+  constexpr int patches = ceil_div(Shape::height - top, tall) * across;
+  constexpr int pairing = wide == 2 && Shape::planes % 2 == 0 ? 2 : 1;
   constexpr int windows_y = ceil_div(Y::size, Y::stride);
   constexpr int windows_x = ceil_div(X::size, X::stride);
   // Whole strides, added so that the divisions below see no negative number.
   constexpr int lift_y = ceil_div(most(Y::start - top, 0), Y::stride);
   constexpr int lift_x = ceil_div(most(X::start - left, 0), X::stride);
 
-#pragma unroll 2
+#pragma unroll(In::shared ? 1 : 2)
   for (int task = B::worker(); task < Shape::planes * patches; task += B::workers) {
     const int plane = over(task, pairing * patches) * pairing + modulo(task, pairing);
     const int patch = modulo(over(task, pairing), patches);
-    const int y = top + over(patch, across) * side;
-    const int x = left + modulo(patch, across) * side;
+    const int y = top + over(patch, across) * tall;
+    const int x = left + modulo(patch, across) * wide;
     const int lifted_y = y - Y::start + lift_y * Y::stride;
     const int lifted_x = x - X::start + lift_x * X::stride;
 
-    Spot at[side * side];
-    float sums[side * side][8] = {};
-    Words<4> pairs[side * side] = {};
+    Spot at[tall * wide];
+    float sums[tall * wide][8] = {};
+    Words<4> pairs[tall * wide] = {};
 #pragma unroll
-    for (int m = 0; m < side * side; ++m) {
-      const bool row_valid = (top == 0 && Shape::height % side == 0) || inside(y + m / side, Shape::height);
-      const bool column_valid = (left == 0 && Shape::width % side == 0) || inside(x + m % side, Shape::width);
+    for (int m = 0; m < tall * wide; ++m) {
+      const bool row_valid = (top == 0 && Shape::height % tall == 0) || inside(y + m / wide, Shape::height);
+      const bool column_valid = (left == 0 && Shape::width % wide == 0) || inside(x + m % wide, Shape::width);
       const bool valid = row_valid && column_valid;
-      at[m] = Spot{block.item, plane, valid ? (y + m / side) * Shape::width + x + m % side : 0, 0, valid};
+      at[m] = Spot{block.item, plane, valid ? (y + m / wide) * Shape::width + x + m % wide : 0, 0, valid};
     }
 
 #pragma unroll(windows_y <= 3 ? windows_y : 1)
@@ -142,32 +142,32 @@ CUDACONV_INLINE void spread_windows(const B& block) {
       for (int k = 0; k < windows_x; ++k) {
         const int row = over(lifted_y, Y::stride) - lift_y - j;
         const int column = over(lifted_x, X::stride) - lift_x - k;
-        const bool exists = inside(row, In::height) && inside(column, In::width);
+        const bool reaches = wide == 2 || modulo(lifted_x, X::stride) + k * X::stride < X::size;
+        const bool exists = reaches && inside(row, In::height) && inside(column, In::width);
         const Spot window{block.item, plane, exists ? row * In::width + column : 0};
 
         float g[8] = {};
+        float weight = 1;
         float maxima[8] = {};
         Words<4> packed{};
         Words<4> winners{};
         if constexpr (S::spread == Spread::to_winner) {
-          if (exists) packed = In::words(block, window);
+          packed = In::template words_at<4>(In::address(block, window), exists);
           winners = S::Winners::words(block, window);
         } else {
-          if (exists) In::load(block, window, g);
+          In::load(block, window, g, exists);
         }
         if constexpr (S::spread == Spread::to_ties) S::Maxima::load(block, window, maxima);
         if constexpr (S::spread == Spread::evenly) {
           const int count = clipped_size<Y>(row, Shape::height) * clipped_size<X>(column, Shape::width);
-          const float share = 1 / static_cast<float>(exists ? count : 1);
-#pragma unroll
-          for (float& value : g) value *= share;
+          weight = quotient(1, static_cast<float>(exists ? count : 1));
         }
 
 #pragma unroll
-        for (int m = 0; m < side * side; ++m) {
-          const int ky = (side == 2 ? m / side : modulo(lifted_y, Y::stride)) + j * Y::stride;
-          const int kx = (side == 2 ? m % side : modulo(lifted_x, X::stride)) + k * X::stride;
-          if (ky >= Y::size || kx >= X::size) continue;
+        for (int m = 0; m < tall * wide; ++m) {
+          const int ky = (tall == 2 ? m / wide : modulo(lifted_y, Y::stride)) + j * Y::stride;
+          const int kx = (wide == 2 ? m % wide : modulo(lifted_x, X::stride)) + k * X::stride;
+          if (ky >= Y::size || (wide == 2 && kx >= X::size)) continue;
           if constexpr (S::spread == Spread::to_winner) {
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
@@ -178,7 +178,7 @@ CUDACONV_INLINE void spread_windows(const B& block) {
             float values[8] = {};
             if constexpr (S::spread == Spread::to_ties) S::Pooled::load(block, at[m], values);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) sums[m][i] += values[i] == maxima[i] ? g[i] : 0.0F;
+            for (int i = 0; i < 8; ++i) sums[m][i] += values[i] == maxima[i] ? weight * g[i] : 0.0F;
           }
         }
       }
@@ -186,11 +186,11 @@ CUDACONV_INLINE void spread_windows(const B& block) {
 
     if constexpr (S::spread == Spread::to_winner && S::Next::only_stores_bf16) {
 #pragma unroll
-      for (int m = 0; m < side * side; ++m) S::Next::words(block, at[m], pairs[m]);
+      for (int m = 0; m < tall * wide; ++m) S::Next::words(block, at[m], pairs[m]);
     } else {
       if constexpr (S::spread == Spread::to_winner) {
 #pragma unroll
-        for (int m = 0; m < side * side; ++m) unpack(pairs[m], sums[m]);
+        for (int m = 0; m < tall * wide; ++m) unpack(pairs[m], sums[m]);
       }
       S::Next::apply(block, at, sums);
     }
@@ -206,11 +206,11 @@ CUDACONV_INLINE void sum_channels(const B& block) {
     if constexpr (!S::blocked && S::size <= 17) {
       constexpr int first = floor_div(S::start, 8);
       constexpr int planes = (S::start + S::size + 6) / 8 - first + 1;
-      float near[planes][8] = {};
+      float near[planes][8];
 #pragma unroll
       for (int p = 0; p < planes; ++p) {
         const int plane = at.plane + first + p;
-        if (inside(plane, In::planes)) In::load(block, Spot{at.item, plane, at.pixel}, near[p]);
+        In::load(block, Spot{at.item, plane, at.pixel}, near[p], inside(plane, In::planes));
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {

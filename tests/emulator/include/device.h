@@ -28,12 +28,13 @@ struct Entry {
 
 void sync_block();
 
-void copy_async(int offset, const void* from, bool valid);
+void copy_async(int offset, const void* from);
 void commit_copies();
 void wait_for_copies(int pending);
-void init_copy_barrier(int barrier);
+void init_barrier(int barrier, int arrivals);
+void arrive_announcing(int barrier, int bytes);
 void copy_bulk(int offset, const void* from, int bytes, int barrier);
-void wait_for_bulk(int barrier);
+void wait_for_phase(int barrier, int phase);
 
 // A whole warp calls each of these together.
 unsigned from_lane(unsigned value, int lane);

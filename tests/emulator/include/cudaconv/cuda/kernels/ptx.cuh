@@ -73,10 +73,12 @@ inline int thread_index() { return static_cast<int>(threadIdx.x); }
 inline int block_x() { return static_cast<int>(blockIdx.x); }
 inline int block_y() { return static_cast<int>(blockIdx.y); }
 using emulator::sync_block;
+inline int uniform(int value) { return static_cast<int>(emulator::from_lane(value, 0)); }
+inline void sync_warp() { uniform(0); }
 inline float from_lane_xor(float value, int mask) {
   return as_float(emulator::from_lane(as_word(value), (thread_index() ^ mask) & 31));
 }
-inline long long clock_ticks() { return static_cast<long long>(__builtin_ia32_rdtsc()); }
+inline long long nanoseconds() { return static_cast<long long>(__builtin_ia32_rdtsc()); }
 
 // Emulated kernels never overlap.
 inline void let_next_kernel_start() {}
@@ -95,9 +97,15 @@ void wait_for_copies() {
   emulator::wait_for_copies(Pending);
 }
 
+// ---- Bulk copies ----
+
+using emulator::arrive_announcing;
 using emulator::copy_bulk;
-using emulator::init_copy_barrier;
-using emulator::wait_for_bulk;
+using emulator::init_barrier;
+using emulator::wait_for_phase;
+
+inline void arrive(int barrier) { arrive_announcing(barrier, 0); }
+inline void fence_bulk_copies() {}
 
 // ---- Tensor cores ----
 
@@ -112,6 +120,32 @@ using emulator::transpose_matrix;
 
 inline void multiply_add(float (&sums)[4], const Words<4>& a, Word b0, Word b1) {
   emulator::multiply_add(sums, a.at, b0, b1);
+}
+
+// ---- Products by a warpgroup. Here each warp does its share by itself, and at once. ----
+
+struct SharedOperand {
+  int offset;
+  int k_stride;
+  int n_stride;
+
+  [[nodiscard]] SharedOperand moved_by(int bytes) const { return {offset + bytes, k_stride, n_stride}; }
+};
+
+inline void begin_products() {}
+inline void commit_products() {}
+inline void finish_products() {}
+
+template <int N>
+void pin(float (&)[N][4]) {}
+
+template <int Planes, bool Transposed>
+void start_product(float (*sums)[4], Words<4> a, const SharedOperand& b) {
+  const int lane = thread_index() % 16;
+  for (int n = 0; n < Planes; ++n) {
+    const Words<2> halves = load_matrices<2, Transposed>(b.offset + n * b.n_stride + lane / 8 * b.k_stride + lane % 8 * 16);
+    multiply_add(sums[n], a, halves.at[0], halves.at[1]);
+  }
 }
 
 }  // namespace cudaconv::kernels

@@ -1,0 +1,67 @@
+// Bringing operands into shared memory ahead of their use.
+#pragma once
+
+#include "cudaconv/cuda/kernels/tile.cuh"
+
+namespace cudaconv::kernels {
+
+CUDACONV_INLINE constexpr int full_barrier(int pair) { return kZeroBytes + pair * kBarrierBytes; }
+CUDACONV_INLINE constexpr int empty_barrier(int pair) { return full_barrier(pair) + kBarrierBytes / 2; }
+
+// Sets up the zeros, and `Pairs` pairs of barriers.
+template <int Pairs, class B>
+CUDACONV_INLINE void prepare_shared_memory(const B&) {
+  if (thread_index() < kZeroBytes / 4) reinterpret_cast<Word*>(shared_memory())[thread_index()] = 0;
+  if constexpr (Pairs > 0) {
+    if (thread_index() < Pairs) {
+      init_barrier(full_barrier(thread_index()), 1);
+      init_barrier(empty_barrier(thread_index()), B::warps);
+      fence_bulk_copies();
+    }
+  }
+  sync_block();
+}
+
+// Starts copying S::bytes from S::From, at S::case_stride for each case, to S::To.
+template <class S, class B>
+CUDACONV_INLINE void start_fetch(const B& block) {
+  const char* from = S::From::base(block) + block.item * S::case_stride;
+  if constexpr (S::bulk) {
+    // Warps take turns, so that several fetches start side by side.
+    if (thread_index() == S::barrier % B::warps * 32) {
+      if constexpr (S::reuses_memory) fence_bulk_copies();
+      arrive_announcing(full_barrier(S::barrier), S::bytes);
+      copy_bulk(S::To::offset, from, S::bytes, full_barrier(S::barrier));
+    }
+  } else {
+#pragma unroll 2
+    for (int i = thread_index() * 16; i < S::bytes; i += B::threads * 16) copy_async(S::To::offset + i, from + i);
+    commit_copies();
+  }
+}
+
+// `Depth` buffers that bulk copies fill in turn, with the barriers from pair `FirstPair`. Every warp acquires
+// and releases every turn, but none waits for another unless it is about to refill a buffer.
+template <int FirstPair, int Depth>
+struct Ring {
+  CUDACONV_INLINE static int slot(int turn) { return modulo(turn, Depth); }
+
+  // One warp calls it. Its lanes then start the copies, by copy(barrier).
+  template <class F>
+  CUDACONV_INLINE static void fill(int turn, int bytes, F copy) {
+    if (turn >= Depth) wait_for_phase(empty_barrier(FirstPair + slot(turn)), over(turn, Depth) - 1);
+    if (lane_index() == 0) arrive_announcing(full_barrier(FirstPair + slot(turn)), bytes);
+    sync_warp();
+    copy(full_barrier(FirstPair + slot(turn)));
+    sync_warp();
+  }
+
+  CUDACONV_INLINE static void acquire(int turn) { wait_for_phase(full_barrier(FirstPair + slot(turn)), over(turn, Depth)); }
+
+  CUDACONV_INLINE static void release(int turn) {
+    sync_warp();
+    if (lane_index() == 0) arrive(empty_barrier(FirstPair + slot(turn)));
+  }
+};
+
+}  // namespace cudaconv::kernels
