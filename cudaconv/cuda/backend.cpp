@@ -26,7 +26,8 @@ struct Growing {
   std::size_t bytes = 0;
 
   // Returns whether it moved.
-  bool reserve(nvmatrix::Handle (*allocate)(nvmatrix::Gpu&, std::size_t), nvmatrix::Gpu& gpu, std::size_t wanted) {
+  bool reserve(nvmatrix::Handle (*allocate)(nvmatrix::Gpu&, std::size_t), nvmatrix::Gpu& gpu,
+               std::size_t wanted) {
     if (wanted <= bytes) return false;
     *this = {};
     *this = {allocate(gpu, wanted), wanted};
@@ -91,7 +92,8 @@ class GpuBackend final : public Backend {
     }
     std::span<const nvmatrix::Binary> rest = binaries;
     for (std::size_t i = 0; i < plans.size(); ++i) {
-      const auto count = std::ranges::count_if(plans[i].launches, [](const Launch& launch) { return !launch.blas; });
+      const auto count =
+          std::ranges::count_if(plans[i].launches, [](const Launch& launch) { return !launch.blas; });
       auto runner = std::make_unique<Runner>(std::move(plans[i]), rest.first(count), target_, stream_);
       (i < goals.size() ? runners_[goals[i]] : packer_) = std::move(runner);
       rest = rest.subspan(count);
@@ -107,8 +109,8 @@ class GpuBackend final : public Backend {
     for (std::int64_t first = 0; first < steps; first += kMostStepsInGraph) {
       send_control(flight, pass, rules, first);
       const auto count = static_cast<int>(std::min<std::int64_t>(steps - first, kMostStepsInGraph));
-      const auto last_cases = static_cast<int>(
-          std::min<std::int64_t>(flight.batch->cases - (first + count - 1) * target_.minibatch, target_.minibatch));
+      const auto last_cases = static_cast<int>(std::min<std::int64_t>(
+          flight.batch->cases - (first + count - 1) * target_.minibatch, target_.minibatch));
       if (debug_) {
         runner.launch(arguments(), count, last_cases, true);
       } else if (!runner.plan().launches.empty()) {
@@ -165,7 +167,9 @@ class GpuBackend final : public Backend {
             .rules = reinterpret_cast<const UpdateRule*>(control + rules_offset_)};
   }
 
-  static std::size_t result_bytes(const Flight& flight) { return flight.batch->cases * flight.row_width * sizeof(float); }
+  static std::size_t result_bytes(const Flight& flight) {
+    return flight.batch->cases * flight.row_width * sizeof(float);
+  }
 
   Flight begin(std::shared_ptr<const Batch> batch, const Goal& goal, std::int64_t replays) {
     // An earlier attempt may have freed the arena and found no room for a larger one.
@@ -185,7 +189,8 @@ class GpuBackend final : public Backend {
     return flight;
   }
 
-  void send_control(const Flight& flight, const Pass& pass, const std::vector<Rule>& rules, std::int64_t first_minibatch) {
+  void send_control(const Flight& flight, const Pass& pass, const std::vector<Rule>& rules,
+                    std::int64_t first_minibatch) {
     char* control = flight.controls.data() + first_minibatch / kMostStepsInGraph * control_bytes_;
     const View view = pass.view.value_or(View{});
     const PassState state{.seed = pass.seed,
@@ -199,11 +204,12 @@ class GpuBackend final : public Backend {
                           .view_left = view.left,
                           .view_mirror = view.mirror ? 1 : 0};
     std::memcpy(control, &state, sizeof(state));
-    std::ranges::transform(runners_.at(pass.goal)->plan().sources, reinterpret_cast<void**>(control + sources_offset_),
+    std::ranges::transform(runners_.at(pass.goal)->plan().sources,
+                           reinterpret_cast<void**>(control + sources_offset_),
                            [&](int source) { return flight.batch->matrices[source].data.get(); });
-    std::ranges::transform(rules, reinterpret_cast<UpdateRule*>(control + rules_offset_), [](const Rule& rule) {
-      return UpdateRule{rule.rate, rule.momentum, std::max(rule.decay, 0.0F)};
-    });
+    std::ranges::transform(
+        rules, reinterpret_cast<UpdateRule*>(control + rules_offset_),
+        [](const Rule& rule) { return UpdateRule{rule.rate, rule.momentum, std::max(rule.decay, 0.0F)}; });
     stream_.copy_to_device(control_.get(), control, control_bytes_);
   }
 
@@ -274,7 +280,8 @@ std::vector<Launch> planned_launches(const Graph& graph, const Settings& setting
   const Target target(settings, gpu);
   const Methods methods = choose_methods(graph, target);
   std::vector<Launch> launches = make_plan(graph, goal, methods, target).launches;
-  for (Launch& launch : make_packing_plan(graph, methods, target).launches) launches.push_back(std::move(launch));
+  for (Launch& launch : make_packing_plan(graph, methods, target).launches)
+    launches.push_back(std::move(launch));
   return launches;
 }
 

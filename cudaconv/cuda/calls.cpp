@@ -57,7 +57,10 @@ Call add_scaled(ValueId other, float factor) {
 Call drop(const Dropout& op, bool training) {
   if (!training) return affine(1 - op.probability);
   const auto threshold = static_cast<std::int64_t>(std::ceil(op.probability * 0x1p24));
-  return {.function = "Mask", .members = Members().number("stream", op.stream).constant("threshold", std::to_string(threshold) + "U"), .instructions = 150};
+  return {
+      .function = "Mask",
+      .members = Members().number("stream", op.stream).constant("threshold", std::to_string(threshold) + "U"),
+      .instructions = 150};
 }
 
 ValueId read_input(ProgramBuilder& builder, const Input& op, const Shape& shape, bool training) {
@@ -89,7 +92,8 @@ ValueId remap(ProgramBuilder& builder, const Remap& op, ValueId input, const Sha
 ValueId sum_neighbours(ProgramBuilder& builder, const Norm& op, ValueId input, Direction direction) {
   const bool forward = direction == Direction::forward;
   const Window window{op.size, 1, forward ? -(op.size / 2) : op.size / 2 - op.size + 1};
-  Call call{op.neighbours == Neighbours::pixels ? "sum_windows" : "sum_channels", Members().flag("squares", forward),
+  Call call{op.neighbours == Neighbours::pixels ? "sum_windows" : "sum_channels",
+            Members().flag("squares", forward),
             {{"In", input}}};
   call.instructions = 16.0 * op.size * (op.neighbours == Neighbours::pixels ? op.size : 1);
   if (op.neighbours == Neighbours::pixels) {
@@ -99,7 +103,8 @@ ValueId sum_neighbours(ProgramBuilder& builder, const Norm& op, ValueId input, D
         .number("start", window.start)
         .flag("blocked", op.neighbours == Neighbours::channel_blocks);
   }
-  return builder.add_cells(std::move(call), builder.shape(input), op.neighbours == Neighbours::pixels ? 1 : 2);
+  return builder.add_cells(std::move(call), builder.shape(input),
+                           op.neighbours == Neighbours::pixels ? 1 : 2);
 }
 
 }  // namespace cudaconv::cuda

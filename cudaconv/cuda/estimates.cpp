@@ -14,7 +14,8 @@ double cell_cycles(const Program& program, const Stage& stage) {
   if (stage.head.result == kNoValue) return 0;
   double instructions = stage.flops > 0 ? 0 : stage.head.instructions;
   for (const Call& link : stage.links) instructions += link.instructions;
-  return static_cast<double>(cells_of(program.values[stage.head.result].shape)) * instructions / kInstructionsPerCycle;
+  return static_cast<double>(cells_of(program.values[stage.head.result].shape)) * instructions /
+         kInstructionsPerCycle;
 }
 
 double cycles_on_chip(const Program& program, const Stage& stage) {

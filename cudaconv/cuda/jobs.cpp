@@ -16,7 +16,8 @@ namespace {
 class Options {
  public:
   Options(const Geometry& g, const Target& target)
-      : cycles_per_split_(static_cast<double>(g.weights()) * 4 / kGlobalBytesPerCycle / target.multiprocessors) {}
+      : cycles_per_split_(static_cast<double>(g.weights()) * 4 / kGlobalBytesPerCycle /
+                          target.multiprocessors) {}
 
   // What the update then spends on reading the partial sums.
   [[nodiscard]] double afterwards(const Tiling& tiling) const { return tiling.splits * cycles_per_split_; }
@@ -33,7 +34,9 @@ class Options {
   // The one that takes least of the GPU among those that end in time, if any.
   [[nodiscard]] const Tiling* within(double cycles, int slots) const {
     const Tiling* best = nullptr;
-    const auto use = [&](const Tiling& tiling) { return tiling.blocks * cycles + afterwards(tiling) * slots; };
+    const auto use = [&](const Tiling& tiling) {
+      return tiling.blocks * cycles + afterwards(tiling) * slots;
+    };
     for (const auto& [blocks, tiling] : by_blocks_) {
       if (tiling.cycles <= cycles && (best == nullptr || use(tiling) < use(*best))) best = &tiling;
     }
@@ -59,9 +62,11 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
   const int gradient_planes = shape.filter_tiles * tile.planes;
   const int straddled = block_stacks % g.x.size == 0 || block_stacks == 1 ? 0 : 1;
   const int input_planes = std::min(ceil_div(block_stacks, g.x.size) + straddled, planes_of(g.channels()));
-  const int input_rows = static_cast<int>(std::min<std::int64_t>(std::int64_t{shape.band - 1} * g.y.stride + g.y.size, g.in.height));
+  const int input_rows = static_cast<int>(
+      std::min<std::int64_t>(std::int64_t{shape.band - 1} * g.y.stride + g.y.size, g.in.height));
   const std::int64_t input_cells = std::int64_t{input_planes} * input_rows * g.in.width;
-  const std::int64_t band_bytes = (std::int64_t{gradient_planes} * shape.band * g.out.width + input_cells) * 16;
+  const std::int64_t band_bytes =
+      (std::int64_t{gradient_planes} * shape.band * g.out.width + input_cells) * 16;
   const int room = target.shared_bytes - kernels::kJobBuffers;
   const auto bands_that_fit = static_cast<int>(room / band_bytes);
   if (bands_that_fit < 2 || tile.scratch_bytes(ways) > room) return;
@@ -69,33 +74,44 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
 
   const int column_sets = tile.column_sets(shape.band);
   // Without a ring's barriers, each round stops the whole block.
-  const double pause = target.hopper ? 150.0 : 700;
+  const double pause = target.teams ? 150.0 : 700;
   const double task_cycles = tile.cycles(kWarps, 1);
   int per_round = ways / std::gcd(ways, column_sets);
   while (per_round * column_sets * task_cycles < 4.0 * pause * ways) per_round *= 2;
   per_round = std::min(per_round, bands_that_fit / 2);
-  const int depth = std::min(bands_that_fit / per_round, target.hopper ? 6 : 3);
-  const int shared_bytes = kernels::kJobBuffers + std::max(static_cast<int>(band_bytes) * depth * per_round, tile.scratch_bytes(ways));
-  const int weight_blocks =
-      ceil_div(planes_of(g.channels()) * g.x.size, block_stacks) * ceil_div(planes_of(g.out.channels), gradient_planes);
+  const int depth = std::min(bands_that_fit / per_round, target.teams ? 6 : 3);
+  const int shared_bytes = kernels::kJobBuffers + std::max(static_cast<int>(band_bytes) * depth * per_round,
+                                                           tile.scratch_bytes(ways));
+  const int weight_blocks = ceil_div(planes_of(g.channels()) * g.x.size, block_stacks) *
+                            ceil_div(planes_of(g.out.channels), gradient_planes);
   const std::int64_t bands = std::int64_t{target.minibatch} * ceil_div(g.out.height, shape.band);
 
-  const auto loading = [&](int count) { return static_cast<double>(band_bytes) * count / kGlobalBytesPerCycle; };
+  const auto loading = [&](int count) {
+    return static_cast<double>(band_bytes) * count / kGlobalBytesPerCycle;
+  };
   const auto round_of = [&](int count) {
     const double multiplying = task_cycles * ceil_div(count * column_sets, ways);
-    const double issuing = target.hopper ? 10.0 * count * (gradient_planes + input_planes) : 0;
-    return count == 0 ? 0 : pause + issuing + std::max(multiplying, loading(count)) + (depth > 2 ? 0.1 : 0.4) * std::min(multiplying, loading(count));
+    const double issuing =
+        target.teams ? 0 : 100.0 * ceil_div(count * (gradient_planes + input_planes), kWarps);
+    return count == 0 ? 0
+                      : pause + issuing +
+                            std::max({multiplying, loading(count),
+                                      70.0 * count * (gradient_planes + input_planes)}) +
+                            (depth > 2 ? 0.1 : 0.4) * std::min(multiplying, loading(count));
   };
   const double written = 512.0 * tile.fragments * kWarps / ways;
-  const double fixed = 3 * kGlobalLatency + loading(per_round) + tile.scratch_bytes(ways) / 64.0 + 1.2 * written / kGlobalBytesPerCycle;
-  const auto most_splits = static_cast<int>(std::clamp<std::int64_t>(target.multiprocessors / weight_blocks, 1, bands));
+  const double fixed = (tile.team > 1 ? 5.5 : 3.5) * kGlobalLatency + loading(per_round) +
+                       tile.scratch_bytes(ways) / 64.0 + 1.2 * written / kGlobalBytesPerCycle;
+  const auto most_splits =
+      static_cast<int>(std::clamp<std::int64_t>(target.multiprocessors / weight_blocks, 1, bands));
   for (int splits = 1; splits <= most_splits; ++splits) {
     const std::int64_t own_bands = ceil_div(bands, splits);
     const std::int64_t rounds = own_bands / per_round;
-    const double cycles = fixed + static_cast<double>(rounds) * round_of(per_round) + round_of(static_cast<int>(own_bands % per_round));
+    const double cycles = fixed + static_cast<double>(rounds) * round_of(per_round) +
+                          round_of(static_cast<int>(own_bands % per_round));
     options.offer({{}, cycles, shared_bytes, weight_blocks * splits, splits, tile.team}, [&] {
       return tile.members(ways)
-          .flag("bulk", target.hopper)
+          .flag("bulk", target.teams)
           .number("filter_tiles", shape.filter_tiles)
           .number("stack_tiles", shape.stack_tiles)
           .number("band", shape.band)
@@ -116,7 +132,8 @@ void offer_spatial(Options& options, const Geometry& g, bool biased, const Targe
     const int teams = kWarps / tile.team;
     for (int filters = 1; filters <= teams && (filters / 2) * tile.planes * 8 < g.filters(); filters *= 2) {
       if (g.groups > 1 && g.filters() % (filters * tile.planes * 8) != 0) continue;
-      for (int stacks = 1; filters * stacks <= teams && (stacks / 2) * tile.stacks < all_stacks; stacks *= 2) {
+      for (int stacks = 1; filters * stacks <= teams && (stacks / 2) * tile.stacks < all_stacks;
+           stacks *= 2) {
         for (int band = strips;; band = ceil_div(band, 2)) {
           offer_splits(options, g, {tile, filters, stacks, std::min(band * tile.rows, g.out.height)}, target);
           if (band == 1) break;
@@ -141,7 +158,10 @@ void offer_across(Options& options, const Geometry& g, const Target& target) {
         for (int blocks = 1; blocks <= target.multiprocessors; ++blocks) {
           const auto turns = static_cast<double>(ceil_div(tasks * splits, std::int64_t{blocks} * kWarps));
           options.offer({{}, turns * task, 0, blocks, splits}, [&] {
-            return Members().number("channel_sets", sets).number("planes", planes).number("steps_in_flight", in_flight);
+            return Members()
+                .number("channel_sets", sets)
+                .number("planes", planes)
+                .number("steps_in_flight", in_flight);
           });
         }
       }
@@ -154,7 +174,8 @@ void offer_plain(Options& options, const Geometry& g, const Target& target) {
   const double case_cycles = kGlobalLatency / 4 * (g.local ? 1 : g.out.pixels());
   for (int splits = 1; splits <= target.minibatch; splits *= 2) {
     const auto blocks = static_cast<int>(ceil_div(tasks * splits, kThreads));
-    options.offer({{}, ceil_div(target.minibatch, splits) * case_cycles, 0, blocks, splits}, [] { return Members(); });
+    options.offer({{}, ceil_div(target.minibatch, splits) * case_cycles, 0, blocks, splits},
+                  [] { return Members(); });
     if (blocks > 8 * target.multiprocessors) break;
   }
 }

@@ -18,7 +18,7 @@ void KernelText::wait_for_previous_kernel(bool lets_next_start) {
   if (target_.hopper) {
     // In this order, a kernel that starts can count on all but the one just before it having ended.
     line("wait_for_previous_kernel();");
-    if (lets_next_start && true) line("let_next_kernel_start();");
+    if (lets_next_start) line("let_next_kernel_start();");
   }
   line("block.stamp(0);");
 }
@@ -26,10 +26,21 @@ void KernelText::wait_for_previous_kernel(bool lets_next_start) {
 void KernelText::job(std::string_view function, std::string_view members, int blocks, bool timed) {
   line(concat("if (block.item < ", job_blocks_ + blocks, ") {"));
   line(concat("  ", function, "<", members, ">(block, block.item - ", job_blocks_, ");"));
-  if (timed) line(concat("  block.stamp(", 2 + timed_jobs_++, ", ", job_blocks_, ");"));
+  if (timed) line(concat("  block.stamp(", 2 + timed_jobs_++, ", block.item);"));
   line("  return;");
   line("}");
   job_blocks_ += blocks;
+}
+
+void KernelText::porters(const std::vector<std::string>& statements) {
+  if (statements.empty()) return;
+  threads_ = kThreads + kernels::kPorterThreads;
+  line("if (is_porter()) {");
+  line("  give_up_registers();");
+  for (const std::string& statement : statements) line("  " + statement);
+  line("  return;");
+  line("}");
+  line("take_registers();");
 }
 
 nvmatrix::Source KernelText::finish(std::string_view kind, const std::vector<std::string>& layers,
@@ -38,11 +49,13 @@ nvmatrix::Source KernelText::finish(std::string_view kind, const std::vector<std
   constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
   std::ranges::replace_if(name, [&](char c) { return kAllowed.find(c) == std::string_view::npos; }, '_');
   name += "_kernel";
-  return {name, concat("#include \"cudaconv/cuda/kernels/stages.cuh\"\n\nnamespace cudaconv::kernels {\n",
-                       declarations_, "}\n\nextern \"C\" __global__ void __launch_bounds__(", kThreads, ", 1) ", name,
-                       "(const cudaconv::kernels::Arguments arguments) {\n  using namespace cudaconv::kernels;\n",
-                       "  const Block<", kThreads, ", ", blocks_per_case, ", ", target_.minibatch, "> block(arguments);\n",
-                       body_, "}\n")};
+  return {
+      name,
+      concat("#include \"cudaconv/cuda/kernels/stages.cuh\"\n\nnamespace cudaconv::kernels {\n",
+             declarations_, "}\n\nextern \"C\" __global__ void __launch_bounds__(", threads_, ", 1) ", name,
+             "(const cudaconv::kernels::Arguments arguments) {\n  using namespace cudaconv::kernels;\n",
+             "  const Block<", blocks_per_case, ", ", target_.minibatch, "> block(arguments);\n", body_,
+             "}\n")};
 }
 
 std::string joined(const std::vector<std::string>& parts) {

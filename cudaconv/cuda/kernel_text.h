@@ -23,7 +23,10 @@ class KernelText {
   void wait_for_previous_kernel(bool lets_next_start = true);
   // The next `blocks` blocks call `function`.
   void job(std::string_view function, std::string_view members, int blocks, bool timed);
+  // Adds porters, who run `statements` and no more.
+  void porters(const std::vector<std::string>& statements);
 
+  [[nodiscard]] int threads() const { return threads_; }
   [[nodiscard]] int job_blocks() const { return job_blocks_; }
   // The kernel is named after what it does and the first of its layers.
   [[nodiscard]] nvmatrix::Source finish(std::string_view kind, const std::vector<std::string>& layers,
@@ -33,6 +36,7 @@ class KernelText {
   const Target& target_;
   std::string declarations_;
   std::string body_;
+  int threads_ = kThreads;
   int declared_ = 0;
   int job_blocks_ = 0;
   int timed_jobs_ = 0;

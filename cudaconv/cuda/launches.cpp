@@ -21,12 +21,19 @@ std::string title(const Stage& stage) {
   return text;
 }
 
-bool overlap(const Buffer& a, const Buffer& b) { return a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes; }
+bool overlap(const Buffer& a, const Buffer& b) {
+  return a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
+}
 
 class Writer {
  public:
   Writer(const Program& program, const Placement& placement, const Group& group, const Target& target)
-      : program_(program), placement_(placement), group_(group), residents_(group.residents), target_(target), text_(target) {}
+      : program_(program),
+        placement_(placement),
+        group_(group),
+        residents_(group.residents),
+        target_(target),
+        text_(target) {}
 
   Launch write() {
     for (int time = 0; time < length(); ++time) describe(stage(time), tiling(time));
@@ -40,6 +47,7 @@ class Writer {
     } else {
       write_blas();
     }
+    launch_.threads = text_.threads();
     // A kernel that starts early must not put two of its blocks on one multiprocessor and leave others idle.
     const std::int64_t blocks = std::int64_t{launch_.blocks} * (launch_.by_case ? target_.minibatch : 1);
     if (target_.hopper && blocks <= target_.multiprocessors) {
@@ -76,11 +84,13 @@ class Writer {
       const Resident* resident = residents_.find(tile, time);
       members.type(read.name, resident != nullptr
                                   ? tile_type(program_, tile, target_, Memory::shared, resident->offset)
-                                  : tile_type(program_, tile, target_, Memory::arena, in_arena(placement_.tiles.at(tile))));
+                                  : tile_type(program_, tile, target_, Memory::arena,
+                                              in_arena(placement_.tiles.at(tile))));
     }
     for (const Array& array : call.arrays) {
       const bool streamed = array.memory == Memory::packed && residents_.find(Ring{}, time) != nullptr;
-      const Resident* resident = streamed ? nullptr : residents_.find(ArrayId{array.memory, array.offset}, time);
+      const Resident* resident =
+          streamed ? nullptr : residents_.find(ArrayId{array.memory, array.offset}, time);
       members.type(array.name, resident != nullptr ? array_type(Memory::shared, resident->offset)
                                                    : array_type(array.memory, array.offset));
     }
@@ -93,7 +103,8 @@ class Writer {
     };
     for (const Resident& resident : residents_.all) {
       const auto* tile = std::get_if<Tile>(&resident.content);
-      if (tile != nullptr && tile->value == value && !resident.fetched) store(*tile, Memory::shared, resident.offset);
+      if (tile != nullptr && tile->value == value && !resident.fetched)
+        store(*tile, Memory::shared, resident.offset);
     }
     for (const auto& [tile, buffer] : placement_.tiles) {
       if (tile.value == value) store(tile, Memory::arena, in_arena(buffer));
@@ -116,12 +127,16 @@ class Writer {
       members.type("Winners", concat("Then<", joined(links), ">"));
     }
     for (int i = 0; std::cmp_less(i, own.sums.size()); ++i) {
-      members.type(own.sums[i].name, array_type(Memory::arena, in_arena(placement_.sums.at({group_.stages[time], i}))));
+      members.type(own.sums[i].name,
+                   array_type(Memory::arena, in_arena(placement_.sums.at({group_.stages[time], i}))));
     }
     if (own.kind == Kind::convolve || own.kind == Kind::gradient_of_case) {
-      const auto or_none = [](const Resident* resident) { return resident != nullptr ? *resident : Resident{}; };
+      const auto or_none = [](const Resident* resident) {
+        return resident != nullptr ? *resident : Resident{};
+      };
       const Resident ring = or_none(residents_.find(Ring{}, time));
       members.number("scratch", or_none(residents_.find(Scratch{}, time)).offset)
+          .number("exchange", or_none(residents_.find(Exchange{}, time)).offset)
           .number("ring", ring.offset)
           .number("depth", ring.barriers)
           .number("first_barrier", ring.first_barrier);
@@ -131,10 +146,13 @@ class Writer {
 
   void start_fetch(const Resident& resident) {
     Members members = Members().number("bytes", resident.bytes).flag("bulk", resident.barriers > 0);
-    members.flag("reuses_memory", std::ranges::any_of(residents_.all, [&](const Resident& gone) { return gone.last < resident.first && overlap(gone, resident); }));
+    members.flag("reuses_memory", std::ranges::any_of(residents_.all, [&](const Resident& gone) {
+                   return gone.last < resident.first && overlap(gone, resident);
+                 }));
     members.number("barrier", resident.first_barrier).type("To", array_type(Memory::shared, resident.offset));
     if (const auto* tile = std::get_if<Tile>(&resident.content)) {
-      members.type("From", array_type(Memory::arena, in_arena(placement_.tiles.at(*tile)))).number("case_stride", resident.bytes);
+      members.type("From", array_type(Memory::arena, in_arena(placement_.tiles.at(*tile))))
+          .number("case_stride", resident.bytes);
     } else {
       const auto& [memory, offset] = std::get<ArrayId>(resident.content);
       members.type("From", array_type(memory, offset)).number("case_stride", 0);
@@ -152,7 +170,8 @@ class Writer {
       if (fetches_[i]->barriers > 0) {
         if (wanted) text_.line(concat("wait_for_phase(full_barrier(", fetches_[i]->first_barrier, "), 0);"));
       } else {
-        if (wanted && !std::exchange(waits, true)) text_.line(concat("wait_for_copies<", later_copies, ">();"));
+        if (wanted && !std::exchange(waits, true))
+          text_.line(concat("wait_for_copies<", later_copies, ">();"));
         ++later_copies;
       }
     }
@@ -161,7 +180,9 @@ class Writer {
 
   // Whether the stage at `time`, or a fetch that starts then, collides with those since the last barrier.
   [[nodiscard]] bool needs_barrier(int since, int time) const {
-    const auto is_recent = [&](ValueId value) { return program_.values[value].producer >= group_.stages[since]; };
+    const auto is_recent = [&](ValueId value) {
+      return program_.values[value].producer >= group_.stages[since];
+    };
     bool needed = false;
     for_each_call(stage(time), [&](const Call& call) {
       needed |= std::ranges::any_of(call.reads, is_recent, &Read::value);
@@ -187,7 +208,8 @@ class Writer {
     const std::size_t started = fetches_.size();
     for (const Resident* resident : starting) {
       if (resident->fetched) start_fetch(*resident);
-      if (resident->content == Content{Ring{}}) text_.line(concat("start_ring<", names[resident->last], ">(block);"));
+      if (resident->content == Content{Ring{}})
+        text_.line(concat("open_ring<", names[resident->last], ">(block);"));
     }
     const bool banded = stage(time).kind == Kind::convolve && stage(time).blocks > 0;
     if (banded) text_.line(concat("fetch_band<", names[time], ">(block);"));
@@ -200,13 +222,20 @@ class Writer {
     launch_.early_stages = residents_.early_stages;
     if (stage(0).blocks > 0) {
       launch_.blocks = stage(0).blocks;
-    } else if (length() == 1 && residents_.all.empty() && (stage(0).kind == Kind::cells || stage(0).kind == Kind::plain)) {
+    } else if (length() == 1 && residents_.all.empty() &&
+               (stage(0).kind == Kind::cells || stage(0).kind == Kind::plain)) {
       const std::int64_t cells = cells_of(program_.values[stage(0).head.result].shape);
       launch_.blocks = static_cast<int>(std::min(ceil_div(cells, kThreads), kMostBlocksPerCase));
     }
     if (residents_.bytes > 0) text_.line(concat("prepare_shared_memory<", residents_.barriers, ">(block);"));
     std::vector<std::string> names(length());
     for (int time = 0; time < length(); ++time) names[time] = declare_stage(time);
+    std::vector<std::string> carrying;
+    for (int time = 0; time < length(); ++time) {
+      if (residents_.find(Ring{}, time) != nullptr)
+        carrying.push_back(concat("carry_weights<", names[time], ">(block);"));
+    }
+    text_.porters(carrying);
     for (int time = 0, since = 0; time < length(); ++time) {
       if (time == residents_.early_stages) {
         if (time > 0) text_.line(concat("block.stamp(", 1 + time, ");"));
@@ -218,10 +247,12 @@ class Writer {
       }
       start_copies(time, names);
       if (time != residents_.early_stages) text_.line(concat("block.stamp(", 1 + time, ");"));
-      text_.line(concat("cudaconv::kernels::", stage(time).head.function, tiling(time).team > 1 ? "_in_teams<" : "<", names[time], ">(block);"));
+      text_.line(concat("cudaconv::kernels::", stage(time).head.function,
+                        tiling(time).team > 1 ? "_in_teams<" : "<", names[time], ">(block);"));
     }
     text_.line(concat("block.stamp(", 1 + length(), ");"));
-    launch_.source = text_.finish(length() > 1 ? "chain" : stage(0).head.function, launch_.layers, launch_.blocks);
+    launch_.source =
+        text_.finish(length() > 1 ? "chain" : stage(0).head.function, launch_.layers, launch_.blocks);
   }
 
   void write_across() {
@@ -229,16 +260,28 @@ class Writer {
     text_.line(concat(stage(0).head.function, "<", declare_stage(0), ">(block);"));
     launch_.blocks = tiling(0).blocks;
     launch_.shared_bytes = tiling(0).shared_bytes;
-    launch_.source = text_.finish(stage(0).direction == Direction::forward ? "forward" : "backward", launch_.layers);
+    launch_.source =
+        text_.finish(stage(0).direction == Direction::forward ? "forward" : "backward", launch_.layers);
   }
 
   void write_jobs() {
-    for (int time = 0; time < length(); ++time) launch_.shared_bytes = std::max(launch_.shared_bytes, tiling(time).shared_bytes);
-    if (launch_.shared_bytes > 0) text_.line(concat("prepare_shared_memory<", target_.hopper ? kernels::kDeepestRing : 0, ">(block);"));
+    for (int time = 0; time < length(); ++time)
+      launch_.shared_bytes = std::max(launch_.shared_bytes, tiling(time).shared_bytes);
+    if (launch_.shared_bytes > 0)
+      text_.line(concat("prepare_shared_memory<", target_.teams ? kernels::kDeepestRing : 0, ">(block);"));
+    std::vector<std::string> names(length());
+    std::vector<std::string> carrying;
+    for (int time = 0, first = 0; time < length(); first += tiling(time++).blocks) {
+      names[time] = declare_stage(time);
+      if (!target_.teams || stage(time).kind != Kind::spatial_job) continue;
+      carrying.push_back(concat("if (inside(block.item - ", first, ", ", tiling(time).blocks,
+                                ")) carry_bands<", names[time], ">(block, block.item - ", first, ");"));
+    }
+    text_.porters(carrying);
     // The update's blocks would crowd onto the few idle multiprocessors.
-    text_.wait_for_previous_kernel(false);
+    text_.wait_for_previous_kernel(/*lets_next_start=*/false);
     for (int time = 0; time < length(); ++time) {
-      text_.job(stage(time).head.function, declare_stage(time), tiling(time).blocks, true);
+      text_.job(stage(time).head.function, names[time], tiling(time).blocks, true);
       launch_.stages[time] += concat(" on ", tiling(time).blocks, " blocks");
     }
     launch_.blocks = text_.job_blocks();
@@ -251,7 +294,8 @@ class Writer {
     const bool of_weights = own.direction == Direction::weights;
     const bool backward = own.direction == Direction::backward;
     const Tile input(program_, backward ? result : own.head.reads[0], target_);
-    const Tile output(program_, own.direction == Direction::forward ? result : own.head.reads.back(), target_);
+    const Tile output(program_, own.direction == Direction::forward ? result : own.head.reads.back(),
+                      target_);
     launch_.blas = {.backward = backward,
                     .of_weights = of_weights,
                     .inputs = own.geometry.in.size(),
@@ -260,7 +304,8 @@ class Writer {
                     .input_stride = Strides(program_, input, target_).of_case / 4,
                     .output_offset = in_arena(placement_.tiles.at(output)),
                     .output_stride = Strides(program_, output, target_).of_case / 4,
-                    .weights_offset = of_weights ? in_arena(placement_.sums.at({group_.stages[0], 0})) : own.head.arrays[0].offset};
+                    .weights_offset = of_weights ? in_arena(placement_.sums.at({group_.stages[0], 0}))
+                                                 : own.head.arrays[0].offset};
     launch_.source.name = "cuBLAS";
   }
 
@@ -277,7 +322,8 @@ class Writer {
 
 }  // namespace
 
-Launch write_launch(const Program& program, const Placement& placement, const Group& group, const Target& target) {
+Launch write_launch(const Program& program, const Placement& placement, const Group& group,
+                    const Target& target) {
   return Writer(program, placement, group, target).write();
 }
 

@@ -6,6 +6,7 @@
 
 namespace cudaconv::cuda {
 
-Launch write_launch(const Program& program, const Placement& placement, const Group& group, const Target& target);
+Launch write_launch(const Program& program, const Placement& placement, const Group& group,
+                    const Target& target);
 
 }  // namespace cudaconv::cuda

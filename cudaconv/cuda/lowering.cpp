@@ -87,8 +87,10 @@ class Lowering {
     own().value = value;
     if (precise_[id_]) builder_.keep_wide(value);
     for (auto [column, end] = columns_.equal_range(id_); column != end; ++column) {
-      builder_.observe(value,
-                       {"Emit", Members().number("column", column->second).number("row_width", builder_.program.row_width)});
+      builder_.observe(
+          value,
+          {"Emit",
+           Members().number("column", column->second).number("row_width", builder_.program.row_width)});
     }
   }
 
@@ -107,10 +109,12 @@ class Lowering {
       waiting_biases_.push_back({id_, {step.param, graph_.param(step.param).taps > 1}});
       return;
     }
-    const auto bias = std::ranges::find(waiting_biases_, own().gradient,
-                                        [&](const WaitingBias& waiting) { return nodes_[waiting.node].gradient; });
+    const auto bias = std::ranges::find(waiting_biases_, own().gradient, [&](const WaitingBias& waiting) {
+      return nodes_[waiting.node].gradient;
+    });
     const auto use = bias == waiting_biases_.end() ? std::nullopt : std::optional(bias->use);
-    if (products_.sum_weight_gradient(*conv, methods_.convolutions.at(id_), own().kept, own().gradient, use)) {
+    if (products_.sum_weight_gradient(*conv, methods_.convolutions.at(id_), own().kept, own().gradient,
+                                      use)) {
       waiting_biases_.erase(bias);
     }
   }
@@ -142,22 +146,28 @@ class Lowering {
   [[nodiscard]] const Node& node() const { return graph_.node(id_); }
   Lowered& own() { return nodes_[id_]; }
   [[nodiscard]] ValueId input(int index = 0) const { return nodes_[node().inputs[index]].value; }
-  [[nodiscard]] const Shape& input_shape(int index = 0) const { return graph_.node(node().inputs[index]).shape; }
+  [[nodiscard]] const Shape& input_shape(int index = 0) const {
+    return graph_.node(node().inputs[index]).shape;
+  }
 
   // A ReLU commutes with the max pooling after it. There it has fewer values to keep for its gradient.
   [[nodiscard]] bool is_postponed(NodeId id) const {
-    return is_relu(graph_.node(id).op) && readers_[id] != kNobody && is_max_pool(graph_.node(readers_[id]).op);
+    return is_relu(graph_.node(id).op) && readers_[id] != kNobody &&
+           is_max_pool(graph_.node(readers_[id]).op);
   }
   [[nodiscard]] bool ends_in_relu(NodeId id) const {
     const Node& other = graph_.node(id);
     return is_relu(other.op) || (is_max_pool(other.op) && is_postponed(other.inputs[0]));
   }
 
-  ValueId scaled(ValueId value, float factor) { return factor == 1 ? value : builder_.link(value, affine(factor)); }
+  ValueId scaled(ValueId value, float factor) {
+    return factor == 1 ? value : builder_.link(value, affine(factor));
+  }
 
   // Starts from the term that is made last, whose stage can then do all the work.
   ValueId weighted_sum(std::vector<Term> terms) {
-    const auto last = std::ranges::max_element(terms, {}, [&](const Term& term) { return builder_.producer(term.value); });
+    const auto last =
+        std::ranges::max_element(terms, {}, [&](const Term& term) { return builder_.producer(term.value); });
     ValueId sum = scaled(last->value, last->factor);
     terms.erase(last);
     for (const Term& term : terms) sum = builder_.link(sum, add_scaled(term.value, term.factor));
@@ -165,7 +175,8 @@ class Lowering {
   }
 
   ValueId in_one_warp(const char* function, std::vector<Read> reads, const Shape& shape) {
-    return builder_.add({.kind = Kind::one_block, .head = {.function = function, .reads = std::move(reads)}}, shape);
+    return builder_.add({.kind = Kind::one_block, .head = {.function = function, .reads = std::move(reads)}},
+                        shape);
   }
 
   [[nodiscard]] bool has_winners(const Pool& op) const {
@@ -185,28 +196,36 @@ class Lowering {
 
   ValueId forward(const Bias& op) {
     const Param& param = graph_.param(op.biases);
-    const Array biases{"Weights", Memory::weights, graph_.param_offset(op.biases) * 4, round_up(param.size(), 8) * 4};
+    const Array biases{"Weights", Memory::weights, graph_.param_offset(op.biases) * 4,
+                       round_up(param.size(), 8) * 4};
     return builder_.link(input(), {"AddBias", Members().flag("per_pixel", param.taps > 1), {}, {biases}});
   }
   ValueId backward(const Bias&, const InputGradient&) { return own().gradient; }
 
-  ValueId forward(const Neuron& op) { return is_postponed(id_) ? input() : builder_.link(input(), activate(op)); }
+  ValueId forward(const Neuron& op) {
+    return is_postponed(id_) ? input() : builder_.link(input(), activate(op));
+  }
   ValueId backward(const Neuron& op, const InputGradient&) {
     if (is_postponed(id_)) return own().gradient;
-    return builder_.link(own().gradient, times_slope(op, slope_needs_input(op.function) ? input() : own().value));
+    return builder_.link(own().gradient,
+                         times_slope(op, slope_needs_input(op.function) ? input() : own().value));
   }
 
   ValueId forward(const Dropout& op) { return builder_.link(input(), drop(op, training_)); }
   // A ReLU next to it passes no gradient where their result is 0, which spares drawing the mask again.
   ValueId backward(const Dropout& op, const InputGradient& step) {
     if (readers_[id_] != kNobody && is_relu(graph_.node(readers_[id_]).op)) return own().gradient;
-    if (readers_[step.target] != id_ || !ends_in_relu(step.target)) return builder_.link(own().gradient, drop(op, true));
+    if (readers_[step.target] != id_ || !ends_in_relu(step.target))
+      return builder_.link(own().gradient, drop(op, true));
     nodes_[step.target].value = own().value;
     return own().gradient;
   }
 
   ValueId forward(const Pool& op) {
-    Call call{.function = "max_windows", .members = Members().axis("Y", op.y).axis("X", op.x), .reads = {{"In", input()}}, .instructions = 18.0 * op.y.size * op.x.size};
+    Call call{.function = "max_windows",
+              .members = Members().axis("Y", op.y).axis("X", op.x),
+              .reads = {{"In", input()}},
+              .instructions = 18.0 * op.y.size * op.x.size};
     if (op.pooling == Pooling::average) {
       call.function = "sum_windows";
       call.members.flag("squares", false).flag("average", true);
@@ -221,7 +240,8 @@ class Lowering {
   }
   ValueId backward(const Pool& op, const InputGradient&) {
     ValueId gradient = own().gradient;
-    if (is_postponed(node().inputs[0])) gradient = builder_.link(gradient, times_slope({Function::relu}, own().value));
+    if (is_postponed(node().inputs[0]))
+      gradient = builder_.link(gradient, times_slope({Function::relu}, own().value));
     Call call{"spread_windows", Members().axis("Y", op.y).axis("X", op.x), {{"In", gradient}}};
     if (op.pooling == Pooling::average) {
       call.members.constant("spread", "Spread::evenly");
@@ -249,8 +269,10 @@ class Lowering {
     const ValueId direct = builder_.link(own().gradient, times_power(own().kept, -op.power));
     const bool one_input = node().inputs.size() == 1;
     if (!one_input && step.input == 0) return direct;
-    const ValueId terms = builder_.link(builder_.link(direct, times_power(input(), 1)), times_power(own().kept, -1));
-    const ValueId sums = scaled(sum_neighbours(builder_, op, terms, Direction::backward), -2 * op.power * op.scale);
+    const ValueId terms =
+        builder_.link(builder_.link(direct, times_power(input(), 1)), times_power(own().kept, -1));
+    const ValueId sums =
+        scaled(sum_neighbours(builder_, op, terms, Direction::backward), -2 * op.power * op.scale);
     const ValueId indirect = builder_.link(sums, times_power(squared_input(), 1));
     return one_input ? builder_.link(indirect, add_scaled(direct, 1)) : indirect;
   }
@@ -258,7 +280,8 @@ class Lowering {
   ValueId forward(const Remap& op) { return remap(builder_, op, input(), node().shape); }
   ValueId backward(const Remap& op, const InputGradient&) {
     const Shape& in = input_shape();
-    const Remap transposed{op.channels.transposed(in.channels), op.y.transposed(in.height), op.x.transposed(in.width)};
+    const Remap transposed{op.channels.transposed(in.channels), op.y.transposed(in.height),
+                           op.x.transposed(in.width)};
     return remap(builder_, transposed, own().gradient, in);
   }
 
@@ -271,14 +294,18 @@ class Lowering {
   ValueId forward(const Sum& op) {
     std::vector<Term> terms;
     terms.reserve(op.coefficients.size());
-    for (int i = 0; std::cmp_less(i, op.coefficients.size()); ++i) terms.push_back({input(i), op.coefficients[i]});
+    for (int i = 0; std::cmp_less(i, op.coefficients.size()); ++i)
+      terms.push_back({input(i), op.coefficients[i]});
     return weighted_sum(std::move(terms));
   }
-  ValueId backward(const Sum& op, const InputGradient& step) { return scaled(own().gradient, op.coefficients[step.input]); }
+  ValueId backward(const Sum& op, const InputGradient& step) {
+    return scaled(own().gradient, op.coefficients[step.input]);
+  }
 
   ValueId forward(const Maximum&) {
     std::vector<NodeId> inputs = node().inputs;
-    std::ranges::stable_sort(inputs, std::greater{}, [&](NodeId id) { return builder_.producer(nodes_[id].value); });
+    std::ranges::stable_sort(inputs, std::greater{},
+                             [&](NodeId id) { return builder_.producer(nodes_[id].value); });
     ValueId maximum = nodes_[inputs[0]].value;
     for (const NodeId id : std::span(inputs).subspan(1)) {
       maximum = builder_.link(maximum, {.function = "Larger", .reads = {{"Other", nodes_[id].value}}});
@@ -287,27 +314,35 @@ class Lowering {
   }
   // Rounding keeps the order, so the rounded maximum equals one of the rounded inputs.
   ValueId backward(const Maximum&, const InputGradient& step) {
-    return builder_.link(own().gradient, {.function = "WhereEqual",
-                                          .reads = {{"Other", input(step.input), true}, {"Maximum", own().value, true}}});
+    return builder_.link(own().gradient,
+                         {.function = "WhereEqual",
+                          .reads = {{"Other", input(step.input), true}, {"Maximum", own().value, true}}});
   }
 
   ValueId forward(const Softmax&) { return in_one_warp("softmax", {{"In", input()}}, node().shape); }
   ValueId backward(const Softmax&, const InputGradient&) {
-    return in_one_warp("softmax_gradient", {{"In", own().gradient}, {"Probabilities", own().value}}, node().shape);
+    return in_one_warp("softmax_gradient", {{"In", own().gradient}, {"Probabilities", own().value}},
+                       node().shape);
   }
 
   ValueId forward(const LogisticCost&) {
     return in_one_warp("logistic_cost", {{"Labels", input(0)}, {"In", input(1)}}, node().shape);
   }
   ValueId backward(const LogisticCost& op, const InputGradient& step) {
-    const Members members = Members().real("coefficient", op.coefficient).flag("through_softmax", step.through_softmax);
-    return builder_.add_cells({"logistic_gradient", members, {{"Labels", input(0)}, {"In", input(1)}}}, input_shape(1), 1);
+    const Members members =
+        Members().real("coefficient", op.coefficient).flag("through_softmax", step.through_softmax);
+    return builder_.add_cells({"logistic_gradient", members, {{"Labels", input(0)}, {"In", input(1)}}},
+                              input_shape(1), 1);
   }
 
   ValueId forward(const SquareCost&) { return in_one_warp("square_cost", {{"In", input()}}, node().shape); }
-  ValueId backward(const SquareCost& op, const InputGradient&) { return builder_.link(input(), affine(-2 * op.coefficient)); }
+  ValueId backward(const SquareCost& op, const InputGradient&) {
+    return builder_.link(input(), affine(-2 * op.coefficient));
+  }
 
-  static ValueId backward(const Input&, const InputGradient&) { throw std::logic_error("an Input has no inputs"); }
+  static ValueId backward(const Input&, const InputGradient&) {
+    throw std::logic_error("an Input has no inputs");
+  }
 
   const Graph& graph_;
   const Methods& methods_;

@@ -16,6 +16,8 @@ constexpr std::int64_t kFewestBlasWeights = 1 << 15;
 // Every block reads all of a dense layer's weights. Up to here that costs less than breaking the chain twice.
 constexpr std::int64_t kMostDenseBytes = 300'000;
 constexpr std::int64_t kAlwaysDenseBytes = 48'000;
+// Up to here one copy of a convolution's weights may well stay on chip from the forward pass to the backward.
+constexpr std::int64_t kMostReusedBytes = 56'000;
 
 std::int64_t packed_bytes(const Geometry& g) {
   return std::int64_t{g.local ? g.out.pixels() : 1} * g.taps() * round_up(g.channels(), 16) *
@@ -56,16 +58,19 @@ Method with_tensor_cores(const Geometry& g, const Target& target) {
   }
   // The weight gradient needs two buffers, each with a row of the output and the input that it sees.
   const std::int64_t least_band = (2 * std::int64_t{g.out.width} + std::int64_t{g.y.size} * g.in.width) * 16;
-  return g.y.size <= kTallestWindow && 2 * least_band < target.shared_bytes - 1024 ? Method::spatial : Method::plain;
+  return g.y.size <= kTallestWindow && 2 * least_band < target.shared_bytes - 1024 ? Method::spatial
+                                                                                   : Method::plain;
 }
 
-PackedWeights pack(Methods& methods, ParamId param, const Geometry& g, Method method) {
+PackedWeights pack(Methods& methods, ParamId param, const Geometry& g, Method method, bool by_filters) {
   const int rows = method == Method::spatial ? g.y.size : 1;
   const auto found = std::ranges::find_if(methods.packed, [&](const PackedWeights& copy) {
-    return copy.param == param && copy.channels == g.channels() && copy.rows == rows;
+    return copy.param == param && copy.channels == g.channels() && copy.rows == rows &&
+           copy.by_filters == by_filters;
   });
   if (found != methods.packed.end()) return *found;
-  methods.packed.push_back({param, g.channels(), rows, g.x.size, methods.packed_bytes, packed_bytes(g)});
+  methods.packed.push_back(
+      {param, g.channels(), rows, g.x.size, by_filters, methods.packed_bytes, packed_bytes(g)});
   methods.packed_bytes += methods.packed.back().bytes;
   return methods.packed.back();
 }
@@ -79,7 +84,8 @@ Methods choose_methods(const Graph& graph, const Target& target) {
     const Node& node = graph.node(id);
     const auto* conv = std::get_if<Conv>(&node.op);
     if (conv == nullptr) continue;
-    const Geometry given{graph.node(node.inputs[0]).shape, node.shape, conv->y, conv->x, conv->groups, conv->local};
+    const Geometry given{
+        graph.node(node.inputs[0]).shape, node.shape, conv->y, conv->x, conv->groups, conv->local};
     Convolution& chosen = methods.convolutions[id];
     chosen.geometry = given;
     if (!target.tensor_cores()) {
@@ -89,7 +95,11 @@ Methods choose_methods(const Graph& graph, const Target& target) {
     const bool unfold = !learns[node.inputs[0]] && gains_by_unfolding(given);
     const Geometry geometry = unfold ? unfolded(given) : given;
     const Method method = with_tensor_cores(geometry, target);
-    if (method != Method::plain) chosen = {method, geometry, unfold, pack(methods, conv->weights, geometry, method)};
+    if (method == Method::plain) continue;
+    const bool streams_backward = target.teams && method == Method::spatial && conv->groups == 1 &&
+                                  learns[node.inputs[0]] && packed_bytes(geometry) > kMostReusedBytes;
+    chosen = {method, geometry, unfold, pack(methods, conv->weights, geometry, method, false),
+              pack(methods, conv->weights, geometry, method, streams_backward)};
   }
   return methods;
 }

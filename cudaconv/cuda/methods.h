@@ -42,6 +42,7 @@ struct PackedWeights {
   // Of taps, if they are kept by columns; see fragments.cuh.
   int rows = 1;
   int columns = 1;
+  bool by_filters = false;
   std::int64_t offset = 0;
   std::int64_t bytes = 0;
 };
@@ -51,6 +52,7 @@ struct Convolution {
   Geometry geometry;  // after unfolding
   bool unfolded = false;
   PackedWeights packed;
+  PackedWeights for_backward;  // the same, unless they are large enough to be streamed
 };
 
 struct Methods {

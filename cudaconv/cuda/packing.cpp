@@ -30,11 +30,13 @@ std::int64_t first_fit(std::span<Buffer* const> buffers, std::int64_t start) {
 }  // namespace
 
 std::int64_t pack_buffers(std::span<Buffer* const> buffers, std::int64_t start) {
-  // Largest first is best as a rule. Longest-lived first suits the nested lives of a forward and backward pass.
+  // Largest first is best as a rule. Longest-lived first suits the nested lives of a forward and backward
+  // pass.
   std::vector<Buffer*> by_size(buffers.begin(), buffers.end());
   std::ranges::stable_sort(by_size, std::greater{}, &Buffer::bytes);
   std::vector<Buffer*> by_life = by_size;
-  std::ranges::stable_sort(by_life, std::greater{}, [](const Buffer* buffer) { return buffer->last - buffer->first; });
+  std::ranges::stable_sort(by_life, std::greater{},
+                           [](const Buffer* buffer) { return buffer->last - buffer->first; });
   const std::int64_t end_by_life = first_fit(by_life, start);
   const std::int64_t end_by_size = first_fit(by_size, start);
   return end_by_size <= end_by_life ? end_by_size : first_fit(by_life, start);

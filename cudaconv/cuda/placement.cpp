@@ -13,7 +13,9 @@ constexpr std::size_t kLongestChain = 64;
 constexpr std::size_t kMostJobs = 12;
 
 // Plain products need many blocks for a case, to hide the latency of their loads.
-bool joins_chains(const Stage& stage) { return works_by_case(stage.kind) && stage.kind != Kind::plain && stage.blocks == 0; }
+bool joins_chains(const Stage& stage) {
+  return works_by_case(stage.kind) && stage.kind != Kind::plain && stage.blocks == 0;
+}
 
 std::vector<Group> group_stages(const Program& program, const Target& target) {
   std::vector<Group> groups;
@@ -26,7 +28,8 @@ std::vector<Group> group_stages(const Program& program, const Target& target) {
       joins = list.back().stages.size() < kMostJobs;
     } else if (joins) {
       const std::vector<int>& chain = list.back().stages;
-      joins = joins_chains(stage) && joins_chains(program.stages[chain.back()]) && chain.size() < kLongestChain;
+      joins =
+          joins_chains(stage) && joins_chains(program.stages[chain.back()]) && chain.size() < kLongestChain;
     }
     if (!joins) list.emplace_back();
     list.back().stages.push_back(id);
@@ -40,7 +43,8 @@ int count_early_stages(const Program& program, const Group& first) {
   const auto late = std::ranges::find_if(first.stages, [&](int id) {
     bool reads_weights = false;
     for_each_call(program.stages[id], [&](const Call& call) {
-      reads_weights |= std::ranges::any_of(call.arrays, [](const Array& array) { return array.memory != Memory::tables; });
+      reads_weights |=
+          std::ranges::any_of(call.arrays, [](const Array& array) { return array.memory != Memory::tables; });
     });
     return reads_weights;
   });
@@ -59,7 +63,7 @@ class Placer {
       Group& group = placement_.groups[index];
       for (const int id : group.stages) group_of_[id] = index;
       if (works_by_case(program_.stages[group.stages[0]].kind)) {
-        const int early = index == 0 && updates && target_.hopper && true ? count_early_stages(program_, group) : 0;
+        const int early = index == 0 && updates && target_.hopper ? count_early_stages(program_, group) : 0;
         group.residents = place_residents(program_, group.stages, early, target_);
       }
       tile(group);
@@ -68,7 +72,8 @@ class Placer {
 
     std::vector<Buffer*> buffers;
     for (auto& [tile, buffer] : placement_.tiles) {
-      if (program_.values[tile.value].producer < placement_.groups[0].residents.early_stages) buffer.last = end();
+      if (program_.values[tile.value].producer < placement_.groups[0].residents.early_stages)
+        buffer.last = end();
       buffers.push_back(&buffer);
     }
     for (auto& [use, buffer] : placement_.sums) buffers.push_back(&buffer);
@@ -91,10 +96,7 @@ class Placer {
       } else if (stage.kind == Kind::gradient_of_case) {
         tiling = tile_gradient_of_case(stage.geometry, stage.sums.size() > 1, target_).value_or(Tiling{});
       } else if (stage.kind == Kind::convolve) {
-        const Band band(stage.geometry, stage.direction, std::max(stage.blocks, 1));
-        const bool shared_input = stage.blocks > 0 || group.residents.find(Tile(program_, stage.head.reads[0], target_), time) != nullptr;
-        tiling = tile_convolution(stage.geometry, stage.direction, band.rows, shared_input, group.residents.supply(stage, time), target_);
-        tiling.members.number("input_rows", stage.blocks > 0 ? band.input_rows : 0);
+        tiling = group.residents.tile(program_, stage, time, target_, group.residents.exchange_room(time));
       }
     }
     if (jobs.empty()) return;
@@ -118,8 +120,9 @@ class Placer {
       });
       for (int i = 0; std::cmp_less(i, stage.sums.size()); ++i) {
         const PartialSums& sums = stage.sums[i];
-        placement_.sums[{id, i}] = {graph_.param(sums.param).size() * 4 * sums.per_split * placement_.tilings[id].splits,
-                                    index, end()};
+        placement_.sums[{id, i}] = {
+            graph_.param(sums.param).size() * 4 * sums.per_split * placement_.tilings[id].splits, index,
+            end()};
       }
     }
   }
@@ -136,7 +139,8 @@ class Placer {
 Placement place(const Graph& graph, Program& program, bool updates, const Target& target) {
   if (program.stages.empty()) return {};
   for (const Group& group : group_stages(program, target)) {
-    if (target.chained && joins_chains(program.stages[group.stages[0]])) spread_stages(program, group.stages, target);
+    if (target.chained && joins_chains(program.stages[group.stages[0]]))
+      spread_stages(program, group.stages, target);
   }
   return Placer(graph, program, target).place(updates);
 }

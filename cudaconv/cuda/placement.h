@@ -24,7 +24,8 @@ struct Placement {
   std::int64_t arena_bytes = 0;
 };
 
-// `updates` says that a kernel follows which reads the partial sums. Marks the stages that leave their chains.
+// `updates` says that a kernel follows which reads the partial sums. Marks the stages that leave their
+// chains.
 Placement place(const Graph& graph, Program& program, bool updates, const Target& target);
 
 }  // namespace cudaconv::cuda

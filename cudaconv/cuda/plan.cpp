@@ -16,10 +16,12 @@ Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, con
   const Placement placement = place(graph, program, learns, target);
 
   Plan plan{.arena_bytes = placement.arena_bytes, .sources = program.sources, .row_width = program.row_width};
-  for (const Group& group : placement.groups) plan.launches.push_back(write_launch(program, placement, group, target));
+  for (const Group& group : placement.groups)
+    plan.launches.push_back(write_launch(program, placement, group, target));
   if (learns) {
     const Action action = goal.mode == Mode::train ? Action::update : Action::store_gradient;
-    std::ranges::move(write_updates(graph, methods, program, placement, action, target), std::back_inserter(plan.launches));
+    std::ranges::move(write_updates(graph, methods, program, placement, action, target),
+                      std::back_inserter(plan.launches));
   }
   plan.tables = std::move(program.tables);
   return plan;
@@ -31,12 +33,13 @@ Plan make_packing_plan(const Graph& graph, const Methods& methods, const Target&
 
 std::string Plan::describe() const {
   using nvmatrix::concat;
-  std::string text = concat(launches.size(), " launches a step, through an arena of ", arena_bytes, " bytes\n");
+  std::string text =
+      concat(launches.size(), " launches a step, through an arena of ", arena_bytes, " bytes\n");
   for (const Launch& launch : launches) {
     text += launch.source.name;
     if (!launch.blas) {
-      text += concat(": ", launch.blocks, launch.blocks == 1 ? " block" : " blocks", launch.by_case ? " a case, " : ", ",
-                     launch.shared_bytes, " bytes of shared memory");
+      text += concat(": ", launch.blocks, launch.blocks == 1 ? " block" : " blocks",
+                     launch.by_case ? " a case, " : ", ", launch.shared_bytes, " bytes of shared memory");
     }
     text += '\n';
     for (const std::string& stage : launch.stages) text += concat("  ", stage, '\n');

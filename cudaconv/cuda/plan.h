@@ -31,6 +31,7 @@ struct Launch {
   std::optional<BlasCall> blas;
   bool by_case = false;  // then there are `blocks` for each case
   int blocks = 1;
+  int threads = kThreads;
   int shared_bytes = 0;
   int early_stages = 0;  // which run before the kernel waits for the one before
   // For people:

@@ -21,7 +21,9 @@ Stage product_stage(const Geometry& g, Direction direction) {
 }
 
 // Then a partial sum for each case is less to write and read back than the case's operands.
-bool has_few_weights(const Geometry& g) { return g.weights() * 4 * 4 <= (cells_of(g.in) + cells_of(g.out)) * 16; }
+bool has_few_weights(const Geometry& g) {
+  return g.weights() * 4 * 4 <= (cells_of(g.in) + cells_of(g.out)) * 16;
+}
 
 }  // namespace
 
@@ -31,7 +33,9 @@ Array Products::master_weights(const Conv& op) const {
 
 ValueId Products::prepare_input(const Conv& op, const Convolution& how, ValueId value) {
   if (!how.unfolded) return value;
-  return builder_.add({.head = {"unfold", Members().axis("X", op.x), {{"In", value, true}}}, .cells_per_task = planes_of(how.geometry.in.channels)}, how.geometry.in);
+  return builder_.add({.head = {"unfold", Members().axis("X", op.x), {{"In", value, true}}},
+                       .cells_per_task = planes_of(how.geometry.in.channels)},
+                      how.geometry.in);
 }
 
 ValueId Products::multiply(const Conv& op, const Convolution& how, Direction direction, ValueId from) {
@@ -40,7 +44,10 @@ ValueId Products::multiply(const Conv& op, const Convolution& how, Direction dir
   Stage stage = product_stage(g, direction);
   Call& head = stage.head;
   head.reads = {{"In", from, true}};
-  head.arrays = {{"Weights", Memory::packed, how.packed.offset, how.packed.bytes}};
+  const PackedWeights& packed = direction == Direction::forward ? how.packed : how.for_backward;
+  head.arrays = {{"Weights", Memory::packed, packed.offset, packed.bytes}};
+  head.members.flag("by_filters", packed.by_filters);
+  stage.can_stream = direction == Direction::forward || packed.by_filters;
   switch (how.method) {
     case Method::plain:
       stage.kind = Kind::plain;
@@ -80,7 +87,8 @@ ValueId Products::multiply_dense(Stage stage, const Shape& result) {
 
   const ValueId parts = builder_.add(std::move(stage), {result.channels, 1, shares});
   builder_.keep_wide(parts);
-  const Members sum = Members().axis("Y", {}).axis("X", {.size = shares}).flag("squares", false).flag("average", false);
+  const Members sum =
+      Members().axis("Y", {}).axis("X", {.size = shares}).flag("squares", false).flag("average", false);
   return builder_.add_cells({"sum_windows", sum, {{"In", parts}}}, result, 1);
 }
 
@@ -127,11 +135,12 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
 void Products::sum_bias_gradient(const BiasUse& bias, ValueId gradient) {
   // To the cost model it is a 1x1 filter over one channel.
   const Shape shape = builder_.shape(gradient);
-  builder_.add({.kind = Kind::plain_job,
-                .head = {"bias_gradient", Members().flag("per_pixel", bias.per_pixel), {{"Gradient", gradient}}},
-                .sums = {{"Partials", bias.param}},
-                .geometry = {.out = shape, .local = bias.per_pixel},
-                .direction = Direction::weights});
+  builder_.add(
+      {.kind = Kind::plain_job,
+       .head = {"bias_gradient", Members().flag("per_pixel", bias.per_pixel), {{"Gradient", gradient}}},
+       .sums = {{"Partials", bias.param}},
+       .geometry = {.out = shape, .local = bias.per_pixel},
+       .direction = Direction::weights});
 }
 
 }  // namespace cudaconv::cuda

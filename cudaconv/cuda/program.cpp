@@ -22,7 +22,8 @@ ValueId last_result(const Stage& stage) {
 
 ValueId ProgramBuilder::new_value(const Shape& shape, int producer) {
   if (std::int64_t{planes_of(shape.channels)} * (shape.pixels() | 1) > kMostCells) {
-    throw std::invalid_argument(nvmatrix::concat("layer '", layer, "': one case is too large for the GPU's kernels"));
+    throw std::invalid_argument(
+        nvmatrix::concat("layer '", layer, "': one case is too large for the GPU's kernels"));
   }
   program.values.push_back({.shape = shape, .producer = producer});
   return static_cast<ValueId>(program.values.size()) - 1;
@@ -57,8 +58,8 @@ ValueId ProgramBuilder::copy(Read from) {
 }
 
 Call& ProgramBuilder::append(ValueId input, Call link) {
-  const bool reads_are_ready =
-      std::ranges::all_of(link.reads, [&](const Read& read) { return producer(read.value) < producer(input); });
+  const bool reads_are_ready = std::ranges::all_of(
+      link.reads, [&](const Read& read) { return producer(read.value) < producer(input); });
   if (!reads_are_ready || last_result(program.stages[producer(input)]) != input) input = copy({"In", input});
 
   Stage& stage = program.stages[producer(input)];

@@ -89,7 +89,8 @@ struct Stage {
   // Where it multiplies by weights:
   Geometry geometry;
   Direction direction = Direction::forward;
-  double flops = 0;  // for one case
+  bool can_stream = false;  // each step's weights lie together
+  double flops = 0;         // for one case
   int cells_per_task = 1;
   // If not 0, it leaves the chain for a kernel of its own, with this many blocks for each case.
   int blocks = 0;

@@ -15,7 +15,7 @@ constexpr int kFirstByte = kernels::kZeroBytes + kMostBarriers * kernels::kBarri
 // Larger weights would crowd out the values, and take too long to fetch in advance.
 constexpr std::int64_t kMostHeldWeights = 104'000;
 // Enough to be under way for the time that a copy takes.
-constexpr std::int64_t kRingBytes = 48'000;
+constexpr std::int64_t kRingBytes = 62'000;
 constexpr int kTinyBytes = 1024;
 // A value that is read this soon after it is made is not worth a trip to global memory.
 constexpr int kNearStages = 2;
@@ -53,6 +53,7 @@ class Placer {
         if (!covered(use)) serve(use);
         if (!covered(use)) stream(use);
       }
+      for (int time = 0; std::cmp_less(time, chain_.size()); ++time) offer_exchange(time);
       spare_fetches();
     }
     if (!residents_.all.empty() || target_.tensor_cores()) residents_.bytes = static_cast<int>(packed_end());
@@ -70,10 +71,13 @@ class Placer {
     const Stage& stage = stage_at(time);
     if (stage.blocks > 0) {
       if (stage.kind != Kind::convolve) return;
-      residents_.all.push_back({{Band(stage.geometry, stage.direction, stage.blocks).bytes, time, time}, Scratch{}, false, time});
+      residents_.all.push_back(
+          {{Band(stage.geometry, stage.direction, stage.blocks).bytes, time, time}, Scratch{}, false, time});
     }
     if (stage.kind == Kind::gradient_of_case) {
-      const int bytes = tile_gradient_of_case(stage.geometry, stage.sums.size() > 1, target_).value_or(Tiling{}).shared_bytes;
+      const int bytes = tile_gradient_of_case(stage.geometry, stage.sums.size() > 1, target_)
+                            .value_or(Tiling{})
+                            .shared_bytes;
       residents_.all.push_back({{bytes, time, time}, Scratch{}, false, time});
     }
     const bool multiplies = stage.kind == Kind::convolve || stage.kind == Kind::gradient_of_case;
@@ -81,14 +85,17 @@ class Placer {
       const bool is_head = &call == &stage.head;
       const auto add = [&](const Content& content, std::int64_t bytes, int made, bool repeatedly) {
         const Need need = repeatedly ? Need::read_repeatedly : Need::read_once;
-        uses_.push_back({content, bytes, time, made, bytes <= kTinyBytes ? Need::tiny : is_head && multiplies ? Need::operand : need});
+        uses_.push_back({content, bytes, time, made,
+                         bytes <= kTinyBytes     ? Need::tiny
+                         : is_head && multiplies ? Need::operand
+                                                 : need});
       };
       for (const Read& read : call.reads) {
         if (read.layout != Layout::by_case || stage.blocks > 0) continue;
         const Tile tile(program_, read, target_);
         const auto made = std::ranges::find(chain_, program_.values[read.value].producer);
-        add(tile, Strides(program_, tile, target_).of_case, made == chain_.end() ? -1 : static_cast<int>(made - chain_.begin()),
-            is_head);
+        add(tile, Strides(program_, tile, target_).of_case,
+            made == chain_.end() ? -1 : static_cast<int>(made - chain_.begin()), is_head);
       }
       for (const Array& array : call.arrays) {
         if (array.fetch_bytes > 0) add(ArrayId{array.memory, array.offset}, array.fetch_bytes, -1, false);
@@ -97,10 +104,12 @@ class Placer {
   }
 
   [[nodiscard]] bool covered(const Use& use) const {
-    return residents_.find(use.content, use.time) != nullptr || (is_convolution_weights(use) && residents_.find(Ring{}, use.time) != nullptr);
+    return residents_.find(use.content, use.time) != nullptr ||
+           (is_convolution_weights(use) && residents_.find(Ring{}, use.time) != nullptr);
   }
   [[nodiscard]] int barriers() const {
-    return std::accumulate(residents_.all.begin(), residents_.all.end(), 0, [](int sum, const Resident& resident) { return sum + resident.barriers; });
+    return std::accumulate(residents_.all.begin(), residents_.all.end(), 0,
+                           [](int sum, const Resident& resident) { return sum + resident.barriers; });
   }
 
   std::int64_t packed_end() {
@@ -135,7 +144,8 @@ class Placer {
     if (use.made < 0 && latest(residents_.all, use.content, use.time) == nullptr) return false;
     return attempt([&](std::vector<Resident>& all) {
       Resident* held = latest(all, use.content, use.time);
-      if (held == nullptr) held = &all.emplace_back(Resident{{use.bytes, use.made}, use.content, false, use.made});
+      if (held == nullptr)
+        held = &all.emplace_back(Resident{{use.bytes, use.made}, use.content, false, use.made});
       held->last = std::max(held->last, use.time);
       held->first_use = std::min(held->first_use, use.time);
     });
@@ -144,7 +154,8 @@ class Placer {
   void serve(const Use& use) {
     const int earliest = use.made >= 0 ? use.made + 1 : residents_.early_stages;
     int start = use.time;
-    for (double lead = kGlobalLatency + static_cast<double>(use.bytes) / kGlobalBytesPerCycle; lead > 0 && start > earliest;) {
+    for (double lead = kGlobalLatency + static_cast<double>(use.bytes) / kGlobalBytesPerCycle;
+         lead > 0 && start > earliest;) {
       lead -= cycles_on_chip(program_, stage_at(--start));
     }
     if (use.need == Need::tiny) start = std::min(start, earliest);
@@ -154,29 +165,47 @@ class Placer {
     // A fetch that nothing overlaps is no better than one direct read.
     const int latest_start = use.need == Need::read_once ? use.time - 1 : use.time;
     for (; start <= latest_start; ++start) {
-      const Resident fetch{{use.bytes, start, use.time}, use.content, true, use.time, target_.hopper && use.made < 0 ? 1 : 0};
+      const Resident fetch{
+          {use.bytes, start, use.time}, use.content, true, use.time, target_.hopper && use.made < 0 ? 1 : 0};
       if (attempt([&](std::vector<Resident>& all) { all.push_back(fetch); })) return;
     }
   }
 
   [[nodiscard]] bool is_convolution_weights(const Use& use) const {
     const Stage& stage = stage_at(use.time);
-    return stage.kind == Kind::convolve && use.content == Content{ArrayId{Memory::packed, stage.head.arrays[0].offset}};
+    return stage.kind == Kind::convolve &&
+           use.content == Content{ArrayId{Memory::packed, stage.head.arrays[0].offset}};
   }
 
   // Gives a convolution's weights a ring, unless reading them directly is as fast.
   void stream(const Use& use) {
-    if (!is_convolution_weights(use)) return;
     const Stage& stage = stage_at(use.time);
+    if (!is_convolution_weights(use) || !stage.can_stream) return;
     const int band = Band(stage.geometry, stage.direction, std::max(stage.blocks, 1)).rows;
-    const auto cycles = [&](Supply supply) { return tile_convolution(stage.geometry, stage.direction, band, true, supply, target_).cycles; };
+    const auto cycles = [&](Supply supply) {
+      return tile_convolution(stage.geometry, stage.direction, band, true, supply, target_).cycles;
+    };
     if (cycles(Supply::ring) >= cycles(Supply::global)) return;
     const std::int64_t bytes = step_bytes(stage.geometry, stage.direction);
-    for (auto depth = static_cast<int>(std::clamp<std::int64_t>(kRingBytes / bytes, 3, kWarps)); depth >= 3; --depth) {
+    for (const int depth : {8, 6, 4, 3}) {
+      if (depth > 3 && depth * bytes > kRingBytes) continue;
       for (int start = std::max(use.time - 1, residents_.early_stages); start <= use.time; ++start) {
         const Resident ring{{depth * bytes, start, use.time}, Ring{}, false, use.time, depth};
         if (attempt([&](std::vector<Resident>& all) { all.push_back(ring); })) return;
       }
+    }
+  }
+
+  void offer_exchange(int time) {
+    const Resident* ring = residents_.find(Ring{}, time);
+    // Each of a ring's buffers must then always go to the same team.
+    if (stage_at(time).kind != Kind::convolve || !target_.teams ||
+        (ring != nullptr && ring->barriers % 2 != 0))
+      return;
+    for (std::int64_t room = target_.shared_bytes; room > 0; --room) {
+      room = residents_.tile(program_, stage_at(time), time, target_, room).shared_bytes;
+      const Resident exchange{{room, time, time}, Exchange{}, false, time};
+      if (room == 0 || attempt([&](std::vector<Resident>& all) { all.push_back(exchange); })) return;
     }
   }
 
@@ -191,7 +220,8 @@ class Placer {
       attempt([&](std::vector<Resident>& all) {
         all.erase(all.begin() + index);
         Resident* held = latest(all, use.content, fetch.first);
-        if (held == nullptr) held = &all.emplace_back(Resident{{use.bytes, use.made}, use.content, false, use.made});
+        if (held == nullptr)
+          held = &all.emplace_back(Resident{{use.bytes, use.made}, use.content, false, use.made});
         held->last = std::max(held->last, fetch.last);
         held->first_use = std::min(held->first_use, fetch.first_use);
       });
@@ -214,12 +244,26 @@ const Resident* Residents::find(const Content& content, int time) const {
   return found == all.end() ? nullptr : &*found;
 }
 
-Supply Residents::supply(const Stage& convolution, int time) const {
-  if (find(Ring{}, time) != nullptr) return Supply::ring;
-  return find(ArrayId{Memory::packed, convolution.head.arrays[0].offset}, time) != nullptr ? Supply::shared : Supply::global;
+Tiling Residents::tile(const Program& program, const Stage& stage, int time, const Target& target,
+                       std::int64_t room) const {
+  const bool held = find(ArrayId{Memory::packed, stage.head.arrays[0].offset}, time) != nullptr;
+  const Supply supply = find(Ring{}, time) != nullptr ? Supply::ring : held ? Supply::shared : Supply::global;
+  const bool shared_input =
+      stage.blocks > 0 || find(Tile(program, stage.head.reads[0], target), time) != nullptr;
+  const Band band(stage.geometry, stage.direction, std::max(stage.blocks, 1));
+  Tiling tiling =
+      tile_convolution(stage.geometry, stage.direction, band.rows, shared_input, supply, target, room);
+  tiling.members.number("input_rows", stage.blocks > 0 ? band.input_rows : 0);
+  return tiling;
 }
 
-Residents place_residents(const Program& program, std::span<const int> chain, int early_stages, const Target& target) {
+std::int64_t Residents::exchange_room(int time) const {
+  const Resident* exchange = find(Exchange{}, time);
+  return exchange != nullptr ? exchange->bytes : 0;
+}
+
+Residents place_residents(const Program& program, std::span<const int> chain, int early_stages,
+                          const Target& target) {
   return Placer(program, chain, early_stages, target).place();
 }
 

@@ -20,8 +20,12 @@ struct Scratch {
 struct Ring {
   auto operator<=>(const Ring&) const = default;
 };
+// Where two teams add up their sums.
+struct Exchange {
+  auto operator<=>(const Exchange&) const = default;
+};
 using ArrayId = std::pair<Memory, std::int64_t>;
-using Content = std::variant<Scratch, Ring, Tile, ArrayId>;
+using Content = std::variant<Scratch, Ring, Exchange, Tile, ArrayId>;
 
 // Times are places in the chain.
 struct Resident : Buffer {
@@ -42,10 +46,14 @@ struct Residents {
   int early_stages = 0;
 
   [[nodiscard]] const Resident* find(const Content& content, int time) const;
-  [[nodiscard]] Supply supply(const Stage& convolution, int time) const;
+  // The best tiling for a convolution with what it finds here, and `room` bytes for an exchange.
+  [[nodiscard]] Tiling tile(const Program& program, const Stage& stage, int time, const Target& target,
+                            std::int64_t room) const;
+  [[nodiscard]] std::int64_t exchange_room(int time) const;
 };
 
 // `chain` holds the stages' numbers.
-Residents place_residents(const Program& program, std::span<const int> chain, int early_stages, const Target& target);
+Residents place_residents(const Program& program, std::span<const int> chain, int early_stages,
+                          const Target& target);
 
 }  // namespace cudaconv::cuda

@@ -32,26 +32,30 @@ nvmatrix::Product product_of(const BlasCall& call, const kernels::Arguments& arg
   float* w = floats(call.of_weights ? arguments.arena : arguments.weights, call.weights_offset);
   const std::int64_t cases = arguments.cases;
   if (call.of_weights) {
-    return {call.inputs, call.outputs, cases, {x, call.input_stride, true}, {y, call.output_stride}, w, call.outputs};
+    return {call.inputs, call.outputs, cases, {x, call.input_stride, true}, {y, call.output_stride},
+            w,           call.outputs};
   }
   if (call.backward) {
-    return {cases, call.inputs, call.outputs, {y, call.output_stride}, {w, call.outputs, true}, x, call.input_stride};
+    return {cases, call.inputs,      call.outputs, {y, call.output_stride}, {w, call.outputs, true},
+            x,     call.input_stride};
   }
   return {cases, call.outputs, call.inputs, {x, call.input_stride}, {w, call.outputs}, y, call.output_stride};
 }
 
 }  // namespace
 
-Runner::Runner(Plan plan, std::span<const nvmatrix::Binary> binaries, const Target& target, const nvmatrix::Stream& stream)
+Runner::Runner(Plan plan, std::span<const nvmatrix::Binary> binaries, const Target& target,
+               const nvmatrix::Stream& stream)
     : plan_(std::move(plan)),
       target_(target),
       stream_(stream),
-      blas_is_warm_(std::ranges::none_of(plan_.launches, [](const Launch& launch) { return launch.blas.has_value(); })) {
+      blas_is_warm_(std::ranges::none_of(plan_.launches,
+                                         [](const Launch& launch) { return launch.blas.has_value(); })) {
   auto binary = binaries.begin();
   for (const Launch& launch : plan_.launches) {
     std::optional<nvmatrix::Kernel>& kernel = kernels_.emplace_back();
     if (launch.blas) continue;
-    kernel.emplace(stream.gpu(), *binary++, launch.source.name, kThreads, launch.shared_bytes);
+    kernel.emplace(stream.gpu(), *binary++, launch.source.name, launch.threads, launch.shared_bytes);
   }
   if (plan_.tables.empty()) return;
   tables_ = nvmatrix::allocate_device(stream.gpu(), plan_.tables.size());
@@ -83,7 +87,8 @@ void Runner::launch(kernels::Arguments arguments, int steps, int last_cases, boo
         enqueue(index, arguments, follows_kernel && !checked);
         if (checked) stream_.wait();
       } catch (const nvmatrix::DeviceError& error) {
-        throw nvmatrix::DeviceError(concat("layer '", joined(launch.layers), "', in ", launch.source.name, ": ", error.what()));
+        throw nvmatrix::DeviceError(
+            concat("layer '", joined(launch.layers), "', in ", launch.source.name, ": ", error.what()));
       }
       follows_kernel = !launch.blas;
     }
@@ -102,7 +107,8 @@ void Runner::replay(const kernels::Arguments& arguments, int steps, int last_cas
       stream_.wait();
       recordings_.clear();
     }
-    const nvmatrix::Recording recording = stream_.record([&] { launch(arguments, steps, last_cases, false); });
+    const nvmatrix::Recording recording =
+        stream_.record([&] { launch(arguments, steps, last_cases, false); });
     found = recordings_.emplace(std::pair(steps, last_cases), recording).first;
   }
   stream_.replay(found->second);
@@ -159,7 +165,8 @@ std::vector<KernelProfile> Runner::profile(const kernels::Arguments& arguments) 
   for (std::size_t index = kernels_.size(); index-- > 0;) {
     const Launch& launch = plan_.launches[index];
     KernelProfile& profile = profiles[index];
-    profile = {launch.source.name, launch.layers, 0, launch.flops * arguments.cases / target_.minibatch, launch.bytes};
+    profile = {launch.source.name, launch.layers, 0, launch.flops * arguments.cases / target_.minibatch,
+               launch.bytes};
     const std::optional<nvmatrix::Kernel>& kernel = kernels_[index];
     if (!kernel) {
       in_blas += profile.microseconds = microseconds_alone(index, arguments);
@@ -169,10 +176,12 @@ std::vector<KernelProfile> Runner::profile(const kernels::Arguments& arguments) 
     const double until_next = mean_interval(start, std::exchange(next_kernel, index) * kStampsPerKernel);
     profile.microseconds = std::max(until_next - std::exchange(in_blas, 0), 0.0);
     profile.registers = kernel->registers();
-    profile.occupancy = static_cast<double>(kernel->blocks_per_multiprocessor() * kWarps) / most_warps(stream_.gpu());
+    profile.occupancy = static_cast<double>(kernel->blocks_per_multiprocessor() * launch.threads) / 32 /
+                        most_warps(stream_.gpu());
     for (std::size_t i = 0; launch.stages.size() > 1 && i < launch.stages.size(); ++i) {
       const bool follows_stage = launch.by_case && std::cmp_not_equal(i, launch.early_stages);
-      profile.stages.emplace_back(launch.stages[i], mean_interval(start + (follows_stage ? 1 + i : 0), start + 2 + i));
+      profile.stages.emplace_back(launch.stages[i],
+                                  mean_interval(start + (follows_stage ? 1 + i : 0), start + 2 + i));
     }
   }
   return profiles;

@@ -16,7 +16,8 @@ namespace cudaconv::cuda {
 class Runner {
  public:
   // `binaries` has one for each launch that is not cuBLAS's.
-  Runner(Plan plan, std::span<const nvmatrix::Binary> binaries, const Target& target, const nvmatrix::Stream& stream);
+  Runner(Plan plan, std::span<const nvmatrix::Binary> binaries, const Target& target,
+         const nvmatrix::Stream& stream);
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
 

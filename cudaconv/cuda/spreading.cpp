@@ -24,15 +24,17 @@ struct Option {
 class Estimator {
  public:
   Estimator(const Program& program, std::span<const int> chain, const Target& target)
-      : program_(program), chain_(chain), target_(target), residents_(place_residents(program, chain, 0, target)) {}
+      : program_(program),
+        chain_(chain),
+        target_(target),
+        residents_(place_residents(program, chain, 0, target)) {}
 
   [[nodiscard]] double chained(int time) const {
     const Stage& stage = stage_at(time);
     double cycles = cycles_on_chip(program_, stage);
     if (stage.kind == Kind::convolve) {
-      const bool shared_input = residents_.find(Tile(program_, stage.head.reads[0], target_), time) != nullptr;
-      const int height = Band(stage.geometry, stage.direction, 1).rows;
-      cycles = cell_cycles(program_, stage) + tile_convolution(stage.geometry, stage.direction, height, shared_input, residents_.supply(stage, time), target_).cycles;
+      cycles = cell_cycles(program_, stage) +
+               residents_.tile(program_, stage, time, target_, residents_.exchange_room(time)).cycles;
     }
     // Eight warps hide little of a trip to global memory.
     double bytes = 0;
@@ -59,25 +61,38 @@ class Estimator {
     });
     const double cases = static_cast<double>(target_.minibatch) / target_.multiprocessors;
     const double moving = cases * bytes / kStreamedBytesPerCycle;
-    if (stage.kind == Kind::gradient_of_case) return {kLaunchCycles + std::max(cases * 1.5 * cycles_on_chip(program_, stage), moving)};
+    if (stage.kind == Kind::gradient_of_case)
+      return {kLaunchCycles + std::max(cases * 1.5 * cycles_on_chip(program_, stage), moving)};
     if (stage.kind == Kind::convolve) return in_bands(stage, moving);
     if (stage.kind != Kind::cells) return {};
-    const std::int64_t tasks = ceil_div(cells_of(program_.values[stage.head.result].shape), stage.cells_per_task);
+    const std::int64_t tasks =
+        ceil_div(cells_of(program_.values[stage.head.result].shape), stage.cells_per_task);
     return {kLaunchCycles + std::max(cases * 0.8 * cell_cycles(program_, stage), moving),
-            static_cast<int>(std::min(ceil_div(tasks, tasks > 4 * kThreads ? 2 * kThreads : kThreads), kMostBlocksPerCase))};
+            static_cast<int>(std::min(ceil_div(tasks, tasks > 4 * kThreads ? 2 * kThreads : kThreads),
+                                      kMostBlocksPerCase))};
   }
 
   // What a chain costs more for starting or ending here.
   [[nodiscard]] double starting(int time) const {
-    const std::vector<Read>& reads = stage_at(time).head.reads;
-    return kLaunchCycles + target_.waves() * (kGlobalLatency + (reads.empty() ? 0 : bytes_of(reads[0]) / kGlobalBytesPerCycle));
+    double bytes = 0;
+    for (int soon = time; soon <= time + 1 && std::cmp_less(soon, chain_.size()); ++soon) {
+      for (const Read& read : stage_at(soon).head.reads) {
+        if (program_.values[read.value].producer < chain_[time]) bytes += bytes_of(read);
+      }
+    }
+    return kLaunchCycles + target_.waves() * (kGlobalLatency + bytes / kGlobalBytesPerCycle);
   }
-  [[nodiscard]] double ending(int time) const { return target_.waves() * result_bytes(stage_at(time)) / kGlobalBytesPerCycle / 2; }
+  [[nodiscard]] double ending(int time) const {
+    return target_.waves() * result_bytes(stage_at(time)) / kGlobalBytesPerCycle / 2;
+  }
 
  private:
   [[nodiscard]] const Stage& stage_at(int time) const { return program_.stages[chain_[time]]; }
   [[nodiscard]] double bytes_of(const Read& read) const {
-    return static_cast<double>(Strides(program_, Tile(program_, {.value = read.value, .as_operand = read.as_operand}, target_), target_).of_case);
+    return static_cast<double>(
+        Strides(program_, Tile(program_, {.value = read.value, .as_operand = read.as_operand}, target_),
+                target_)
+            .of_case);
   }
   [[nodiscard]] double result_bytes(const Stage& stage) const {
     return stage.head.result == kNoValue ? 0 : bytes_of({.value = last_result(stage)});
@@ -93,11 +108,18 @@ class Estimator {
       const std::int64_t room = target_.shared_bytes - 4096 - band.bytes;
       if (room < 0 || ceil_div(height, band.rows) != blocks) continue;
       const auto cycles_with = [&](Supply supply, std::int64_t bytes) {
-        return bytes > room ? kNever : tile_convolution(g, stage.direction, band.rows, true, supply, target_).cycles + static_cast<double>(bytes) / kGlobalBytesPerCycle;
+        return bytes > room
+                   ? kNever
+                   : tile_convolution(g, stage.direction, band.rows, true, supply, target_, room - bytes)
+                             .cycles +
+                         static_cast<double>(bytes) / kGlobalBytesPerCycle;
       };
-      const double multiplying = std::min({cycles_with(Supply::global, 0), cycles_with(Supply::shared, weight_bytes), cycles_with(Supply::ring, 3 * step_bytes(g, stage.direction))});
-      const double block = 2.5 * kGlobalLatency + static_cast<double>(band.bytes) / kGlobalBytesPerCycle + multiplying +
-                           (cell_cycles(program_, stage) + result_bytes(stage) / kGlobalBytesPerCycle / 2) / blocks;
+      const double multiplying = std::min(
+          {cycles_with(Supply::global, 0), cycles_with(Supply::shared, weight_bytes),
+           stage.can_stream ? cycles_with(Supply::ring, 3 * step_bytes(g, stage.direction)) : kNever});
+      const double block =
+          2.5 * kGlobalLatency + static_cast<double>(band.bytes) / kGlobalBytesPerCycle + multiplying +
+          (cell_cycles(program_, stage) + result_bytes(stage) / kGlobalBytesPerCycle / 2) / blocks;
       const double cycles = kLaunchCycles + std::max(target_.waves(blocks) * block, moving);
       if (cycles < best.cycles) best = {cycles, blocks};
     }
@@ -116,7 +138,8 @@ struct Path {
   std::vector<Option> spread;  // kNever for those that stay
 };
 
-Path extended(const Path& first, double first_extra, const Path& second, double second_extra, double cycles, Option option) {
+Path extended(const Path& first, double first_extra, const Path& second, double second_extra, double cycles,
+              Option option) {
   const bool takes_first = first.cycles + first_extra <= second.cycles + second_extra;
   Path path = takes_first ? first : second;
   path.cycles += (takes_first ? first_extra : second_extra) + cycles;
@@ -133,7 +156,8 @@ void spread_stages(Program& program, std::span<const int> chain, const Target& t
   Path spread;
   for (int time = 0; std::cmp_less(time, chain.size()); ++time) {
     Option option = estimator.spread(time);
-    Path leaving = extended(spread, 0, chained, time == 0 ? 0 : estimator.ending(time - 1), option.cycles, option);
+    Path leaving =
+        extended(spread, 0, chained, time == 0 ? 0 : estimator.ending(time - 1), option.cycles, option);
     chained = extended(chained, 0, spread, estimator.starting(time), estimator.chained(time), {});
     spread = std::move(leaving);
   }

@@ -1,5 +1,6 @@
-// A chain gives each case one multiprocessor. That wastes the GPU when the minibatch does not fill it, and is slow
-// when a case outgrows shared memory. This takes stages out of their chain where a kernel of their own is faster.
+// A chain gives each case one multiprocessor. That wastes the GPU when the minibatch does not fill it, and is
+// slow when a case outgrows shared memory. This takes stages out of their chain where a kernel of their own
+// is faster.
 #pragma once
 
 #include <span>

@@ -4,13 +4,13 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cudaconv/cuda/kernels/arguments.cuh"
 #include "cudaconv/engine.h"
 #include "nvmatrix/gpu.h"
 
 namespace cudaconv::cuda {
 
-// Eight warps with large tiles load less from shared memory than sixteen with small ones.
-inline constexpr int kThreads = 256;
+using kernels::kThreads;
 inline constexpr int kWarps = kThreads / 32;
 inline constexpr int kTeamWarps = 4;
 
@@ -23,9 +23,11 @@ struct Target {
         plain(settings.tier == Tier::plain),
         chained(!plain && !settings.debug),
         hopper(settings.tier == Tier::hopper && gpu.capability >= 90),
-        teams(hopper && gpu.capability == 90 && true) {}
+        teams(hopper && gpu.capability == 90) {}
 
-  [[nodiscard]] int waves(int blocks_per_case = 1) const { return (minibatch * blocks_per_case - 1) / multiprocessors + 1; }
+  [[nodiscard]] int waves(int blocks_per_case = 1) const {
+    return (minibatch * blocks_per_case - 1) / multiprocessors + 1;
+  }
   [[nodiscard]] bool tensor_cores() const { return bf16 && !plain; }
 
   int minibatch;
@@ -35,7 +37,7 @@ struct Target {
   bool plain;
   bool chained;  // a kernel may hold several stages
   bool hopper;   // bulk copies, and kernels that start before the last has ended
-  bool teams;    // wgmma, which later GPUs lack
+  bool teams;    // wgmma and porters, which later GPUs lack
 };
 
 template <class T>
@@ -49,6 +51,8 @@ constexpr T round_up(T a, std::type_identity_t<T> b) {
 }
 
 constexpr int planes_of(int channels) { return ceil_div(channels, 8); }
-inline std::int64_t cells_of(const Shape& shape) { return std::int64_t{planes_of(shape.channels)} * shape.pixels(); }
+inline std::int64_t cells_of(const Shape& shape) {
+  return std::int64_t{planes_of(shape.channels)} * shape.pixels();
+}
 
 }  // namespace cudaconv::cuda

@@ -31,9 +31,10 @@ Strides::Strides(const Program& program, const Tile& tile, const Target& target)
 std::string tile_type(const Program& program, const Tile& tile, const Target& target, Memory memory,
                       std::int64_t offset) {
   const Strides strides(program, tile, target);
-  return nvmatrix::concat("Tile<", dims_type(program.values[tile.value].shape), ", ", tile.wide ? "true" : "false", ", ",
-                          array_type(memory, offset), ", ", memory == Memory::shared ? 0 : strides.of_case, ", ",
-                          strides.of_unit, ", ", strides.of_pixel, ">");
+  return nvmatrix::concat("Tile<", dims_type(program.values[tile.value].shape), ", ",
+                          tile.wide ? "true" : "false", ", ", array_type(memory, offset), ", ",
+                          memory == Memory::shared ? 0 : strides.of_case, ", ", strides.of_unit, ", ",
+                          strides.of_pixel, ">");
 }
 
 }  // namespace cudaconv::cuda

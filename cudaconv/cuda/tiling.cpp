@@ -8,6 +8,10 @@ namespace {
 // Of 255; the rest hold addresses.
 constexpr int kTileRegisters = 196;
 constexpr double kGlobalMatrixCycles = 3;
+// From L2, when all multiprocessors ask for the same.
+constexpr double kWeightBytesPerCycle = 35;
+// Between one team's wgmmas, for its operand from registers. Another team's can fill the gap.
+constexpr double kOperandCycles = 17;
 
 // Tensor cores and loads overlap only in part, and least where a scheduler has a single warp.
 double overlapped(double multiplying, double loading, int warps) {
@@ -22,7 +26,7 @@ bool suits_groups(const Geometry& g, int channels_in_group, int planes) {
 }
 
 // One wgmma of 64 x 16 by `planes` planes, which keeps all four tensor cores busy.
-double team_product_cycles(int planes) { return std::max(planes * 4.3, 18.0); }
+double team_product_cycles(int planes) { return std::max(planes * 4.5, 19.0); }
 
 // One warp's share of a convolution; see strips.cuh.
 struct StripTile {
@@ -32,12 +36,15 @@ struct StripTile {
   Supply supply;
   int rows;
   int planes;
+  int ways;
 
   [[nodiscard]] bool forward() const { return direction == Direction::forward; }
+  [[nodiscard]] int steps() const { return ceil_div(forward() ? g.channels() : g.filters(), 16) * g.x.size; }
   [[nodiscard]] int input_rows() const { return rows_read(rows, g.y.size, forward() ? g.y.stride : 1); }
 
   [[nodiscard]] int registers(int team) const {
-    const int weights = team > 1 ? 0 : planes * g.y.size * (supply == Supply::shared ? 2 : 4);
+    const int next_rows = steps() > 1 ? 4 * input_rows() : 0;
+    const int weights = team > 1 ? next_rows : planes * g.y.size * (supply == Supply::shared ? 2 : 4);
     return 4 * (rows * planes + input_rows()) + weights;
   }
 
@@ -47,30 +54,42 @@ struct StripTile {
     const double conflicts = forward() && g.x.stride % 2 == 0 ? 2 : 1;
     const double input = input_rows() * 4 * (shared_input ? conflicts * kMatrixCycles : kGlobalMatrixCycles);
     if (team == 1) {
-      const double weights = g.y.size * planes * 2 * (supply == Supply::shared ? kMatrixCycles : kGlobalMatrixCycles);
+      const double weights =
+          g.y.size * planes * 2 * (supply == Supply::shared ? kMatrixCycles : kGlobalMatrixCycles);
       const double multiplying = ceil_div(warps, 4) * rows * g.y.size * planes * kProductCycles;
-      const double waiting = shared_input && supply == Supply::shared ? 0 : kGlobalLatency * 0.7;
-      return std::max(overlapped(multiplying, warps * (input + weights), warps), waiting) + 20;
+      const double waiting = !shared_input              ? kGlobalLatency
+                             : supply == Supply::global ? kGlobalLatency * 0.7
+                                                        : 0;
+      return std::max({multiplying, warps * (input + weights), waiting}) + 120;
     }
     const int teams = warps / team;
     const int parts = ceil_div(planes, 8);
     const double multiplying = rows * g.y.size * parts * team_product_cycles(ceil_div(planes, parts));
     const double loading = team * input + rows * g.y.size * planes * 2 * kMatrixCycles;
-    const double waiting = 200.0 + team * input + (shared_input ? 0 : kGlobalLatency);
-    const double streaming = supply == Supply::ring ? static_cast<double>(step_bytes(g, direction)) / kGlobalBytesPerCycle : 0;
-    return std::max({teams * std::max(multiplying, loading), multiplying + waiting, streaming});
+    const double alone = multiplying + rows * g.y.size * parts * kOperandCycles;
+    const double streaming = supply == Supply::ring
+                                 ? ways * static_cast<double>(step_bytes(g, direction)) / kWeightBytesPerCycle
+                                 : 0;
+    const double waiting = supply == Supply::ring ? 150 : 90;
+    return std::max({std::max({teams * multiplying, teams * loading, alone}) + waiting, streaming,
+                     shared_input ? 0 : kGlobalLatency});
   }
+
+  [[nodiscard]] int exchanged_bytes() const { return ways > 1 ? rows * planes / 2 * kThreads * 16 : 0; }
 
   [[nodiscard]] double cycles(int team, int band) const {
     const Shape& out = forward() ? g.out : g.in;
-    const double steps = 1.0 * ceil_div(forward() ? g.channels() : g.filters(), 16) * g.x.size;
-    const std::int64_t tasks = ceil_div(std::int64_t{ceil_div(band, rows)} * out.width, 16 * team) * team * ceil_div(planes_of(out.channels), planes);
+    const std::int64_t tasks = ceil_div(std::int64_t{ceil_div(band, rows)} * out.width, 16 * team) * team *
+                               ways * ceil_div(planes_of(out.channels), planes);
     const auto round_of = [&](int warps) {
-      return warps == 0 ? 0 : steps * step_cycles(team, warps) + 250 + ceil_div(warps, 4) * rows * planes * 20;
+      const double finishing =
+          250.0 * ways + exchanged_bytes() / 64.0 + 20.0 * ceil_div(warps, 4) * rows * planes / ways;
+      return warps == 0 ? 0 : 1.0 * steps() / ways * step_cycles(team, warps) + finishing;
     };
     const std::int64_t full_rounds = tasks / kWarps;
-    const double fetching_code = 30.0 * rows * planes;
-    return static_cast<double>(full_rounds) * round_of(kWarps) + round_of(static_cast<int>(tasks % kWarps)) + fetching_code;
+    const double fetching_code = 30.0 * rows * planes / ways;
+    return static_cast<double>(full_rounds) * round_of(kWarps) + round_of(static_cast<int>(tasks % kWarps)) +
+           fetching_code;
   }
 };
 
@@ -80,29 +99,40 @@ Band::Band(const Geometry& g, Direction direction, int blocks) {
   const bool forward = direction == Direction::forward;
   const Shape& operand = forward ? g.in : g.out;
   rows = ceil_div(forward ? g.out.height : g.in.height, blocks);
-  const std::int64_t seen = forward ? std::int64_t{rows - 1} * g.y.stride + g.y.size : (rows + g.y.size - 2) / g.y.stride + 1;
+  const std::int64_t seen =
+      forward ? std::int64_t{rows - 1} * g.y.stride + g.y.size : (rows + g.y.size - 2) / g.y.stride + 1;
   input_rows = static_cast<int>(std::min<std::int64_t>(seen, operand.height));
   bytes = std::int64_t{planes_of(operand.channels)} * (input_rows * operand.width | 1) * 16;
 }
 
 std::int64_t step_bytes(const Geometry& g, Direction direction) {
-  const int planes = direction == Direction::forward ? planes_of(round_up(g.out.channels, 16)) : planes_of(g.in.channels);
-  return std::int64_t{planes} * g.y.size * 256;
+  return std::int64_t{round_up(direction == Direction::forward ? g.out.channels : g.in.channels, 16)} *
+         g.y.size * 32;
 }
 
-Tiling tile_convolution(const Geometry& g, Direction direction, int band, bool shared_input, Supply supply, const Target& target) {
+Tiling tile_convolution(const Geometry& g, Direction direction, int band, bool shared_input, Supply supply,
+                        const Target& target, std::int64_t room) {
   const int channels = direction == Direction::forward ? g.out.channels : g.in.channels;
   Tiling best{.cycles = kNever};
   for (const int team : {1, kTeamWarps}) {
-    if (team == 1 ? supply == Supply::ring : !target.teams || g.groups > 1 || supply == Supply::global) continue;
+    if (team == 1 ? supply == Supply::ring : !target.teams || g.groups > 1 || supply == Supply::global)
+      continue;
     for (int rows = 1; rows <= std::min(band, 8); ++rows) {
       for (int planes = 1; planes <= std::min(planes_of(channels), team == 1 ? 8 : 16); ++planes) {
-        const StripTile tile{g, direction, shared_input, supply, rows, planes};
-        if (tile.registers(team) > kTileRegisters || !suits_groups(g, channels / g.groups, planes)) continue;
-        const double cycles = tile.cycles(team, band) * (team > 1 ? 1.0 : 1);
-        if (cycles >= best.cycles) continue;
-        best = {.cycles = cycles, .team = team};
-        best.members.number("team", team).number("band", band).number("rows", rows).number("planes", planes);
+        if (!suits_groups(g, channels / g.groups, planes)) continue;
+        for (const int ways : {1, 2}) {
+          const StripTile tile{g, direction, shared_input, supply, rows, planes, ways};
+          if (tile.registers(team) > kTileRegisters || tile.exchanged_bytes() > room) continue;
+          if (ways > 1 && (team == 1 || planes % 2 != 0 || tile.steps() % 2 != 0)) continue;
+          const double cycles = tile.cycles(team, band);
+          if (cycles >= best.cycles) continue;
+          best = {.cycles = cycles, .shared_bytes = tile.exchanged_bytes(), .team = team};
+          best.members.number("team", team)
+              .number("band", band)
+              .number("rows", rows)
+              .number("planes", planes)
+              .number("ways", ways);
+        }
       }
     }
   }
@@ -112,7 +142,8 @@ Tiling tile_convolution(const Geometry& g, Direction direction, int band, bool s
 Tiling tile_across_cases(const Geometry& g, Direction direction, const Target& target) {
   const bool forward = direction == Direction::forward;
   const Shape& out = forward ? g.out : g.in;
-  const int windows = std::min(ceil_div(g.y.size, g.y.stride), g.out.height) * std::min(ceil_div(g.x.size, g.x.stride), g.out.width);
+  const int windows = std::min(ceil_div(g.y.size, g.y.stride), g.out.height) *
+                      std::min(ceil_div(g.x.size, g.x.stride), g.out.width);
   const int steps = forward ? g.taps() * ceil_div(g.channels(), 16) : windows * ceil_div(g.filters(), 16);
   Tiling best{.cycles = kNever};
   for (const int sets : {1, 2, 4}) {
@@ -123,13 +154,15 @@ Tiling tile_across_cases(const Geometry& g, Direction direction, const Target& t
         if (scratch > target.shared_bytes) continue;
         const int matrices = sets * 4 + planes * 2;
         const int own_steps = ceil_div(steps, ways);
-        const int rounds = ceil_div(own_steps, std::max((kTileRegisters - 36 - sets * planes * 4) / matrices, 1));
-        const int tasks = ceil_div(target.minibatch, 16 * sets) * ceil_div(planes_of(out.channels), planes) * out.pixels();
+        const int rounds =
+            ceil_div(own_steps, std::max((kTileRegisters - 36 - sets * planes * 4) / matrices, 1));
+        const int tasks =
+            ceil_div(target.minibatch, 16 * sets) * ceil_div(planes_of(out.channels), planes) * out.pixels();
         const int blocks = ceil_div(tasks, kWarps / ways);
         const double loading = 1.0 * kWarps * own_steps * matrices * 128 / kGlobalBytesPerCycle;
         const double finishing = kGlobalLatency * ceil_div(sets * planes, 2 * ways) / 2 + scratch / 64.0;
-        const double cycles =
-            ceil_div(blocks, target.multiprocessors) * (overlapped(rounds * kGlobalLatency, loading, 4) + finishing);
+        const double cycles = ceil_div(blocks, target.multiprocessors) *
+                              (overlapped(rounds * kGlobalLatency, loading, 4) + finishing);
         if (cycles >= best.cycles) continue;
         best = {.cycles = cycles, .shared_bytes = scratch, .blocks = blocks};
         best.members.number("case_sets", sets)
@@ -145,12 +178,20 @@ Tiling tile_across_cases(const Geometry& g, Direction direction, const Target& t
 
 double FilterTile::cycles(int warps, double tasks) const {
   const double all_multiplying = ceil_div(warps, 4) * multiplying;
-  if (team == 1) return tasks * (100 + overlapped(all_multiplying, warps * loading, warps));
-  return 1.0 * tasks * std::max({all_multiplying, warps * loading, multiplying + 200.0 + 100 + team * loading / 2});
+  if (team == 1)
+    return tasks * (100 + std::max(all_multiplying, warps * loading) +
+                    0.15 * std::min(all_multiplying, warps * loading));
+  return tasks *
+         (200 + 1.1 * std::max({all_multiplying, warps * loading, multiplying + 400 + team * loading / 2}));
 }
 
 Members FilterTile::members(int ways) const {
-  return Members().number("team", team).number("rows", rows).number("planes", planes).number("stacks", stacks).number("ways", ways);
+  return Members()
+      .number("team", team)
+      .number("rows", rows)
+      .number("planes", planes)
+      .number("stacks", stacks)
+      .number("ways", ways);
 }
 
 std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased) {
@@ -164,8 +205,10 @@ std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased) {
         if (4 * (fragments + sets * std::min(rows, g.y.size) + stacks) > kTileRegisters) break;
         // A tap that is known only at run time costs an address for every load.
         const double addressing = stacks % g.x.size == 0 ? 1 : 1.25;
-        const double matrices = rows * sets * 4 + stacks * round_up(rows_read(rows, g.y.size, g.y.stride), 2) * 2 * addressing;
-        tiles.push_back({1, rows, 2 * sets, stacks, fragments, g.out.width, rows * fragments * kProductCycles, matrices * kMatrixCycles});
+        const double matrices =
+            rows * sets * 4 + stacks * round_up(rows_read(rows, g.y.size, g.y.stride), 2) * 2 * addressing;
+        tiles.push_back({1, rows, 2 * sets, stacks, fragments, g.out.width, rows * fragments * kProductCycles,
+                         matrices * kMatrixCycles});
       }
     }
   }
@@ -175,14 +218,17 @@ std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased) {
 std::vector<FilterTile> team_filter_tiles(const Geometry& g, bool biased) {
   std::vector<FilterTile> tiles;
   for (int rows = 1; g.groups == 1 && rows <= 8; ++rows) {
-    for (int planes = 2; g.out.height % rows == 0 && planes <= std::min(planes_of(g.out.channels), 8); ++planes) {
+    for (int planes = 2; g.out.height % rows == 0 && planes <= std::min(planes_of(g.out.channels), 8);
+         ++planes) {
       for (int pairs = 1; (pairs - 1) * 8 < planes_of(g.in.channels) * g.x.size; ++pairs) {
         const int fragments = pairs * g.y.size * planes + (biased ? 1 : 0);
         const int input_rows = pairs * rows_read(rows, g.y.size, g.y.stride);
         if (4 * (fragments + input_rows) > kTileRegisters + 8) break;
         const int products = rows * pairs * g.y.size;
-        tiles.push_back({kTeamWarps, rows, planes, 8 * pairs, fragments, rows == 1 ? g.out.width : round_up(g.out.width, 8),
-                         products * team_product_cycles(planes), (input_rows * 4 + products * planes / 2.0) * kMatrixCycles});
+        tiles.push_back({kTeamWarps, rows, planes, 8 * pairs, fragments,
+                         rows == 1 ? g.out.width : round_up(g.out.width, 8),
+                         products * team_product_cycles(planes),
+                         (input_rows * 4 + products * planes / 2.0) * kMatrixCycles});
       }
     }
   }
@@ -192,13 +238,13 @@ std::vector<FilterTile> team_filter_tiles(const Geometry& g, bool biased) {
 std::optional<Tiling> tile_gradient_of_case(const Geometry& g, bool biased, const Target& target) {
   std::optional<Tiling> best;
   for (const FilterTile& tile : filter_tiles(g, biased)) {
-    const int tiles =
-        ceil_div(planes_of(g.channels()) * g.x.size, tile.stacks) * ceil_div(planes_of(g.out.channels), tile.planes);
+    const int tiles = ceil_div(planes_of(g.channels()) * g.x.size, tile.stacks) *
+                      ceil_div(planes_of(g.out.channels), tile.planes);
     for (int ways = 1; ways * tiles <= kWarps; ways *= 2) {
       const int scratch = tile.scratch_bytes(ways);
       if (scratch > target.shared_bytes / 3) continue;
-      const double cycles =
-          tile.cycles(ways * tiles, ceil_div(tile.column_sets(g.out.height), ways)) + scratch / 64.0 + 40.0 * tile.fragments / ways;
+      const double cycles = tile.cycles(ways * tiles, ceil_div(tile.column_sets(g.out.height), ways)) +
+                            scratch / 64.0 + 40.0 * tile.fragments / ways;
       if (!best || cycles < best->cycles) best = {tile.members(ways), cycles, scratch, 1, target.minibatch};
     }
   }

@@ -1,4 +1,5 @@
-// The cost model that cuts tensor-core work into warps' tiles. Times are in clock cycles of one multiprocessor.
+// The cost model that cuts tensor-core work into warps' tiles. Times are in clock cycles of one
+// multiprocessor.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +12,8 @@
 namespace cudaconv::cuda {
 
 // Fitted to stage times on an H100.
-inline constexpr double kProductCycles = 7;  // a 16x8x16 product by mma.sync, on one of four tensor cores
-inline constexpr double kMatrixCycles = 1;         // an 8x8 matrix from shared memory
+inline constexpr double kProductCycles = 6.7;  // a 16x8x16 product by mma.sync, on one of four tensor cores
+inline constexpr double kMatrixCycles = 1;     // an 8x8 matrix from shared memory
 inline constexpr double kGlobalBytesPerCycle = 28;  // from L2, while all multiprocessors ask
 inline constexpr double kGlobalLatency = 800;
 inline constexpr double kNever = std::numeric_limits<double>::infinity();
@@ -41,8 +42,9 @@ struct Band {
 // What one step of a convolution takes from a ring.
 std::int64_t step_bytes(const Geometry& g, Direction direction);
 
-// For `band` rows of the result.
-Tiling tile_convolution(const Geometry& g, Direction direction, int band, bool shared_input, Supply supply, const Target& target);
+// For `band` rows of the result. The Tiling's shared_bytes, at most `room`, are for teams to exchange sums.
+Tiling tile_convolution(const Geometry& g, Direction direction, int band, bool shared_input, Supply supply,
+                        const Target& target, std::int64_t room = 0);
 Tiling tile_across_cases(const Geometry& g, Direction direction, const Target& target);
 
 // One team's share of a convolution's weight gradient; see filter_sums.cuh and team_sums.cuh.

@@ -12,7 +12,7 @@ namespace {
 using nvmatrix::concat;
 
 constexpr std::size_t kMostParams = 48;
-constexpr int kLoadsInFlight = 8;
+constexpr int kLoadsInFlight = 16;
 constexpr const char* kActionNames[] = {"update", "store_gradient", "only_pack"};
 
 struct Writer {
@@ -24,9 +24,9 @@ struct Writer {
   const Target& target;
 
   [[nodiscard]] Launch write(std::span<const ParamId> params) const {
-    Launch launch;
+    Launch launch{.shared_bytes = kWarps * 64};
     KernelText text(target);
-    text.wait_for_previous_kernel(true);
+    text.wait_for_previous_kernel();
     for (const ParamId id : params) add(id, text, launch);
     launch.blocks = text.job_blocks();
     launch.source = text.finish(kActionNames[static_cast<int>(action)], launch.layers);
@@ -46,6 +46,7 @@ struct Writer {
       const Members members = Members()
                                   .type("Sums", array_type(Memory::arena, buffer.offset))
                                   .number("splits", splits)
+                                  .number("in_flight", kLoadsInFlight)
                                   .flag("per_case", stage.kind == Kind::gradient_of_case)
                                   .real("scale", sums.scale);
       uses.push_back(concat("Partials<", text.declare(members), ">"));
@@ -55,28 +56,37 @@ struct Writer {
     std::vector<std::string> copies;
     for (const PackedWeights& packed : methods.packed) {
       if (packed.param != id) continue;
-      const Members members = Members().number("channels", packed.channels).number("rows", packed.rows).number("columns", packed.columns).type("To", array_type(Memory::packed, packed.offset));
+      const Members members = Members()
+                                  .number("channels", packed.channels)
+                                  .number("rows", packed.rows)
+                                  .number("columns", packed.columns)
+                                  .flag("by_filters", packed.by_filters)
+                                  .type("To", array_type(Memory::packed, packed.offset));
       copies.push_back(concat("Copy<", text.declare(members), ">"));
       launch.bytes += static_cast<double>(packed.bytes);
     }
 
     const std::int64_t run = copies.empty() ? param.size() : param.filters;
     const int width = run % 4 == 0 ? 4 : run % 2 == 0 ? 2 : 1;
-    const auto ways = static_cast<int>(std::min(std::bit_ceil(static_cast<unsigned>(ceil_div(most_splits, kLoadsInFlight))), 16U));
-    const Members members = Members()
-                                .constant("action", concat("Action::", kActionNames[static_cast<int>(action)]))
-                                .number("param", id)
-                                .number("offset", graph.param_offset(id))
-                                .number("size", param.size())
-                                .number("filters", param.filters)
-                                .number("width", width)
-                                .number("ways", ways)
-                                .type("Uses", concat("Each<", joined(uses), ">"))
-                                .type("Copies", concat("Each<", joined(copies), ">"));
-    text.job("update", text.declare(members), static_cast<int>(ceil_div(param.size() / width * ways, kThreads)), false);
+    const auto ways = static_cast<int>(
+        std::min(std::bit_ceil(static_cast<unsigned>(ceil_div(most_splits, kLoadsInFlight))), 8U * kWarps));
+    const Members members =
+        Members()
+            .constant("action", concat("Action::", kActionNames[static_cast<int>(action)]))
+            .number("param", id)
+            .number("offset", graph.param_offset(id))
+            .number("size", param.size())
+            .number("filters", param.filters)
+            .number("width", width)
+            .number("ways", ways)
+            .type("Uses", concat("Each<", joined(uses), ">"))
+            .type("Copies", concat("Each<", joined(copies), ">"));
+    text.job("update", text.declare(members),
+             static_cast<int>(ceil_div(param.size() / width * ways, kThreads)), false);
     launch.bytes += 16.0 * static_cast<double>(param.size());
 
-    const auto owner = std::ranges::find(graph.nodes(), id, [](const Node& node) { return param_of(node.op); });
+    const auto owner =
+        std::ranges::find(graph.nodes(), id, [](const Node& node) { return param_of(node.op); });
     const std::string& layer = owner == graph.nodes().end() ? param.name : owner->layer;
     if (std::ranges::find(launch.layers, layer) == launch.layers.end()) launch.layers.push_back(layer);
   }
@@ -94,7 +104,8 @@ std::vector<Launch> write_updates(const Graph& graph, const Methods& methods, co
   const Writer writer{graph, methods, program, placement, action, target};
   std::vector<Launch> launches;
   for (std::size_t first = 0; first < params.size(); first += kMostParams) {
-    launches.push_back(writer.write(std::span(params).subspan(first, std::min(kMostParams, params.size() - first))));
+    launches.push_back(
+        writer.write(std::span(params).subspan(first, std::min(kMostParams, params.size() - first))));
   }
   return launches;
 }

@@ -45,7 +45,8 @@ std::shared_ptr<void> Uploader::allocate(std::size_t bytes) {
 
 std::shared_ptr<void> Uploader::upload(const HostMatrix& matrix) {
   const std::size_t case_bytes = matrix.bytes() / matrix.cases;
-  const auto piece_cases = std::clamp(static_cast<std::int64_t>(kPieceBytes / case_bytes), std::int64_t{1}, matrix.cases);
+  const auto piece_cases =
+      std::clamp(static_cast<std::int64_t>(kPieceBytes / case_bytes), std::int64_t{1}, matrix.cases);
   if (const std::size_t bytes = piece_cases * case_bytes; bytes > staging_bytes_) {
     staging_ = nvmatrix::allocate_pinned(stream_.gpu(), bytes);
     staging_bytes_ = bytes;
@@ -57,7 +58,8 @@ std::shared_ptr<void> Uploader::upload(const HostMatrix& matrix) {
     piece.data = static_cast<const char*>(matrix.data) + first * matrix.case_stride * element_bytes;
     piece.cases = std::min(piece_cases, matrix.cases - first);
     piece.pack(staging_.get());
-    stream_.copy_to_device(static_cast<char*>(data.get()) + first * case_bytes, staging_.get(), piece.bytes());
+    stream_.copy_to_device(static_cast<char*>(data.get()) + first * case_bytes, staging_.get(),
+                           piece.bytes());
     stream_.wait();
   }
   return data;

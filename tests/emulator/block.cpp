@@ -52,6 +52,7 @@ struct Thread {
   void* operands = nullptr;
   const std::uint64_t* watched = nullptr;
   std::uint64_t watched_value = 0;
+  std::size_t barrier_threads = 0;
   AsyncCopies copies;
 };
 
@@ -194,8 +195,11 @@ bool run_warp(std::span<Thread> warp, bool reverse) {
 
 // With every thread stopped, opens the barrier. False once all have exited.
 bool open_barrier() {
+  const auto waiting = std::ranges::find(block.threads, State::at_barrier, &Thread::state);
+  const std::size_t members =
+      waiting == block.threads.end() ? block.threads.size() : waiting->barrier_threads;
   bool opened = false;
-  for (Thread& thread : block.threads) {
+  for (Thread& thread : std::span(block.threads).first(members)) {
     if (thread.state == State::exited) continue;
     if (thread.state == State::watching)
       report(thread, "deadlock: no thread starts the copy that it waits for");
@@ -254,7 +258,10 @@ void run_grid(const Launch& launch) {
   require_no_stray_writes(launch.name);
 }
 
-void sync_block() { pause(State::at_barrier, __builtin_return_address(0)); }
+void sync_threads(int threads) {
+  block.running->barrier_threads = threads;
+  pause(State::at_barrier, __builtin_return_address(0));
+}
 
 AsyncCopies& thread_copies() { return block.running->copies; }
 

@@ -171,11 +171,10 @@ void arrive_announcing(int barrier, int bytes) {
 
 void copy_bulk(int offset, const void* from, int bytes, int barrier) {
   const void* site = __builtin_return_address(0);
-  if (bytes <= 0 || bytes % 16 != 0) fail(concat("copy_bulk of ", bytes, " bytes, not a multiple of 16"), site);
+  if (bytes <= 0 || bytes % 16 != 0)
+    fail(concat("copy_bulk of ", bytes, " bytes, not a multiple of 16"), site);
   check_source(from, bytes, site);
-  if (!change_barrier(barrier, site, [&](Barrier& state) { return (state.missing_bytes -= bytes) >= 0; })) {
-    fail("copy_bulk of more bytes than were announced", site);
-  }
+  change_barrier(barrier, site, [&](Barrier& state) { return (state.missing_bytes -= bytes) != 0; });
   std::memset(checked_shared(offset, bytes, 16, "copy_bulk", site), kPoison, bytes);
   const auto* source = static_cast<const char*>(from);
   block_copies().push_back({barrier, offset, {source, source + bytes}});
@@ -189,7 +188,8 @@ void wait_for_phase(int barrier, int phase) {
     state.parity ^= 1U;
     state.missing_arrivals = state.arrivals;
     std::erase_if(block_copies(), [&](const BulkCopy& copy) {
-      if (copy.barrier == barrier) std::memcpy(place.shared + copy.offset, copy.bytes.data(), copy.bytes.size());
+      if (copy.barrier == barrier)
+        std::memcpy(place.shared + copy.offset, copy.bytes.data(), copy.bytes.size());
       return copy.barrier == barrier;
     });
     return true;

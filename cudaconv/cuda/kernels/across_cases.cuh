@@ -24,7 +24,9 @@ struct Reach {
   bool valid;
 
   CUDACONV_INLINE Reach(int place, int index)
-      : tap(index), from(Backward ? least(floor_div(place - A::start, A::stride), Extent - 1) - index : A::input(place, index)) {
+      : tap(index),
+        from(Backward ? least(floor_div(place - A::start, A::stride), Extent - 1) - index
+                      : A::input(place, index)) {
     if constexpr (Backward) tap = place - A::input(from, 0);
     valid = tap < A::size && inside(from, Extent);
   }
@@ -71,7 +73,9 @@ CUDACONV_INLINE void multiply_across(const B& block) {
       const long long position = !S::local ? 0 : S::backward ? from : pixel;
       P::load(
           S::Weights::base(block) + (position * P::taps + tap) * P::Packed::tap_bytes, operands[i],
-          [&](int n, int half) { return P::matrix(group, P::template plane_at<planes>(first_plane, n), pair, half); },
+          [&](int n, int half) {
+            return P::matrix(group, P::template plane_at<planes>(first_plane, n), pair, half);
+          },
           valid);
 #pragma unroll
       for (int set = 0; set < sets; ++set) {
@@ -93,7 +97,7 @@ CUDACONV_INLINE void multiply_across(const B& block) {
     }
   }
 
-  reduce_over_warps<S::ways>(0, active, sums, [&](int fragment, const float(&total)[4]) {
+  reduce_over_warps<S::ways>(0, active, sums, [&](int fragment, const float (&total)[4]) {
     const int n = modulo(fragment, planes);
     Spot at[2];
     float values[2][2] = {{total[0], total[1]}, {total[2], total[3]}};
@@ -125,7 +129,8 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
   const int cases = block.arguments.cases;
 
 #pragma unroll 1
-  for (int task = job_block * B::warps + warp_index(); task < tasks * S::splits; task += S::blocks * B::warps) {
+  for (int task = job_block * B::warps + warp_index(); task < tasks * S::splits;
+       task += S::blocks * B::warps) {
     const int first_plane = modulo(task, plane_blocks) * planes;
     const int first_channel = modulo(over(task, plane_blocks), channel_blocks) * 16 * sets;
     const int tap = modulo(over(task, plane_blocks * channel_blocks), taps);
@@ -165,7 +170,8 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {
 #pragma unroll
-        for (int m = 0; m < sets * 4; ++m) inputs[i][m / 4].at[m % 4] = transpose_matrix(inputs[i][m / 4].at[m % 4]);
+        for (int m = 0; m < sets * 4; ++m)
+          inputs[i][m / 4].at[m % 4] = transpose_matrix(inputs[i][m / 4].at[m % 4]);
 #pragma unroll
         for (int n = 0; n < planes; ++n) {
           const Word low = transpose_matrix(gradients[i][n].at[0]);
@@ -180,7 +186,8 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
     const auto store_pair = [&](float* row, int n, const float* pair) {
       store_filter_pair<S::filters>(row, (first_plane + n) * 8 + modulo(lane_index(), 4) * 2, pair);
     };
-    float* partials = S::Partials::template as<float>(block) + ((split * G::pixels + pixel) * taps + tap) * channels * S::filters;
+    float* partials = S::Partials::template as<float>(block) +
+                      ((split * G::pixels + pixel) * taps + tap) * channels * S::filters;
 #pragma unroll
     for (int m = 0; m < sets * 2; ++m) {
       const int channel = first_channel + m * 8 + over(lane_index(), 4);

@@ -3,8 +3,14 @@
 
 namespace cudaconv::kernels {
 
+// Eight warps with large tiles load less from shared memory than sixteen with small ones.
+inline constexpr int kThreads = 256;
+// Some kernels have four more warps, the porters, which do nothing but start bulk copies.
+inline constexpr int kPorterThreads = 128;
+
 // Shared memory starts with zeros, which stand in for pixels outside an image, and the barriers of
-// bulk copies. Those come in pairs: one tells that a buffer is full, the next that every warp is done with it.
+// bulk copies. Those come in pairs: one tells that a buffer is full, the next that every warp is done with
+// it.
 inline constexpr int kZeroBytes = 128;
 inline constexpr int kBarrierBytes = 16;
 inline constexpr int kDeepestRing = 8;

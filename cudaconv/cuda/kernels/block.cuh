@@ -39,6 +39,10 @@ struct Choice<false, A, B> {
 CUDACONV_INLINE int lane_index() { return modulo(thread_index(), 32); }
 CUDACONV_INLINE int warp_index() { return over(thread_index(), 32); }
 
+CUDACONV_INLINE bool is_porter() { return thread_index() >= kThreads; }
+// Porters take no part.
+CUDACONV_INLINE void sync_block() { sync_first_threads<kThreads>(); }
+
 CUDACONV_INLINE float sum_over_warp(float value) {
 #pragma unroll
   for (int mask = 16; mask > 0; mask /= 2) value += from_lane_xor(value, mask);
@@ -69,11 +73,12 @@ struct Axis {
 };
 
 // `Blocks` blocks share a case; a chain of stages has one.
-template <int Threads, int Blocks, int Minibatch>
+template <int Blocks, int Minibatch>
 struct Block {
-  static constexpr int threads = Threads;
-  static constexpr int warps = Threads / 32;
-  static constexpr int workers = Threads * Blocks;
+  static constexpr int minibatch = Minibatch;
+  static constexpr int threads = kThreads;
+  static constexpr int warps = kThreads / 32;
+  static constexpr int workers = kThreads * Blocks;
 
   const Arguments& arguments;
   int item;  // the case's place in the minibatch, or in a kernel that spans cases the block's number
@@ -88,10 +93,12 @@ struct Block {
         step(given.pass->first_step + given.pass->first_minibatch + given.minibatch),
         first_place((given.pass->first_minibatch + given.minibatch) * Minibatch) {}
 
-  CUDACONV_INLINE static int worker() { return thread_index() + (Blocks > 1 ? block_y() * Threads : 0); }
+  CUDACONV_INLINE static int worker() { return thread_index() + (Blocks > 1 ? block_y() * kThreads : 0); }
 
+  // Where several blocks stamp, the last to do so counts.
   CUDACONV_INLINE void stamp(int index, int stamping_item = 0) const {
-    if (arguments.stamps != nullptr && item == stamping_item && worker() == 0) arguments.stamps[index] = nanoseconds();
+    if (arguments.stamps != nullptr && item == stamping_item && worker() == 0)
+      arguments.stamps[index] = nanoseconds();
   }
 };
 

@@ -7,16 +7,15 @@
 
 namespace cudaconv::kernels {
 
-// The loop over the steps stays rolled, since a chain that outgrows the instruction cache is slow. To hide the
-// loads all the same, each register is reloaded for the next step as soon as this one is done with it.
+// The loop over the steps stays rolled, since a chain that outgrows the instruction cache is slow.
 template <class S, class B>
 CUDACONV_INLINE void convolve(const B& block) {
   using T = Strips<S>;
   using P = typename T::P;
   using Y = typename T::Y;
   constexpr int planes = S::planes;
-  // Global memory is further away, so its weights are asked for a whole step early.
-  constexpr bool far = !S::Weights::shared;
+  // Global memory is far away, so its weights are asked for a step early.
+  constexpr bool ahead = !S::Weights::shared;
 
 #pragma unroll 1
   for (int task = warp_index(); task < ceil_div(T::columns, 16) * T::plane_tiles; task += B::warps) {
@@ -24,42 +23,39 @@ CUDACONV_INLINE void convolve(const B& block) {
     const int tile = modulo(task, T::plane_tiles);
     const int group = P::group_of(T::first_plane(tile));
     float sums[S::rows * planes][4] = {};
-    Words<4> pixels[T::span];
     Word loaded[Y::size][planes][2];
-    const auto load_tap = [&](int step, int ky) {
-      P::load(S::Weights::base(block), loaded[ky], [&](int n, int half) {
-        return T::tap_column(step) * P::Packed::tap_bytes + Y::tap(ky) * 128 +
-               P::matrix(group, T::first_plane(tile) + n, T::pair_of(step), half);
-      });
-    };
+    const auto load_taps = [&](int step) {
 #pragma unroll
-    for (int row = 0; row < T::span; ++row) {
-      if (row < Y::size) load_tap(0, row);
-      if (T::reads(row)) pixels[row] = T::load_row(block, first_column, group, 0, row);
-    }
+      for (int ky = 0; ky < Y::size; ++ky) {
+        P::load(S::Weights::base(block), loaded[ky], [&](int n, int half) {
+          return T::tap_column(step) * P::Packed::tap_bytes + Y::tap(ky) * 128 +
+                 P::matrix(group, T::first_plane(tile) + n, T::pair_of(step), half);
+        });
+      }
+    };
+    if constexpr (ahead) load_taps(0);
 
 #pragma unroll 1
     for (int step = 0; step < T::steps; ++step) {
-      const int next = least(step + 1, T::steps - 1);
+      if constexpr (!ahead) load_taps(step);
       Word taps[Y::size][planes][2];
 #pragma unroll
-      for (int ky = 0; ky < Y::size; ++ky) {
-#pragma unroll
-        for (int i = 0; i < planes * 2; ++i) taps[ky][i / 2][i % 2] = P::ready(loaded[ky][i / 2][i % 2]);
-        if constexpr (far && T::steps > 1) load_tap(next, ky);
+      for (int i = 0; i < Y::size * planes * 2; ++i) {
+        taps[i / 2 / planes][i / 2 % planes][i % 2] = P::ready(loaded[i / 2 / planes][i / 2 % planes][i % 2]);
       }
+      if (ahead && step + 1 < T::steps) load_taps(step + 1);
 #pragma unroll
       for (int row = 0; row < T::span; ++row) {
         if (!T::reads(row)) continue;
+        const Words<4> pixels = T::load_row(block, first_column, group, step, row);
 #pragma unroll
         for (int r = 0; r < S::rows; ++r) {
           const int ky = row - r * Y::stride;
           if (ky < 0 || ky >= Y::size) continue;
 #pragma unroll
-          for (int n = 0; n < planes; ++n) multiply_add(sums[r * planes + n], pixels[row], taps[ky][n][0], taps[ky][n][1]);
-          if (!far && T::steps > 1 && r == S::rows - 1) load_tap(next, ky);
+          for (int n = 0; n < planes; ++n)
+            multiply_add(sums[r * planes + n], pixels, taps[ky][n][0], taps[ky][n][1]);
         }
-        if constexpr (T::steps > 1) pixels[row] = T::load_row(block, first_column, group, next, row);
       }
     }
     T::finish(block, first_column, tile, sums);

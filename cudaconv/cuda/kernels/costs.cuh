@@ -21,8 +21,10 @@ CUDACONV_INLINE void finish_in_warp(const B& block, F value_of) {
 #pragma unroll 1
   for (int pair = lane_index(); pair < Shape::cells * 4; pair += 32) {
     const int cell = over(pair, 4);
-    const Spot at[1] = {{block.item, over(cell, Shape::pixels), modulo(cell, Shape::pixels), modulo(pair, 4) * 2}};
-    float values[1][2] = {{value_of(at[0].channel(), at[0].pixel), value_of(at[0].channel() + 1, at[0].pixel)}};
+    const Spot at[1] = {
+        {block.item, over(cell, Shape::pixels), modulo(cell, Shape::pixels), modulo(pair, 4) * 2}};
+    float values[1][2] = {
+        {value_of(at[0].channel(), at[0].pixel), value_of(at[0].channel() + 1, at[0].pixel)}};
     S::Next::apply(block, at, values);
   }
 }
@@ -30,13 +32,16 @@ CUDACONV_INLINE void finish_in_warp(const B& block, F value_of) {
 template <class S, class B>
 CUDACONV_INLINE void softmax(const B& block) {
   if (B::worker() >= 32) return;
-  const auto logit = [&](int channel, int pixel) { return S::In::element(block, block.item, channel, pixel); };
+  const auto logit = [&](int channel, int pixel) {
+    return S::In::element(block, block.item, channel, pixel);
+  };
   using Shape = typename S::Shape;
   // A few classes are quicker for each lane to go through by itself than to share out.
   if constexpr (Shape::pixels == 1 && Shape::channels <= 16) {
     float logits[Shape::planes][8];
 #pragma unroll
-    for (int plane = 0; plane < Shape::planes; ++plane) S::In::load(block, Spot{block.item, plane, 0}, logits[plane]);
+    for (int plane = 0; plane < Shape::planes; ++plane)
+      S::In::load(block, Spot{block.item, plane, 0}, logits[plane]);
     float top = logits[0][0];
     float total = 0;
 #pragma unroll
@@ -50,9 +55,11 @@ CUDACONV_INLINE void softmax(const B& block) {
     for_own_elements<Shape>([&](int channel, int pixel) { top = larger(top, logit(channel, pixel)); });
     top = max_over_warp(top);
     float total = 0;
-    for_own_elements<Shape>([&](int channel, int pixel) { total += exponential(logit(channel, pixel) - top); });
+    for_own_elements<Shape>(
+        [&](int channel, int pixel) { total += exponential(logit(channel, pixel) - top); });
     const float share = quotient(1, sum_over_warp(total));
-    finish_in_warp<S>(block, [&](int channel, int pixel) { return exponential(logit(channel, pixel) - top) * share; });
+    finish_in_warp<S>(
+        block, [&](int channel, int pixel) { return exponential(logit(channel, pixel) - top) * share; });
   }
 }
 
@@ -60,11 +67,15 @@ template <class S, class B>
 CUDACONV_INLINE void softmax_gradient(const B& block) {
   if (B::worker() >= 32) return;
   const auto g = [&](int channel, int pixel) { return S::In::element(block, block.item, channel, pixel); };
-  const auto y = [&](int channel, int pixel) { return S::Probabilities::element(block, block.item, channel, pixel); };
+  const auto y = [&](int channel, int pixel) {
+    return S::Probabilities::element(block, block.item, channel, pixel);
+  };
   float mean = 0;
-  for_own_elements<typename S::Shape>([&](int channel, int pixel) { mean += g(channel, pixel) * y(channel, pixel); });
+  for_own_elements<typename S::Shape>(
+      [&](int channel, int pixel) { mean += g(channel, pixel) * y(channel, pixel); });
   mean = sum_over_warp(mean);
-  finish_in_warp<S>(block, [&](int channel, int pixel) { return y(channel, pixel) * (g(channel, pixel) - mean); });
+  finish_in_warp<S>(block,
+                    [&](int channel, int pixel) { return y(channel, pixel) * (g(channel, pixel) - mean); });
 }
 
 // -1 for a label out of range.
@@ -96,7 +107,7 @@ CUDACONV_INLINE void logistic_cost(const B& block) {
 template <class S, class B>
 CUDACONV_INLINE void logistic_gradient(const B& block) {
   const int label = label_of<S>(block);
-  for_each_cell<S>(block, [&](const Spot& at, int, int, float(&values)[8]) {
+  for_each_cell<S>(block, [&](const Spot& at, int, int, float (&values)[8]) {
     S::In::load(block, at, values);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

@@ -26,7 +26,9 @@ CUDACONV_INLINE void multiply_dense(const B& block) {
   for (int task = warp_index(); task < shares * ceil_div(outputs, together); task += B::warps) {
     const int share = modulo(task, shares);
     const int first = over(task, shares) * together;
-    const auto output_at = [&](int n) { return outputs % together == 0 ? first + n : least(first + n, outputs - 1); };
+    const auto output_at = [&](int n) {
+      return outputs % together == 0 ? first + n : least(first + n, outputs - 1);
+    };
     float sums[together][4] = {};
 
     constexpr int in_flight = least(steps_per_share, most(S::loads_in_flight / (2 * together), 1));
@@ -47,7 +49,8 @@ CUDACONV_INLINE void multiply_dense(const B& block) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const Spot from{block.item, 2 * pair + half, over(step, P::pairs), modulo(lane_index(), 4) * 2};
-          halves[i][half] = valid && P::exists(from.plane) ? *reinterpret_cast<const Word*>(In::address(block, from)) : 0U;
+          halves[i][half] =
+              valid && P::exists(from.plane) ? *reinterpret_cast<const Word*>(In::address(block, from)) : 0U;
         }
       }
 #pragma unroll
@@ -69,8 +72,9 @@ CUDACONV_INLINE void multiply_dense(const B& block) {
       values[0][1] = own == n ? sums[n][1] : values[0][1];
     }
     const int output = least(first + own, outputs - 1);
-    const Spot at[1] = {{block.item, modulo(output, Shape::planes), S::backward ? over(output, Shape::planes) : share,
-                         modulo(lane_index(), 4) * 2, own < together && first + own < outputs}};
+    const Spot at[1] = {{block.item, modulo(output, Shape::planes),
+                         S::backward ? over(output, Shape::planes) : share, modulo(lane_index(), 4) * 2,
+                         own < together && first + own < outputs}};
     S::Next::apply(block, at, values);
   }
 }

@@ -19,7 +19,7 @@ CUDACONV_INLINE void prepare_shared_memory(const B&) {
       fence_bulk_copies();
     }
   }
-  sync_block();
+  sync_all_threads();
 }
 
 // Starts copying S::bytes from S::From, at S::case_stride for each case, to S::To.
@@ -35,32 +35,40 @@ CUDACONV_INLINE void start_fetch(const B& block) {
     }
   } else {
 #pragma unroll 2
-    for (int i = thread_index() * 16; i < S::bytes; i += B::threads * 16) copy_async(S::To::offset + i, from + i);
+    for (int i = thread_index() * 16; i < S::bytes; i += B::threads * 16)
+      copy_async(S::To::offset + i, from + i);
     commit_copies();
   }
 }
 
-// `Depth` buffers that bulk copies fill in turn, with the barriers from pair `FirstPair`. Every warp acquires
-// and releases every turn, but none waits for another unless it is about to refill a buffer.
+// `Depth` buffers that porters fill in turn, with the barriers from pair `FirstPair`. Every other warp opens
+// the ring, and then acquires and releases every turn; none of those waits for another. Working out a copy
+// takes hundreds of cycles, during which a warp that multiplies would leave its tensor core idle.
 template <int FirstPair, int Depth>
 struct Ring {
   CUDACONV_INLINE static int slot(int turn) { return modulo(turn, Depth); }
 
-  // One warp calls it. Its lanes then start the copies, by copy(barrier).
-  template <class F>
-  CUDACONV_INLINE static void fill(int turn, int bytes, F copy) {
-    if (turn >= Depth) wait_for_phase(empty_barrier(FirstPair + slot(turn)), over(turn, Depth) - 1);
-    if (lane_index() == 0) arrive_announcing(full_barrier(FirstPair + slot(turn)), bytes);
+  // Once the warp has no other use for the buffers' memory.
+  CUDACONV_INLINE static void open() {
     sync_warp();
-    copy(full_barrier(FirstPair + slot(turn)));
-    sync_warp();
+    if (lane_index() < Depth) arrive(empty_barrier(FirstPair + lane_index()));
   }
 
-  CUDACONV_INLINE static void acquire(int turn) { wait_for_phase(full_barrier(FirstPair + slot(turn)), over(turn, Depth)); }
+  // Returns the barrier for the copies that then fill the buffer. One porter announces all their bytes.
+  CUDACONV_INLINE static int reclaim(int turn) {
+    wait_for_phase(empty_barrier(FirstPair + slot(turn)), over(turn, Depth));
+    return full_barrier(FirstPair + slot(turn));
+  }
 
+  CUDACONV_INLINE static void acquire(int turn) {
+    wait_for_phase(full_barrier(FirstPair + slot(turn)), over(turn, Depth));
+  }
+
+  // Where only one warp in `Ways` ever uses a buffer, it speaks for the others.
+  template <int Ways = 1>
   CUDACONV_INLINE static void release(int turn) {
     sync_warp();
-    if (lane_index() == 0) arrive(empty_barrier(FirstPair + slot(turn)));
+    if (lane_index() < Ways) arrive(empty_barrier(FirstPair + slot(turn)));
   }
 };
 

@@ -1,9 +1,9 @@
 // A convolution's weight gradient by mma.sync: for each tap, (filters x pixels) times (pixels x channels).
 //
 // A "stack" is one column of taps for one plane of channels. A warp keeps the sums of S::stacks stacks and
-// S::planes planes of filters in registers. It walks 16 columns of a strip of S::rows rows, as `convolve` does,
-// so that each input row serves every tap of a stack. S::ways warps share the pixels, and add up at the end.
-// With S::biased, a column of ones sums the gradient for the bias as well.
+// S::planes planes of filters in registers. It walks 16 columns of a strip of S::rows rows, as `convolve`
+// does, so that each input row serves every tap of a stack. S::ways warps share the pixels, and add up at the
+// end. With S::biased, a column of ones sums the gradient for the bias as well.
 #pragma once
 
 #include "cudaconv/cuda/kernels/fragments.cuh"
@@ -48,7 +48,8 @@ struct FilterSums {
           loaded = load_fragment<4, true, GradientPlace>(gradient, [&](int m, int r) {
             const int column = first_column + over(m, 2) * 8 + r;
             return gradient_row(first_plane + set * 2 + modulo(m, 2),
-                                top + over(column, G::width) * S::rows + row / Y::stride, modulo(column, G::width));
+                                top + over(column, G::width) * S::rows + row / Y::stride,
+                                modulo(column, G::width));
           });
           if constexpr (S::biased) multiply_add(sums[(set + 1) * per_set - 1], loaded, kOnes, kOnes);
         }
@@ -57,7 +58,8 @@ struct FilterSums {
       for (int s = 0; s < S::stacks; ++s) {
         // With whole planes to a warp, the tap is known at compile time.
         constexpr bool aligned = S::stacks % X::size == 0;
-        const int stack = all_stacks % S::stacks == 0 ? first_stack + s : least(first_stack + s, all_stacks - 1);
+        const int stack =
+            all_stacks % S::stacks == 0 ? first_stack + s : least(first_stack + s, all_stacks - 1);
         const int kx = aligned ? s % X::size : modulo(stack, X::size);
         const int plane = aligned && all_stacks % S::stacks == 0 ? over(first_stack, X::size) + s / X::size
                                                                  : over(stack, X::size);
@@ -75,7 +77,8 @@ struct FilterSums {
           if (ky < 0 || ky >= Y::size) continue;
 #pragma unroll
           for (int set = 0; set < sets; ++set) {
-            multiply_add(sums[set * per_set + s * Y::size + ky], g[r][set], x[s].at[row % 2 * 2], x[s].at[row % 2 * 2 + 1]);
+            multiply_add(sums[set * per_set + s * Y::size + ky], g[r][set], x[s].at[row % 2 * 2],
+                         x[s].at[row % 2 * 2 + 1]);
           }
         }
       }
@@ -86,7 +89,7 @@ struct FilterSums {
   template <class B>
   CUDACONV_INLINE void finish(const B& block, int scratch, bool active, long long split) {
     constexpr int size = Y::size * X::size * channels * S::filters;
-    reduce_over_warps<S::ways>(scratch, active, sums, [&](int fragment, const float(&total)[4]) {
+    reduce_over_warps<S::ways>(scratch, active, sums, [&](int fragment, const float (&total)[4]) {
       const int filter = (first_plane + over(fragment, per_set) * 2) * 8 + over(lane_index(), 4);
       const int index = modulo(fragment, per_set);
       if constexpr (S::biased) {
@@ -101,10 +104,12 @@ struct FilterSums {
       const int stack = first_stack + over(index, Y::size);
       const int tap = modulo(index, Y::size) * X::size + modulo(stack, X::size);
       const int channel = over(stack, X::size) * 8 + modulo(lane_index(), 4) * 2;
-      float* to = S::Partials::template as<float>(block) + split * size + (tap * channels + channel) * S::filters + filter;
+      float* to = S::Partials::template as<float>(block) + split * size +
+                  (tap * channels + channel) * S::filters + filter;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (channel + i % 2 < channels && filter + i / 2 * 8 < S::filters) to[i % 2 * S::filters + i / 2 * 8] = total[i];
+        if (channel + i % 2 < channels && filter + i / 2 * 8 < S::filters)
+          to[i % 2 * S::filters + i / 2 * 8] = total[i];
       }
     });
   }
@@ -125,7 +130,9 @@ CUDACONV_INLINE void weight_gradient_of_case(const B& block) {
   for (int set = modulo(warp_index(), S::ways); active && set < column_sets; set += S::ways) {
     sums.template add<G, In>(
         set * 16, 0, G::of_case(block, block.item),
-        [](int plane, int y, int x) { return Row{G::unit(plane, y * G::width + x), y < G::height && plane < G::planes}; },
+        [](int plane, int y, int x) {
+          return Row{G::unit(plane, y * G::width + x), y < G::height && plane < G::planes};
+        },
         In::of_case(block, block.item),
         [](int plane, int y, int x) {
           return Row{In::unit(plane, y * In::width + x), inside(y, In::height) && inside(x, In::width)};

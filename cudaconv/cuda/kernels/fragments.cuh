@@ -3,7 +3,8 @@
 // Packed weights are bf16 matrices of 8 channels (rows) by 8 filters, laid out as
 // [position][tap][channel plane][filter plane], with both counts of planes made even by zeros. A spatial
 // convolution takes a column of taps at a time, so it has [column][channel plane][filter plane][row].
-// One copy serves both directions: the forward pass loads it transposed.
+// One copy can serve both directions: the forward pass loads it transposed. Weights that are streamed have a
+// second copy for the backward pass, with the filter planes before the channel planes.
 #pragma once
 
 #include "cudaconv/cuda/kernels/tile.cuh"
@@ -33,7 +34,8 @@ CUDACONV_INLINE Words<N> load_fragment(const char* base, F row_of) {
 #pragma unroll
     for (int m = 0; m < N; ++m) {
       const Row row = row_of(m, over(lane, 4));
-      matrices.at[m] = row.valid ? *reinterpret_cast<const Word*>(base + row.offset + modulo(lane, 4) * 4) : 0U;
+      matrices.at[m] =
+          row.valid ? *reinterpret_cast<const Word*>(base + row.offset + modulo(lane, 4) * 4) : 0U;
     }
     if constexpr (Transposed) {
 #pragma unroll
@@ -43,14 +45,16 @@ CUDACONV_INLINE Words<N> load_fragment(const char* base, F row_of) {
   }
 }
 
-template <int Channels, int Filters, int Rows>
+template <int Channels, int Filters, int Rows, bool ByFilters>
 struct Packing {
   static constexpr int channel_planes = (Channels + 15) / 16 * 2;
   static constexpr int filter_planes = (Filters + 15) / 16 * 2;
   static constexpr int tap_bytes = channel_planes * filter_planes * Rows * 128;  // or a column's
 
   CUDACONV_INLINE static int matrix(int channel_plane, int filter_plane) {
-    return (channel_plane * filter_planes + filter_plane) * Rows * 128;
+    return (ByFilters ? filter_plane * channel_planes + channel_plane
+                      : channel_plane * filter_planes + filter_plane) *
+           Rows * 128;
   }
 };
 
@@ -58,18 +62,24 @@ struct Packing {
 // Forward those are channels and filters; with S::backward, the other way round.
 template <class S, int Rows = 1>
 struct Product {
-  using Packed = Packing<S::channels / S::groups, S::filters, Rows>;
+  using Packed = Packing<S::channels / S::groups, S::filters, Rows, S::by_filters>;
   using Weights = typename S::Weights;
   static constexpr int taps = S::Y::size * S::X::size;
   static constexpr int pairs = ((S::backward ? S::filters : S::channels) / S::groups + 15) / 16;
   static constexpr int planes_per_group = ((S::backward ? S::channels : S::filters) / S::groups + 7) / 8;
 
-  CUDACONV_INLINE static int group_of(int plane) { return S::groups == 1 ? 0 : over(plane, planes_per_group); }
+  CUDACONV_INLINE static int group_of(int plane) {
+    return S::groups == 1 ? 0 : over(plane, planes_per_group);
+  }
 
   // The plane of S::In that is half `half` of pair `pair`.
-  CUDACONV_INLINE static int input_plane(int group, int pair, int half) { return (group * pairs + pair) * 2 + half; }
+  CUDACONV_INLINE static int input_plane(int group, int pair, int half) {
+    return (group * pairs + pair) * 2 + half;
+  }
 
-  CUDACONV_INLINE static bool exists(int input_plane) { return S::In::planes % 2 == 0 || input_plane < S::In::planes; }
+  CUDACONV_INLINE static bool exists(int input_plane) {
+    return S::In::planes % 2 == 0 || input_plane < S::In::planes;
+  }
 
   // Where, within a tap, the weights between output `plane` and that half of the pair lie.
   CUDACONV_INLINE static int matrix(int group, int plane, int pair, int half) {
@@ -130,7 +140,9 @@ CUDACONV_INLINE void reduce_over_warps(int scratch, bool active, float (&fragmen
       if (active) finish(n, fragments[n]);
     }
   } else {
-    const auto place = [&](int warp, int n) { return shared_memory() + scratch + ((warp * N + n) * 32 + lane_index()) * 16; };
+    const auto place = [&](int warp, int n) {
+      return shared_memory() + scratch + ((warp * N + n) * 32 + lane_index()) * 16;
+    };
 #pragma unroll
     for (int n = 0; n < N; ++n) {
       if (active) store_floats<4>(place(warp_index(), n), fragments[n]);

@@ -21,6 +21,12 @@ CUDACONV_INLINE void read_input(const B& block) {
   const auto* stored = static_cast<const typename S::Element*>(block.arguments.sources[S::slot]) +
                        place * (Stored::channels * Stored::pixels);
 
+  // A data batch outgrows the L2 cache, so this asks for the case that the next step reads here.
+  constexpr int size = Stored::channels * Stored::pixels;
+  const int line = B::worker() * (128 / static_cast<int>(sizeof(*stored)));
+  if (pass.shuffle == 0 && place + B::minibatch < pass.cases && line < size)
+    prefetch(stored + static_cast<long long>(B::minibatch) * size + line);
+
   const nvmatrix::RandomSequence draws(block.seed, block.step, S::source, block.item);
   int top = S::random_crop ? static_cast<int>(draws.below(0, slack_y + 1)) : slack_y / 2;
   int left = S::random_crop ? static_cast<int>(draws.below(1, slack_x + 1)) : slack_x / 2;
@@ -31,7 +37,7 @@ CUDACONV_INLINE void read_input(const B& block) {
     mirror = pass.view_mirror != 0;
   }
 
-  for_each_cell<S>(block, [&](const Spot& at, int y, int x, float(&values)[8]) {
+  for_each_cell<S>(block, [&](const Spot& at, int y, int x, float (&values)[8]) {
     const int from = (top + y) * Stored::width + left + (mirror ? Shape::width - 1 - x : x);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -39,7 +45,8 @@ CUDACONV_INLINE void read_input(const B& block) {
       if (i >= Shape::channels) continue;
       const int channel = Shape::planes == 1 ? i : least(at.channel() + i, Shape::channels - 1);
       values[i] = static_cast<float>(stored[channel * Stored::pixels + from]);
-      if constexpr (S::centred) values[i] -= S::Mean::template as<float>(block)[channel * Shape::pixels + at.pixel];
+      if constexpr (S::centred)
+        values[i] -= S::Mean::template as<float>(block)[channel * Shape::pixels + at.pixel];
       values[i] *= S::scale;
     }
   });

@@ -5,7 +5,19 @@
 
 namespace cudaconv::kernels {
 
-enum class Function : unsigned char { logistic, relu, brelu, softrelu, abs, square, sqrt, tanh, linear, lab, power };
+enum class Function : unsigned char {
+  logistic,
+  relu,
+  brelu,
+  softrelu,
+  abs,
+  square,
+  sqrt,
+  tanh,
+  linear,
+  lab,
+  power
+};
 
 inline constexpr float kSoftReluKnee = 4;
 inline constexpr float kLabKnee = 0.0088564517F;

@@ -21,7 +21,7 @@ CUDACONV_INLINE void convolve_plainly(const B& block) {
   using X = typename S::X;
   constexpr int channels = S::channels / S::groups;
   constexpr int filters = S::filters / S::groups;
-  for_each_cell<S>(block, [&](const Spot& at, int y, int x, float(&sums)[8]) {
+  for_each_cell<S>(block, [&](const Spot& at, int y, int x, float (&sums)[8]) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
 #pragma unroll 1
@@ -33,8 +33,8 @@ CUDACONV_INLINE void convolve_plainly(const B& block) {
       if (!inside(row, In::height) || !inside(column, In::width)) continue;
       const int pixel = row * In::width + column;
       const int position = !S::local ? 0 : S::backward ? pixel : at.pixel;
-      const float* weights =
-          S::Weights::template as<float>(block) + (position * Y::size * X::size + tap) * channels * S::filters;
+      const float* weights = S::Weights::template as<float>(block) +
+                             (position * Y::size * X::size + tap) * channels * S::filters;
 #pragma unroll 4
       for (int k = 0; k < (S::backward ? filters : channels); ++k) {
         float row_of_weights[8];
@@ -46,7 +46,8 @@ CUDACONV_INLINE void convolve_plainly(const B& block) {
           const int group = S::groups == 1 ? 0 : over(own, S::backward ? channels : filters);
           const int other = group * (S::backward ? filters : channels) + k;
           if constexpr (!whole_rows) {
-            row_of_weights[i] = weights[S::backward ? (own - group * channels) * S::filters + other : k * S::filters + own];
+            row_of_weights[i] =
+                weights[S::backward ? (own - group * channels) * S::filters + other : k * S::filters + own];
           }
           sums[i] += In::element(block, at.item, other, pixel) * operand<S>(row_of_weights[i]);
         }
@@ -68,7 +69,8 @@ CUDACONV_INLINE void sum_over_cases(const B& block, int job_block, F add_case) {
   const int plane = static_cast<int>(task % G::planes);
   float sums[8] = {};
   for (int item = split; item < block.arguments.cases; item += S::splits) add_case(item, row, plane, sums);
-  float* to = S::Partials::template as<float>(block) + (static_cast<long long>(split) * Rows + row) * G::channels;
+  float* to =
+      S::Partials::template as<float>(block) + (static_cast<long long>(split) * Rows + row) * G::channels;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     if (plane * 8 + i < G::channels) to[plane * 8 + i] = sums[i];
@@ -83,7 +85,7 @@ CUDACONV_INLINE void weight_gradient_plainly(const B& block, int job_block) {
   constexpr int channels = S::channels / S::groups;
   constexpr int taps = S::Y::size * X::size;
   constexpr int rows = (S::local ? G::pixels : 1) * taps * channels;
-  sum_over_cases<S, rows>(block, job_block, [&](int item, int row, int plane, float(&sums)[8]) {
+  sum_over_cases<S, rows>(block, job_block, [&](int item, int row, int plane, float (&sums)[8]) {
     const int tap = modulo(over(row, channels), taps);
     const int first = over(row, channels * taps);
 #pragma unroll 2
@@ -95,8 +97,10 @@ CUDACONV_INLINE void weight_gradient_plainly(const B& block, int job_block) {
       G::load(block, Spot{item, plane, pixel}, g);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int group = S::groups == 1 ? 0 : over(least(plane * 8 + i, S::filters - 1), S::filters / S::groups);
-        sums[i] += g[i] * In::element(block, item, group * channels + modulo(row, channels), y * In::width + x);
+        const int group =
+            S::groups == 1 ? 0 : over(least(plane * 8 + i, S::filters - 1), S::filters / S::groups);
+        sums[i] +=
+            g[i] * In::element(block, item, group * channels + modulo(row, channels), y * In::width + x);
       }
     }
   });
@@ -105,15 +109,16 @@ CUDACONV_INLINE void weight_gradient_plainly(const B& block, int job_block) {
 template <class S, class B>
 CUDACONV_INLINE void bias_gradient(const B& block, int job_block) {
   using G = typename S::Gradient;
-  sum_over_cases<S, S::per_pixel ? G::pixels : 1>(block, job_block, [&](int item, int row, int plane, float(&sums)[8]) {
+  sum_over_cases<S, S::per_pixel ? G::pixels : 1>(
+      block, job_block, [&](int item, int row, int plane, float (&sums)[8]) {
 #pragma unroll 4
-    for (int pixel = row; pixel < (S::per_pixel ? row + 1 : G::pixels); ++pixel) {
-      float g[8];
-      G::load(block, Spot{item, plane, pixel}, g);
+        for (int pixel = row; pixel < (S::per_pixel ? row + 1 : G::pixels); ++pixel) {
+          float g[8];
+          G::load(block, Spot{item, plane, pixel}, g);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] += g[i];
-    }
-  });
+          for (int i = 0; i < 8; ++i) sums[i] += g[i];
+        }
+      });
 }
 
 }  // namespace cudaconv::kernels

@@ -34,7 +34,9 @@ __device__ __forceinline__ float square_root(float x) { return sqrtf(x); }
 // These two hold to a few units in the last place, for x and b that are positive and not denormal.
 __device__ __forceinline__ float power(float x, float exponent) {
   float y;
-  asm("{ lg2.approx.ftz.f32 %0, %1; mul.f32 %0, %0, %2; ex2.approx.ftz.f32 %0, %0; }" : "=&f"(y) : "f"(x), "f"(exponent));
+  asm("{ lg2.approx.ftz.f32 %0, %1; mul.f32 %0, %0, %2; ex2.approx.ftz.f32 %0, %0; }"
+      : "=&f"(y)
+      : "f"(x), "f"(exponent));
   return y;
 }
 __device__ __forceinline__ float quotient(float a, float b) {
@@ -44,7 +46,9 @@ __device__ __forceinline__ float quotient(float a, float b) {
 }
 
 // Byte i of the result is byte (selector >> 4i) & 7 of the eight in {a, b}.
-__device__ __forceinline__ Word pick_bytes(Word a, Word b, Word selector) { return __byte_perm(a, b, selector); }
+__device__ __forceinline__ Word pick_bytes(Word a, Word b, Word selector) {
+  return __byte_perm(a, b, selector);
+}
 
 // 0xFFFF in each half where a and b are equal as float16. That suits small integers, and bf16 below 2^121.
 __device__ __forceinline__ Word equal_halves(Word a, Word b) {
@@ -77,12 +81,20 @@ __device__ __forceinline__ Word larger_bf16(Word a, Word b) {
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int block_x() { return static_cast<int>(blockIdx.x); }
 __device__ __forceinline__ int block_y() { return static_cast<int>(blockIdx.y); }
-__device__ __forceinline__ void sync_block() { __syncthreads(); }
+__device__ __forceinline__ void sync_all_threads() { __syncthreads(); }
+template <int Threads>
+__device__ __forceinline__ void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 // For a value that all lanes share. The compiler then knows that they do.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 __device__ __forceinline__ float from_lane_xor(float value, int mask) {
   return __shfl_xor_sync(0xFFFFFFFF, value, mask);
+}
+__device__ __forceinline__ void pause(int cycles) {
+  for (const long long start = clock64(); clock64() - start < cycles;) {
+  }
 }
 // One clock for the whole GPU. Before capability 9.0 it advances a microsecond at a time.
 __device__ __forceinline__ long long nanoseconds() {
@@ -91,9 +103,19 @@ __device__ __forceinline__ long long nanoseconds() {
   return now;
 }
 
+// Moves registers from one warpgroup of three to the other two; only capability 9.0.
+__device__ __forceinline__ void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 24;"); }
+__device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); }
+
 // Programmatic dependent launch; capability 9.0.
 __device__ __forceinline__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
 
 // ---- Shared memory ----
 
@@ -110,7 +132,8 @@ __device__ __forceinline__ Word shared_address(int offset) {
 #if __CUDA_ARCH__ >= 800
 // Starts copying 16 bytes to shared memory.
 __device__ __forceinline__ void copy_async(int offset, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(offset)), "l"(from) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(offset)), "l"(from)
+               : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -136,7 +159,8 @@ __device__ __forceinline__ void wait_for_copies() {}
 
 // A barrier's phase ends once it has had `arrivals`, and all the bytes that they announced have landed.
 __device__ __forceinline__ void init_barrier(int barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
 }
 
 __device__ __forceinline__ void arrive(int barrier) {
@@ -144,28 +168,32 @@ __device__ __forceinline__ void arrive(int barrier) {
 }
 
 __device__ __forceinline__ void arrive_announcing(int barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
                : "memory");
 }
 
 // Phases count from 0. The barrier tells only odd from even, so the one before must be known to have ended.
 __device__ __forceinline__ void wait_for_phase(int barrier, int phase) {
   asm volatile(
-      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
-          shared_address(barrier)),
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; "
+      "}" ::"r"(shared_address(barrier)),
       "r"(phase & 1)
       : "memory");
 }
 
 // Orders ordinary writes to shared memory before bulk copies to it.
-__device__ __forceinline__ void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_bulk_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // The source must not have been written by this kernel, which would need a far slower fence.
 __device__ __forceinline__ void copy_bulk(int offset, const void* from, int bytes, int barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(offset)),
-               "l"(from), "r"(bytes), "r"(shared_address(barrier))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(offset)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
 }
 
 // ---- Tensor cores. A whole warp calls each of these together. ----
@@ -221,7 +249,8 @@ struct SharedOperand {
   Word high;
 
   __device__ __forceinline__ SharedOperand(int offset, int k_stride, int n_stride)
-      : low((shared_address(offset) & 0x3FFFFU) >> 4U | static_cast<Word>(k_stride) << 12U), high(n_stride / 16) {}
+      : low((shared_address(offset) & 0x3FFFFU) >> 4U | static_cast<Word>(k_stride) << 12U),
+        high(n_stride / 16) {}
 
   [[nodiscard]] __device__ __forceinline__ SharedOperand moved_by(int bytes) const {
     SharedOperand moved = *this;
@@ -232,14 +261,19 @@ struct SharedOperand {
 
 // From here to finish_products, nothing else may touch the products' registers.
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void finish_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+__device__ __forceinline__ void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void finish_products() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
 
 // Keeps the compiler from moving other uses of the sums across the calls above.
 template <int N>
 __device__ __forceinline__ void pin(float (&sums)[N][4]) {
 #pragma unroll
-  for (int n = 0; n < N; ++n) asm volatile("" : "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3]));
+  for (int n = 0; n < N; ++n)
+    asm volatile("" : "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3]));
 }
 
 // The instruction names each register, so every width needs a text of its own.
@@ -260,16 +294,17 @@ __device__ __forceinline__ void pin(float (&sums)[N][4]) {
 #define CUDACONV_SUMS_6 CUDACONV_SUMS_5, CUDACONV_SUMS_OF(5)
 #define CUDACONV_SUMS_7 CUDACONV_SUMS_6, CUDACONV_SUMS_OF(6)
 #define CUDACONV_SUMS_8 CUDACONV_SUMS_7, CUDACONV_SUMS_OF(7)
-#define CUDACONV_PRODUCT(planes, width, last) \
-  if constexpr (Planes == (planes)) { \
+#define CUDACONV_PRODUCT(planes, width, last)                                                             \
+  if constexpr (Planes == (planes)) {                                                                     \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" CUDACONV_NAMES_##planes \
-                 "}, {%0, %1, %2, %3}, %4, 1, 1, 1, %" #last ";" \
-                 : "+r"(a.at[0]), "+r"(a.at[1]), "+r"(a.at[2]), "+r"(a.at[3]), "+l"(descriptor), CUDACONV_SUMS_##planes \
-                 : "n"(Transposed ? 1 : 0)); \
+                 "}, {%0, %1, %2, %3}, %4, 1, 1, 1, %" #last ";"                                          \
+                 : "+r"(a.at[0]), "+r"(a.at[1]), "+r"(a.at[2]), "+r"(a.at[3]), "+l"(descriptor),          \
+                   CUDACONV_SUMS_##planes                                                                 \
+                 : "n"(Transposed ? 1 : 0));                                                              \
   }
 
-// Starts what multiply_add would do for each of `Planes` (1 to 8) matrices along n. Each warp has its own `a`.
-// The matrices of `b` are [n][k], or if Transposed [k][n].
+// Starts what multiply_add would do for each of `Planes` (1 to 8) matrices along n. Each warp has its own
+// `a`. The matrices of `b` are [n][k], or if Transposed [k][n].
 template <int Planes, bool Transposed>
 __device__ __forceinline__ void start_product(float (*sums)[4], Words<4> a, const SharedOperand& b) {
   unsigned long long descriptor = static_cast<unsigned long long>(b.high) << 32U | b.low;

@@ -9,7 +9,7 @@ template <class S, class B>
 CUDACONV_INLINE void reshape(const B& block) {
   using In = typename S::In;
   using Shape = typename S::Shape;
-  for_each_cell<S>(block, [&](const Spot& at, int, int, float(&values)[8]) {
+  for_each_cell<S>(block, [&](const Spot& at, int, int, float (&values)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int index = least(at.channel() + i, Shape::channels - 1) * Shape::pixels + at.pixel;
@@ -32,24 +32,26 @@ template <class S, class B>
 CUDACONV_INLINE void remap(const B& block) {
   using In = typename S::In;
   using Shape = typename S::Shape;
-  for_each_cell<S>(block, [&](const Spot& at, int y, int x, float(&values)[8]) {
+  for_each_cell<S>(block, [&](const Spot& at, int y, int x, float (&values)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       values[i] = 0;
       if (i >= Shape::channels || at.channel() + i >= Shape::channels) continue;
-      for_each_entry<typename S::Channels, Shape::channels>(block, at.channel() + i, [&](int channel, float a) {
-        for_each_entry<typename S::Rows, Shape::height>(block, y, [&](int row, float b) {
-          for_each_entry<typename S::Columns, Shape::width>(block, x, [&](int column, float c) {
-            values[i] += a * b * c * In::element(block, at.item, channel, row * In::width + column);
+      for_each_entry<typename S::Channels, Shape::channels>(
+          block, at.channel() + i, [&](int channel, float a) {
+            for_each_entry<typename S::Rows, Shape::height>(block, y, [&](int row, float b) {
+              for_each_entry<typename S::Columns, Shape::width>(block, x, [&](int column, float c) {
+                values[i] += a * b * c * In::element(block, at.item, channel, row * In::width + column);
+              });
+            });
           });
-        });
-      });
     }
   });
 }
 
 // Tensor cores reduce 16 channels at a time, so an RGB image would waste 13 of them. This lays a whole row of
-// taps along the channels, out[y][o][tap * C + c] = in[y][X::input(o, tap)][c]; the filter becomes one column.
+// taps along the channels, out[y][o][tap * C + c] = in[y][X::input(o, tap)][c]; the filter becomes one
+// column.
 template <class S, class B>
 CUDACONV_INLINE void unfold(const B& block) {
   using In = typename S::In;

@@ -26,7 +26,9 @@ struct Walk {
   static constexpr int stride = Backward ? 1 : A::stride;
 
   CUDACONV_INLINE static int tap(int k) { return Backward ? size - 1 - k : k; }
-  CUDACONV_INLINE static int input(int place) { return Backward ? A::output(place, size - 1) : place + A::start; }
+  CUDACONV_INLINE static int input(int place) {
+    return Backward ? A::output(place, size - 1) : place + A::start;
+  }
   CUDACONV_INLINE static int first_input(int output) {
     return Backward ? floor_div(output - A::start - size + A::stride, A::stride) : A::input(output, 0);
   }
@@ -39,8 +41,8 @@ struct Strips {
   using X = Walk<typename S::X, S::backward>;
   using P = Product<S, Y::size>;
   static constexpr bool banded = S::input_rows > 0;
-  using Band = Tile<Dims<S::In::channels, S::input_rows, S::In::width>, false, Array<Memory::shared, S::scratch>, 0,
-                    (S::input_rows * S::In::width | 1) * 16, 16>;
+  using Band = Tile<Dims<S::In::channels, S::input_rows, S::In::width>, false,
+                    Array<Memory::shared, S::scratch>, 0, (S::input_rows * S::In::width | 1) * 16, 16>;
   using In = typename Choice<banded, Band, typename S::In>::Type;
 
   static constexpr int columns = ceil_div(S::band, S::rows) * Shape::width;
@@ -65,20 +67,26 @@ struct Strips {
       const int plane = P::input_plane(group, pair_of(step), over(m, 2));
       const int y = Y::input((top() + over(column, Shape::width) * S::rows) * Y::stride + row) - input_top();
       const int x = X::input(modulo(column, Shape::width) * X::stride + modulo(step, X::size));
-      return Row{In::unit(plane, y * In::width + x), inside(y, In::height) && inside(x, In::width) && P::exists(plane)};
+      return Row{In::unit(plane, y * In::width + x),
+                 inside(y, In::height) && inside(x, In::width) && P::exists(plane)};
     });
   }
 
   // A last, partial tile of planes overlaps the one before, and so stays within the weights.
   CUDACONV_INLINE static int first_plane(int tile) {
-    return Shape::planes % S::planes == 0 ? tile * S::planes : least(tile * S::planes, Shape::planes - S::planes);
+    return Shape::planes % S::planes == 0 ? tile * S::planes
+                                          : least(tile * S::planes, Shape::planes - S::planes);
   }
 
-  // `sums` is [row][plane]. Several planes go at once, so that the links' loads are in flight together.
-  template <int First = 0, class B>
-  CUDACONV_INLINE static void finish(const B& block, int first_column, int tile, float (&sums)[S::rows * S::planes][4]) {
-    constexpr int together = least(most(8 / S::rows, 1), S::planes - First);
-    constexpr bool whole = columns % (16 * S::team) == 0 && S::band % S::rows == 0 && Shape::height % S::band == 0;
+  // `sums` is [row][plane], for the tile's planes from `skipped`. Several planes go at once, so that the
+  // links' loads are in flight together.
+  template <int First = 0, int N, class B>
+  CUDACONV_INLINE static void finish(const B& block, int first_column, int tile, float (&sums)[N][4],
+                                     int skipped = 0) {
+    constexpr int planes = N / S::rows;
+    constexpr int together = least(most(12 / S::rows, 1), planes - First);
+    constexpr bool whole =
+        columns % (16 * S::team) == 0 && S::band % S::rows == 0 && Shape::height % S::band == 0;
     Spot at[together * S::rows * 2];
     float values[together * S::rows * 2][2];
 #pragma unroll
@@ -87,15 +95,16 @@ struct Strips {
       const int row = m / 2 % S::rows;
       const int column = first_column + m % 2 * 8 + over(lane_index(), 4);
       const int y = top() + over(column, Shape::width) * S::rows + row;
-      const int plane = first_plane(tile) + n;
+      const int plane = first_plane(tile) + skipped + n;
       const bool in_band = whole || y < least(top() + S::band, Shape::height);
       at[m] = Spot{block.item, plane, in_band ? y * Shape::width + modulo(column, Shape::width) : 0,
                    modulo(lane_index(), 4) * 2, in_band && plane >= tile * S::planes};
-      values[m][0] = sums[row * S::planes + n][m % 2 * 2];
-      values[m][1] = sums[row * S::planes + n][m % 2 * 2 + 1];
+      values[m][0] = sums[row * planes + n][m % 2 * 2];
+      values[m][1] = sums[row * planes + n][m % 2 * 2 + 1];
     }
     S::Next::apply(block, at, values);
-    if constexpr (First + together < S::planes) finish<First + together>(block, first_column, tile, sums);
+    if constexpr (First + together < planes)
+      finish<First + together>(block, first_column, tile, sums, skipped);
   }
 };
 

@@ -25,12 +25,14 @@ struct TeamSums {
   int first_plane;  // of filters
   int first_stack;
   float sums[fragments][4] = {};
-  float bias[1][4] = {};  // of two planes in each warp
+  float bias[1][4] = {};  // of two planes in each warp, each in two parts
 
   [[nodiscard]] CUDACONV_INLINE int stack_of(int pair, int half) const {
     return first_stack + (pair * 4 + modulo(warp_index(), 4)) * 2 + half;
   }
-  [[nodiscard]] CUDACONV_INLINE bool sums_bias() const { return S::biased && first_stack == 0; }
+  [[nodiscard]] CUDACONV_INLINE bool sums_bias() const {
+    return S::biased && first_stack == 0 && modulo(uniform(warp_index()), 4) * 2 < S::planes;
+  }
 
   // As FilterSums::add.
   template <class Shared, class, class F, class H>
@@ -49,63 +51,77 @@ struct TeamSums {
       x[i / span][i % span] = load_fragment<4, true, Shared>(nullptr, [&](int m, int r) {
         const int column = first_column + over(m, 2) * 8 + r;
         const int stack = least(stack_of(i / span, modulo(m, 2)), all_stacks - 1);
-        const Row row = input_row(over(stack, X::size), Y::input(y_of(column), i % span), X::input(x_of(column), modulo(stack, X::size)));
+        const Row row = input_row(over(stack, X::size), Y::input(y_of(column), i % span),
+                                  X::input(x_of(column), modulo(stack, X::size)));
         return Row{row.offset, row.valid && exists(column)};
       });
     }
 
-    const auto offset_of = [&](int column) { return gradient_row(first_plane, y_of(column), x_of(column)).offset; };
+    const auto offset_of = [&](int column) {
+      return gradient_row(first_plane, y_of(column), x_of(column)).offset;
+    };
     const int second = columns % 16 == 0 || first_column + 8 < columns ? first_column + 8 : first_column;
-    const SharedOperand g{offset_of(first_column), offset_of(second) - offset_of(first_column), S::band * G::width * 16};
+    const SharedOperand g{offset_of(first_column), offset_of(second) - offset_of(first_column),
+                          S::band * G::width * 16};
     pin(sums);
     begin_products();
 #pragma unroll
     for (int r = 0; r < S::rows; ++r) {
 #pragma unroll
       for (int i = 0; i < pairs * Y::size; ++i) {
-        start_product<S::planes, true>(sums + i * S::planes, x[i / Y::size][r * Y::stride + i % Y::size], g.moved_by(r * G::width * 16));
+        start_product<S::planes, true>(sums + i * S::planes, x[i / Y::size][r * Y::stride + i % Y::size],
+                                       g.moved_by(r * G::width * 16));
       }
     }
     commit_products();
-    finish_products();
-    pin(sums);
 
-    if (!sums_bias()) return;
+    const bool with_bias = sums_bias();
 #pragma unroll
-    for (int row = 0; row < S::rows; ++row) {
+    for (int row = 0; with_bias && row < S::rows; ++row) {
       const Words<4> values = load_fragment<4, true, Shared>(nullptr, [&](int m, int r) {
         const int column = first_column + over(m, 2) * 8 + r;
         const int plane = least(modulo(warp_index(), 4) * 2 + modulo(m, 2), S::planes - 1);
-        return Row{gradient_row(first_plane + plane, y_of(column) + row, x_of(column)).offset, exists(column)};
+        return Row{gradient_row(first_plane + plane, y_of(column) + row, x_of(column)).offset,
+                   exists(column)};
       });
-      multiply_add(bias[0], values, kOnes, kOnes);
+#pragma unroll
+      for (int m = 0; m < 4; ++m) bias[0][m] += low_bf16(values.at[m]) + high_bf16(values.at[m]);
     }
+    finish_products();
+    pin(sums);
   }
 
   template <class B>
   CUDACONV_INLINE void finish(const B& block, int scratch, bool active, long long split) {
     constexpr int size = Y::size * X::size * S::channels * S::filters;
-    reduce_over_warps<S::ways, 4>(scratch, active, sums, [&](int fragment, const float(&total)[4]) {
+    reduce_over_warps<S::ways, 4>(scratch, active, sums, [&](int fragment, const float (&total)[4]) {
       const int filter = (first_plane + modulo(fragment, S::planes)) * 8 + modulo(lane_index(), 4) * 2;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int stack = stack_of(over(fragment, S::planes * Y::size), half);
         const int tap = modulo(over(fragment, S::planes), Y::size) * X::size + modulo(stack, X::size);
         const int channel = over(stack, X::size) * 8 + over(lane_index(), 4);
-        float* row = S::Partials::template as<float>(block) + split * size + (tap * S::channels + channel) * S::filters;
+        float* row = S::Partials::template as<float>(block) + split * size +
+                     (tap * S::channels + channel) * S::filters;
         if (channel < S::channels) store_filter_pair<S::filters>(row, filter, total + 2 * half);
       }
     });
     if constexpr (S::biased) {
-      reduce_over_warps<S::ways, 4>(scratch + B::warps * fragments * 512, active, bias, [&](int, const float(&total)[4]) {
-        float* to = S::BiasPartials::template as<float>(block) + split * S::filters;
+      reduce_over_warps<S::ways, 4>(
+          scratch + B::warps * fragments * 512, active, bias, [&](int, const float (&total)[4]) {
+            float* to = S::BiasPartials::template as<float>(block) + split * S::filters;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int plane = modulo(warp_index(), 4) * 2 + half;
-          const int filter = (first_plane + plane) * 8 + over(lane_index(), 4);
-          if (sums_bias() && plane < S::planes && filter < S::filters && modulo(lane_index(), 4) == 0) to[filter] = total[2 * half];
-        }
-      });
+            for (int half = 0; half < 2; ++half) {
+              const int plane = modulo(warp_index(), 4) * 2 + half;
+              const int filter = (first_plane + plane) * 8 + over(lane_index(), 4);
+              float sum = total[half] + total[half + 2];
+              sum += from_lane_xor(sum, 1);
+              sum += from_lane_xor(sum, 2);
+              if (first_stack == 0 && plane < S::planes && filter < S::filters &&
+                  modulo(lane_index(), 4) == 0)
+                to[filter] = sum;
+            }
+          });
     }
   }
 };

@@ -179,7 +179,8 @@ CUDACONV_INLINE void for_each_cell(const B& block, F value_of) {
 // Starts a list of links that could not join the stage that made its input.
 template <class S, class B>
 CUDACONV_INLINE void copy(const B& block) {
-  for_each_cell<S>(block, [&](const Spot& at, int, int, float(&values)[8]) { S::In::load(block, at, values); });
+  for_each_cell<S>(block,
+                   [&](const Spot& at, int, int, float (&values)[8]) { S::In::load(block, at, values); });
 }
 
 }  // namespace cudaconv::kernels

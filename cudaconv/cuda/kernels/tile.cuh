@@ -101,8 +101,9 @@ struct Tile : Shape, Place {
 
   template <class B>
   CUDACONV_INLINE static char* address(const B& block, const Spot& at) {
-    return of_case(block, at.item) + (Wide ? unit(2 * at.plane + over(at.within, 4), at.pixel) + modulo(at.within, 4) * 4
-                                           : unit(at.plane, at.pixel) + at.within * 2);
+    return of_case(block, at.item) +
+           (Wide ? unit(2 * at.plane + over(at.within, 4), at.pixel) + modulo(at.within, 4) * 4
+                 : unit(at.plane, at.pixel) + at.within * 2);
   }
 
   template <class B>

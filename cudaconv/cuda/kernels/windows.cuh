@@ -39,7 +39,7 @@ CUDACONV_INLINE void for_each_tap(const Spot& at, int y, int x, F visit) {
 template <class S, class B>
 CUDACONV_INLINE void sum_windows(const B& block) {
   using In = typename S::In;
-  for_each_cell<S, S::X::stride == 2>(block, [&](const Spot& at, int y, int x, float(&sums)[8]) {
+  for_each_cell<S, S::X::stride == 2>(block, [&](const Spot& at, int y, int x, float (&sums)[8]) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     for_each_tap<S>(at, y, x, [&](const Spot& from, int, bool is_inside) {
@@ -49,7 +49,8 @@ CUDACONV_INLINE void sum_windows(const B& block) {
       for (int i = 0; i < 8; ++i) sums[i] += S::squares ? values[i] * values[i] : values[i];
     });
     if constexpr (S::average) {
-      const int count = clipped_size<typename S::Y>(y, In::height) * clipped_size<typename S::X>(x, In::width);
+      const int count =
+          clipped_size<typename S::Y>(y, In::height) * clipped_size<typename S::X>(x, In::width);
       const float share = quotient(1, static_cast<float>(count));
 #pragma unroll
       for (float& sum : sums) sum *= share;
@@ -61,7 +62,7 @@ CUDACONV_INLINE void sum_windows(const B& block) {
 template <class S, class B>
 CUDACONV_INLINE void max_windows(const B& block) {
   using In = typename S::In;
-  for_each_cell<S, S::X::stride == 2>(block, [&](const Spot& at, int y, int x, float(&maxima)[8]) {
+  for_each_cell<S, S::X::stride == 2>(block, [&](const Spot& at, int y, int x, float (&maxima)[8]) {
     if constexpr (In::wide) {
       for_each_tap<S>(at, y, x, [&](const Spot& from, int tap, bool) {
         float values[8];
@@ -202,7 +203,7 @@ template <class S, class B>
 CUDACONV_INLINE void sum_channels(const B& block) {
   using In = typename S::In;
   const auto term = [](float value) { return S::squares ? value * value : value; };
-  for_each_cell<S>(block, [&](const Spot& at, int, int, float(&sums)[8]) {
+  for_each_cell<S>(block, [&](const Spot& at, int, int, float (&sums)[8]) {
     if constexpr (!S::blocked && S::size <= 17) {
       constexpr int first = floor_div(S::start, 8);
       constexpr int planes = (S::start + S::size + 6) / 8 - first + 1;

@@ -26,7 +26,8 @@ struct Entry {
   void (*call)(const void* argument);
 };
 
-void sync_block();
+// Waits for those of the block's first `threads` threads that have not exited.
+void sync_threads(int threads);
 
 void copy_async(int offset, const void* from);
 void commit_copies();

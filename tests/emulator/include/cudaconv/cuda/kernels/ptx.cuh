@@ -72,17 +72,27 @@ inline Word larger_bf16(Word a, Word b) { return halves::each<halves::most>(a, b
 inline int thread_index() { return static_cast<int>(threadIdx.x); }
 inline int block_x() { return static_cast<int>(blockIdx.x); }
 inline int block_y() { return static_cast<int>(blockIdx.y); }
-using emulator::sync_block;
+inline void sync_all_threads() { emulator::sync_threads(static_cast<int>(blockDim.x)); }
+template <int Threads>
+void sync_first_threads() {
+  emulator::sync_threads(Threads);
+}
 inline int uniform(int value) { return static_cast<int>(emulator::from_lane(value, 0)); }
 inline void sync_warp() { uniform(0); }
 inline float from_lane_xor(float value, int mask) {
   return as_float(emulator::from_lane(as_word(value), (thread_index() ^ mask) & 31));
 }
+inline void pause(int) {}
 inline long long nanoseconds() { return static_cast<long long>(__builtin_ia32_rdtsc()); }
+
+inline void give_up_registers() {}
+inline void take_registers() {}
 
 // Emulated kernels never overlap.
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
+
+inline void prefetch(const void*) {}
 
 // ---- Shared memory ----
 
@@ -143,7 +153,8 @@ template <int Planes, bool Transposed>
 void start_product(float (*sums)[4], Words<4> a, const SharedOperand& b) {
   const int lane = thread_index() % 16;
   for (int n = 0; n < Planes; ++n) {
-    const Words<2> halves = load_matrices<2, Transposed>(b.offset + n * b.n_stride + lane / 8 * b.k_stride + lane % 8 * 16);
+    const Words<2> halves =
+        load_matrices<2, Transposed>(b.offset + n * b.n_stride + lane / 8 * b.k_stride + lane % 8 * 16);
     multiply_add(sums[n], a, halves.at[0], halves.at[1]);
   }
 }
