@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 from collections import Counter
 from pathlib import Path
 
@@ -46,6 +47,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     os.environ.setdefault("CONVNET_RANDOM_SEED", "1")  # for commands from the docs, which name no seed
     if config.getoption("emulate_gpu"):
         if problem := emulator.missing():

@@ -29,13 +29,16 @@ def copy(tmp_path):
     package = tmp_path / "cudaconvnet"
     shutil.copytree(installation.PACKAGE, package, ignore=shutil.ignore_patterns("*blas*", "_convnet.c*"))
     shutil.copy(native.load().__file__, package)
+    # An editable installation would put the sound package first, in the doctor's child process too.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nsys.meta_path[:] = [each for each in sys.meta_path if 'editable' not in repr(each)]"
+    )
 
     def run(*arguments):
-        # -S keeps an editable installation from putting the sound package first.
         path = os.pathsep.join([str(tmp_path), *filter(None, sys.path)])
         environment = os.environ | {"PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"}
         script = ["-c", *arguments] if arguments else ["-m", "cudaconvnet", "doctor"]
-        done = subprocess.run([sys.executable, "-S", *script], env=environment, capture_output=True)
+        done = subprocess.run([sys.executable, *script], env=environment, capture_output=True)
         return done.returncode, (done.stdout + done.stderr).decode()
 
     return package, run
