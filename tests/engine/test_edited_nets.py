@@ -1,4 +1,4 @@
-"""Seeded nets of the sizes that users try, at whole minibatches, where the planner makes its boldest choices."""
+"""Seeded nets of the sizes that users try, at whole minibatches, where the planner is at its boldest."""
 
 import random
 
