@@ -16,11 +16,11 @@ using Lanes = std::span<void* const, kWarpSize>;
 // Kept in the barrier's own eight bytes, so that overwriting it shows.
 struct Barrier {
   static constexpr std::uint8_t kMark = 0xBA;
-  std::uint8_t mark = kMark;
-  std::uint8_t parity = 0;
-  std::uint8_t arrivals = 0;
-  std::uint8_t missing_arrivals = 0;
-  std::int32_t missing_bytes = 0;
+  std::uint64_t mark : 8 = kMark;
+  std::uint64_t parity : 1 = 0;
+  std::uint64_t arrivals : 12 = 0;
+  std::uint64_t missing_arrivals : 11 = 0;
+  std::int64_t missing_bytes : 32 = 0;
 };
 
 std::uint64_t& word_at(int offset, const void* site) {
@@ -155,7 +155,7 @@ void wait_for_copies(int pending) {
 }
 
 void init_barrier(int barrier, int arrivals) {
-  const auto count = static_cast<std::uint8_t>(arrivals);
+  const auto count = static_cast<std::uint64_t>(arrivals);
   word_at(barrier, __builtin_return_address(0)) =
       std::bit_cast<std::uint64_t>(Barrier{.arrivals = count, .missing_arrivals = count});
 }
@@ -183,7 +183,7 @@ void copy_bulk(int offset, const void* from, int bytes, int barrier) {
 void wait_for_phase(int barrier, int phase) {
   const void* site = __builtin_return_address(0);
   const auto ends = [&](Barrier& state) {
-    if (state.parity != (phase & 1)) return true;
+    if (state.parity != (static_cast<unsigned>(phase) & 1U)) return true;
     if (state.missing_arrivals != 0 || state.missing_bytes != 0) return false;
     state.parity ^= 1U;
     state.missing_arrivals = state.arrivals;

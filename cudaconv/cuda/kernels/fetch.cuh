@@ -15,7 +15,7 @@ CUDACONV_INLINE void prepare_shared_memory(const B&) {
   if constexpr (Pairs > 0) {
     if (thread_index() < Pairs) {
       init_barrier(full_barrier(thread_index()), 1);
-      init_barrier(empty_barrier(thread_index()), B::warps);
+      init_barrier(empty_barrier(thread_index()), B::threads);
       fence_bulk_copies();
     }
   }
@@ -50,8 +50,8 @@ struct Ring {
 
   // Once the warp has no other use for the buffers' memory.
   CUDACONV_INLINE static void open() {
-    sync_warp();
-    if (lane_index() < Depth) arrive(empty_barrier(FirstPair + lane_index()));
+#pragma unroll
+    for (int pair = FirstPair; pair < FirstPair + Depth; ++pair) arrive(empty_barrier(pair), 1);
   }
 
   // Returns the barrier for the copies that then fill the buffer. One porter announces all their bytes.
@@ -64,11 +64,11 @@ struct Ring {
     wait_for_phase(full_barrier(FirstPair + slot(turn)), over(turn, Depth));
   }
 
-  // Where only one warp in `Ways` ever uses a buffer, it speaks for the others.
+  // Every thread arrives, since compute-sanitizer does not let one lane speak for its warp. Where only one
+  // team in `Ways` ever uses a buffer, it arrives for the others too.
   template <int Ways = 1>
   CUDACONV_INLINE static void release(int turn) {
-    sync_warp();
-    if (lane_index() < Ways) arrive(empty_barrier(FirstPair + slot(turn)));
+    arrive(empty_barrier(FirstPair + slot(turn)), Ways);
   }
 };
 

@@ -86,7 +86,6 @@ template <int Threads>
 __device__ __forceinline__ void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
-__device__ __forceinline__ void sync_warp() { __syncwarp(); }
 // For a value that all lanes share. The compiler then knows that they do.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 __device__ __forceinline__ float from_lane_xor(float value, int mask) {
@@ -163,8 +162,9 @@ __device__ __forceinline__ void init_barrier(int barrier, int arrivals) {
                : "memory");
 }
 
-__device__ __forceinline__ void arrive(int barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+__device__ __forceinline__ void arrive(int barrier, int times) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(times)
+               : "memory");
 }
 
 __device__ __forceinline__ void arrive_announcing(int barrier, int bytes) {

@@ -78,7 +78,6 @@ void sync_first_threads() {
   emulator::sync_threads(Threads);
 }
 inline int uniform(int value) { return static_cast<int>(emulator::from_lane(value, 0)); }
-inline void sync_warp() { uniform(0); }
 inline float from_lane_xor(float value, int mask) {
   return as_float(emulator::from_lane(as_word(value), (thread_index() ^ mask) & 31));
 }
@@ -114,7 +113,9 @@ using emulator::copy_bulk;
 using emulator::init_barrier;
 using emulator::wait_for_phase;
 
-inline void arrive(int barrier) { arrive_announcing(barrier, 0); }
+inline void arrive(int barrier, int times) {
+  for (int i = 0; i < times; ++i) arrive_announcing(barrier, 0);
+}
 inline void fence_bulk_copies() {}
 
 // ---- Tensor cores ----
