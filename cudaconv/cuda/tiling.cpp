@@ -146,7 +146,7 @@ Tiling tile_across_cases(const Geometry& g, Direction direction, const Target& t
                       std::min(ceil_div(g.x.size, g.x.stride), g.out.width);
   const int steps = forward ? g.taps() * ceil_div(g.channels(), 16) : windows * ceil_div(g.filters(), 16);
   Tiling best{.cycles = kNever};
-  for (const int sets : {1, 2, 4}) {
+  for (const int sets : {1, 2, 3, 4}) {
     for (const int planes : {1, 2, 4, 8}) {
       if (!suits_groups(g, out.channels / g.groups, planes)) continue;
       for (const int ways : {1, 2, 4, 8}) {
