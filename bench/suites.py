@@ -24,6 +24,13 @@ EDITED = {
     "norms": (28, 100, "conv:48:5 max cmrnorm conv:96:5 cmrnorm max fc:128"),
 }
 
+# Nets that suit us badly: large products, which cuDNN does well, and no convolution at all.
+HARD = {
+    "heavy": (64, 64, "conv:128:7 max conv:128:7 max conv:128:5 avg"),
+    "128x128": (128, 32, "conv:32:5 max conv:64:5 max conv:128:3 max conv:128:3 avg"),
+    "mlp": (32, 128, "fc:2048 fc:2048"),
+}
+
 
 def read_case(name: str, definition: Path, parameters: Path) -> Case:
     texts = [(str(path), CfgFile.read(path).text) for path in (definition, parameters)]
@@ -41,7 +48,7 @@ def _cfg(sections: dict[str, str]) -> str:
 
 
 def edited(name: str) -> Case:
-    side, minibatch, words = EDITED[name]
+    side, minibatch, words = (EDITED | HARD)[name]
     learning = "epsW=0.001 epsB=0.002 momW=0.9 momB=0.9 wc=0.004"
     layers = {"labels": "type=data dataIdx=1", "data": "type=data dataIdx=0"}
     rules = {"logprob": "coeff=1"}
@@ -78,6 +85,8 @@ def edited(name: str) -> Case:
 def named() -> dict[str, list[Case]]:
     nets = {name: example(name) for name in EXAMPLES}
     nets |= {name: replace(edited(name), group="edited nets") for name in EDITED}
+    nets |= {name: edited(name) for name in HARD}
+    hard = [*(nets[name] for name in HARD), replace(nets["19pct"], precision="fp32")]
     classic = [
         replace(nets["19pct"], target=7),
         replace(nets["80sec"], target=7),
@@ -89,5 +98,6 @@ def named() -> dict[str, list[Case]]:
     ]
     changed = [replace(nets[name], target=2) for name in EDITED]
     cpu = [replace(nets[name], device="cpu", target=1) for name in ("19pct", "conv-local-11pct")]
-    suites = {"classic": classic, "edited": changed, "cpu": cpu, "targets": classic + changed + cpu}
+    suites = {"classic": classic, "edited": changed, "hard": hard, "cpu": cpu}
+    suites["targets"] = classic + changed + cpu
     return suites | {name: [case] for name, case in nets.items()}

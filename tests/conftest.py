@@ -18,7 +18,7 @@ GPU_BACKENDS = {
     "gpu-mma-fp32": ("mma", "fp32", range(1000)),
     "gpu-plain-bf16": ("plain", "bf16", range(80, 1000)),
     "gpu-mma-bf16": ("mma", "bf16", range(80, 1000)),
-    "gpu-hopper-bf16": ("hopper", "bf16", range(90, 100)),
+    "gpu-hopper-bf16": ("hopper", "bf16", range(90, 1000)),
 }
 
 
