@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <thread>
 #include <utility>
@@ -242,6 +243,9 @@ void run_block(const Region& shared, bool reverse) {
 }  // namespace
 
 void run_grid(const Launch& launch) {
+  const char* failing = std::getenv("EMULATED_FAILING_KERNEL");
+  if (failing != nullptr && launch.name.starts_with(failing))
+    throw Failure(kLaunchFailed, "an injected fault");
   const Region even(launch.shared_bytes, 128, Region::Touching::end);
   const Region odd(launch.shared_bytes, 128, Region::Touching::start);
   const FaultCatcher catcher;

@@ -2,13 +2,10 @@
 
 import random
 
-import numpy as np
 import pytest
 
 from cudaconvnet import native
 from oracle.backends import Backend, engine_graph
-from oracle.compare import complaints
-from oracle.graph import Graph, Pass
 from oracle.stacks import stack
 
 SEEDS = range(48)
@@ -43,17 +40,11 @@ def test_exact_step(backend, seed):
     if backend.precision != "bf16" or backend.tier == "plain":
         pytest.skip("only tensor-core kernels are tiled by the size of the minibatch")
     description, minibatch = edited_net(seed)
-    net, job = stack(description, 4), Pass(mode="train", minibatch=minibatch)
+    net = stack(description, 4)
     if "dropout" in description:  # each place has its own mask, so this is one short minibatch
-        backend.verify(backend.open(net, minibatch), job, exact=True)
-        return
-    # Copies of four cases have the mean gradient of those four, so the oracle has little to do.
-    order = net.rng.permutation(minibatch) % 4
-    copies = Graph(net.nodes, net.params, [matrix[order] for matrix in net.data])
-    actual = backend.open(copies, minibatch).run(job)
-    actual.costs = {node: np.multiply(values, 4 / minibatch) for node, values in actual.costs.items()}
-    found = complaints(net, job, backend.precision, actual, exact=True)
-    assert not found, "\n".join([description, *found])
+        backend.check(net, exact=True, mode="train", minibatch=minibatch)
+    else:
+        backend.check_copies(net, minibatch)
 
 
 @pytest.fixture(scope="module")

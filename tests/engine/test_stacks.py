@@ -1,10 +1,7 @@
 """Whole nets with no outputs requested, so that the planner fuses all it can."""
 
-import numpy as np
 import pytest
 
-from oracle.compare import complaints
-from oracle.graph import Graph, Pass
 from oracle.stacks import stack
 
 # bf16 holds every value of these nets, so results must be equal.
@@ -71,15 +68,7 @@ def test_exact_step_of_many_cases(backend, name, cases):
 @pytest.mark.parametrize("name", ["19pct_halving", "13pct"])
 @pytest.mark.parametrize("minibatch", [128, 300])
 def test_exact_step_of_a_full_minibatch(backend, name, minibatch):
-    """Copies of four cases have the mean gradient of those four, so the oracle has little to do."""
-    net = stack(EXACT[name].replace("+4", ""), 4)
-    order = net.rng.permutation(minibatch) % 4
-    copies = Graph(net.nodes, net.params, [matrix[order] for matrix in net.data])
-    job = Pass(mode="train", minibatch=minibatch)
-    actual = backend.open(copies, minibatch).run(job)
-    actual.costs = {node: np.multiply(values, 4 / minibatch) for node, values in actual.costs.items()}
-    found = complaints(net, job, backend.precision, actual, exact=True)
-    assert not found, "\n".join(found)
+    backend.check_copies(stack(EXACT[name].replace("+4", ""), 4), minibatch)
 
 
 @pytest.mark.parametrize("name", ROUNDED)

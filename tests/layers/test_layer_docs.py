@@ -52,6 +52,11 @@ def test_the_layer_reference_is_current():
     assert (DOCS / "layers.md").read_text("utf-8") == page, "run `python docs/make_layers.py`"
 
 
+def test_the_command_in_the_readme():
+    (command,) = blocks("../README.md", "sh")
+    assert checkpoint.load(Path(train(command))).state
+
+
 def test_the_init_functions_and_the_gradient_check():
     Path("my_init.py").write_text(*blocks("layers.md", "python"))
     functions = "initWFunc=my_init.weights(2) initBFunc=my_init.biases initCFunc=my_init.connections"

@@ -7,7 +7,7 @@ import pytest
 
 from cudaconvnet import native
 from oracle import compare, ops
-from oracle.graph import Outcome, Pass
+from oracle.graph import Graph, Outcome, Pass
 
 
 def _add_node(graph, name, op, inputs):
@@ -123,6 +123,17 @@ class Backend:
         __tracebackhide__ = True
         job = Pass(**{"minibatch": len(graph.data[0]), **job})
         return self.verify(self.open(graph, job.minibatch), job, exact=exact)
+
+    def check_copies(self, graph, minibatch):
+        """An exact step on copies of a few cases, which have the mean gradient of those few."""
+        cases = len(graph.data[0])
+        order = graph.rng.permutation(minibatch) % cases
+        copies = Graph(graph.nodes, graph.params, [matrix[order] for matrix in graph.data])
+        job = Pass(mode="train", minibatch=minibatch)
+        actual = self.open(copies, minibatch).run(job)
+        actual.costs = {node: np.multiply(values, cases / minibatch) for node, values in actual.costs.items()}
+        found = compare.complaints(graph, job, self.precision, actual, exact=True)
+        assert not found, "\n".join(found)
 
     def verify(self, session, job, *, exact=False):
         __tracebackhide__ = True
