@@ -39,6 +39,11 @@ std::string text(const Param& param) {
   return concat(param.positions, "x", param.channels, "x", param.taps, "x", param.filters);
 }
 
+bool is_statistic(const Op& op, ParamId id) {
+  const auto* norm = std::get_if<BatchNorm>(&op);
+  return norm != nullptr && (id == norm->mean || id == norm->variance);
+}
+
 class NodeChecker {
  public:
   NodeChecker(const Graph& graph, const Node& node) : graph_(graph), node_(node), shape_(node.shape) {}
@@ -50,6 +55,7 @@ class NodeChecker {
       require(!is_cost(graph_.node(id).op), "the cost '", graph_.node(id).layer, "' cannot be an input");
     }
     std::visit(*this, node_.op);
+    check_statistics_unshared();
   }
 
   void operator()(const Input& op) const {
@@ -114,6 +120,21 @@ class NodeChecker {
     require_like_inputs(1, 2);
     require(op.size >= 1 && op.size <= kFarthestPixel, "a neighbourhood of size ", op.size, " is impossible");
     require_finite({op.scale, op.power, op.offset}, "the scale, power or offset");
+  }
+
+  void operator()(const BatchNorm& op) const {
+    require_like_inputs(1, 1);
+    const std::vector<ParamId> ids = params_of(node_.op);
+    for (const ParamId id : ids) {
+      const Param& numbers = param(id);
+      require(numbers.channels == shape_.channels && numbers.size() == shape_.channels, "'", numbers.name,
+              "' is ", text(numbers), ", not 1x", shape_.channels, "x1x1");
+      require(std::ranges::count(ids, id) == 1, "'", numbers.name, "' cannot serve two purposes");
+      require(!numbers.trainable || !is_statistic(node_.op, id), "the running statistic '", numbers.name,
+              "' cannot be trainable");
+    }
+    require(std::isnormal(op.epsilon) && op.epsilon > 0, "epsilon must be above 0 and finite");
+    require(op.keep >= 0 && op.keep <= 1, "the share of old statistics to keep must be from 0 to 1");
   }
 
   void operator()(const Remap& op) const {
@@ -183,6 +204,17 @@ class NodeChecker {
   void require_finite(const std::vector<float>& values, const char* what) const {
     require(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }), what,
             " is not finite");
+  }
+
+  // A running statistic changes during the forward pass, so what another node read would depend on timing.
+  void check_statistics_unshared() const {
+    for (const ParamId id : params_of(node_.op)) {
+      for (const Node& other : graph_.nodes()) {
+        if (!is_statistic(node_.op, id) && !is_statistic(other.op, id)) continue;
+        require(std::ranges::count(params_of(other.op), id) == 0, "cannot share the running statistic '",
+                param(id).name, "' with layer '", other.layer, "'");
+      }
+    }
   }
 
   void check_shape(const Shape& shape, const char* what) const {
@@ -262,16 +294,29 @@ std::vector<NodeId> Graph::costs() const {
   return ids;
 }
 
+const std::string& Graph::layer_of(ParamId id) const {
+  for (const Node& node : nodes_) {
+    if (std::ranges::count(params_of(node.op), id) > 0) return node.layer;
+  }
+  return param(id).name;
+}
+
 std::int64_t Graph::param_offset(ParamId id) const { return offsets_.at(id); }
 
 bool is_cost(const Op& op) {
   return std::holds_alternative<LogisticCost>(op) || std::holds_alternative<SquareCost>(op);
 }
 
-std::optional<ParamId> param_of(const Op& op) {
-  if (const auto* conv = std::get_if<Conv>(&op)) return conv->weights;
-  if (const auto* bias = std::get_if<Bias>(&op)) return bias->biases;
-  return std::nullopt;
+std::vector<ParamId> params_of(const Op& op) {
+  if (const auto* conv = std::get_if<Conv>(&op)) return {conv->weights};
+  if (const auto* bias = std::get_if<Bias>(&op)) return {bias->biases};
+  std::vector<ParamId> params;
+  if (const auto* norm = std::get_if<BatchNorm>(&op)) {
+    params = {norm->mean, norm->variance};
+    if (norm->scale) params.push_back(*norm->scale);
+    if (norm->bias) params.push_back(*norm->bias);
+  }
+  return params;
 }
 
 }  // namespace cudaconv

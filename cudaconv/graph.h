@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,6 +44,9 @@ class Graph {
   // The cost nodes, in order.
   [[nodiscard]] std::vector<NodeId> costs() const;
 
+  // The layer of the first node that reads a Param, or failing that the Param's own name.
+  [[nodiscard]] const std::string& layer_of(ParamId id) const;
+
   // Where a Param starts in the engine's flat arrays: a multiple of 64. params().size() gives their length.
   [[nodiscard]] std::int64_t param_offset(ParamId id) const;
 
@@ -56,7 +58,7 @@ class Graph {
 
 bool is_cost(const Op& op);
 
-// The Param of a Conv or a Bias.
-std::optional<ParamId> param_of(const Op& op);
+// Every Param that an op reads. A BatchNorm's come in the order of its members.
+std::vector<ParamId> params_of(const Op& op);
 
 }  // namespace cudaconv

@@ -1,10 +1,12 @@
-// The ops that every layer lowers to. Each acts on one case at a time and yields one tensor.
+// The ops that every layer lowers to. Each yields one tensor, and all but BatchNorm act on one case at a
+// time.
 //
 // What flows backward is g = -dE/dy, as in the original, so updates are added. An op's "original index" of
 // element (c, y, x) is (c * height + y) * width + x, however a backend lays the tensor out.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -119,6 +121,21 @@ struct Norm {
   float offset = 1;
 };
 
+// y = (x - mean) / sqrt(variance + epsilon) * scale + bias, by channel. Every Param is {1, channels, 1, 1}.
+//
+// Mode::test uses the running `mean` and `variance`, which are not trainable and belong to this node alone.
+// The other modes use the mean and the biased variance of the minibatch's n = cases * pixels values, and the
+// gradient passes through both. Only Mode::train moves the running ones, to keep * old + (1 - keep) * new,
+// where the new variance is the biased one times n / max(1, n - 1). Profiling does not move them.
+struct BatchNorm {
+  ParamId mean = 0;
+  ParamId variance = 0;
+  std::optional<ParamId> scale;
+  std::optional<ParamId> bias;
+  float epsilon = 0;
+  float keep = 0;
+};
+
 // A sparse matrix by rows: output o is the sum of weight[k] * input[index[k]], k in [first[o], first[o + 1]).
 struct AxisMap {
   std::vector<int> first;
@@ -162,7 +179,7 @@ struct SquareCost {
   float coefficient = 1;
 };
 
-using Op = std::variant<Input, Conv, Bias, Neuron, Dropout, Pool, Norm, Remap, Reshape, Sum, Maximum, Softmax,
-                        LogisticCost, SquareCost>;
+using Op = std::variant<Input, Conv, Bias, Neuron, Dropout, Pool, Norm, BatchNorm, Remap, Reshape, Sum,
+                        Maximum, Softmax, LogisticCost, SquareCost>;
 
 }  // namespace cudaconv

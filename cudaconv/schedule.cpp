@@ -1,7 +1,6 @@
 #include "cudaconv/schedule.h"
 
 #include <cstddef>
-#include <optional>
 #include <stdexcept>
 #include <utility>
 
@@ -33,9 +32,10 @@ std::vector<bool> needed_values(const Graph& graph, const Goal& goal) {
   return needed;
 }
 
-std::optional<ParamId> trainable_param(const Graph& graph, const Node& node) {
-  const std::optional<ParamId> param = param_of(node.op);
-  return param && graph.param(*param).trainable ? param : std::nullopt;
+std::vector<ParamId> trainable_params(const Graph& graph, const Node& node) {
+  std::vector<ParamId> params = params_of(node.op);
+  std::erase_if(params, [&](ParamId id) { return !graph.param(id).trainable; });
+  return params;
 }
 
 bool starts_gradient(const Op& op) {
@@ -67,9 +67,9 @@ void add_backward_steps(const Graph& graph, std::vector<Step>& steps) {
       steps.emplace_back(InputGradient{id, input, target, has_gradient[target], through_softmax});
       has_gradient[target] = true;
     }
-    if (const std::optional<ParamId> param = trainable_param(graph, node)) {
-      steps.emplace_back(ParamGradient{id, *param, param_has_gradient[*param]});
-      param_has_gradient[*param] = true;
+    for (const ParamId param : trainable_params(graph, node)) {
+      steps.emplace_back(ParamGradient{id, param, param_has_gradient[param]});
+      param_has_gradient[param] = true;
     }
   }
 }
@@ -79,7 +79,7 @@ void add_backward_steps(const Graph& graph, std::vector<Step>& steps) {
 std::vector<bool> learning_nodes(const Graph& graph) {
   std::vector<bool> learns;
   for (const Node& node : graph.nodes()) {
-    bool found = trainable_param(graph, node).has_value();
+    bool found = !trainable_params(graph, node).empty();
     for (const NodeId input : node.inputs) found = found || learns[input];
     learns.push_back(found);
   }

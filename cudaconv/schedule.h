@@ -40,7 +40,7 @@ struct InputGradient {
   bool through_softmax = false;
 };
 
-// One Conv's or Bias's share of a Param's gradient, summed over the minibatch and times gradient_scale.
+// One node's share of a Param's gradient, summed over the minibatch and times gradient_scale.
 struct ParamGradient {
   NodeId node;
   ParamId param;
@@ -59,7 +59,7 @@ using Step = std::variant<Forward, InputGradient, ParamGradient, Update>;
 std::vector<bool> learning_nodes(const Graph& graph);
 
 // Forward steps in node order; then, from the last node to the first, each node's InputGradients followed by
-// its ParamGradient; then an Update for each trainable Param. Leaves out whatever the goal does not need:
+// its ParamGradients; then an Update for each trainable Param. Leaves out whatever the goal does not need:
 // nodes that feed no cost or output, gradients with nothing trainable below or only zero coefficients above.
 std::vector<Step> schedule(const Graph& graph, const Goal& goal);
 

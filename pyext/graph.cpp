@@ -126,6 +126,11 @@ NodeId add_norm(Graph& graph, Text layer, const std::vector<NodeId>& inputs, Tex
   return add_like_input(graph, layer, Norm{chosen, narrow(size, layer), scale, power, offset}, inputs);
 }
 
+NodeId add_batch_norm(Graph& graph, Text layer, NodeId input, ParamId mean, ParamId variance,
+                      std::optional<ParamId> scale, std::optional<ParamId> bias, float epsilon, float keep) {
+  return add_like_input(graph, layer, BatchNorm{mean, variance, scale, bias, epsilon, keep}, {input});
+}
+
 NodeId add_remap(Graph& graph, Text layer, NodeId input, const Floats& channels, const Floats& y,
                  const Floats& x) {
   const Shape from = shape_of(graph, input);
@@ -171,6 +176,8 @@ void bind_graph(py::module_& module) {
       .def("pool", &add_pool, "layer"_a, "input"_a, "shape"_a, py::kw_only(), "pooling"_a, "y"_a, "x"_a)
       .def("norm", &add_norm, "layer"_a, "inputs"_a, py::kw_only(), "neighbours"_a, "size"_a, "scale"_a,
            "power"_a, "offset"_a = 1.0F)
+      .def("batch_norm", &add_batch_norm, "layer"_a, "input"_a, py::kw_only(), "mean"_a, "variance"_a,
+           "scale"_a = py::none(), "bias"_a = py::none(), "epsilon"_a, "keep"_a)
       .def("remap", &add_remap, "layer"_a, "input"_a, py::kw_only(), "channels"_a, "y"_a, "x"_a)
       .def(
           "reshape",

@@ -159,10 +159,7 @@ class Lowering {
   }
 
   void lower(const Update& step) {
-    const auto owner = std::ranges::find_if(
-        graph_.nodes(), [&](const Node& node) { return param_of(node.op) == step.param; });
-    add(update_work(graph_, step.param, sums_[step.param]),
-        owner == graph_.nodes().end() ? graph_.param(step.param).name : owner->layer);
+    add(update_work(graph_, step.param, sums_[step.param]), graph_.layer_of(step.param));
   }
 
   const Graph& graph_;

@@ -79,6 +79,10 @@ struct ForwardVisitor : Visitor {
 
   Work operator()(const Conv& /*op*/) const { throw std::logic_error("a Conv has Works of its own"); }
 
+  Work operator()(const BatchNorm& /*op*/) const {
+    throw std::logic_error("a BatchNorm has Works of its own");
+  }
+
   Work operator()(const Bias& op) const {
     const Index offset = graph.param_offset(op.biases);
     const Index columns = graph.param(op.biases).size();
@@ -153,6 +157,10 @@ struct GradientVisitor : Visitor {
   Work operator()(const Input& /*op*/) const { throw std::logic_error("an Input has no inputs"); }
 
   Work operator()(const Conv& /*op*/) const { throw std::logic_error("a Conv has Works of its own"); }
+
+  Work operator()(const BatchNorm& /*op*/) const {
+    throw std::logic_error("a BatchNorm has Works of its own");
+  }
 
   Work operator()(const Bias& /*op*/) const { return scale_work("pass gradient", g, 1, shape.size()); }
 

@@ -277,6 +277,11 @@ class Lowering {
     return one_input ? builder_.link(indirect, add_scaled(direct, 1)) : indirect;
   }
 
+  static ValueId forward(const BatchNorm&) { throw std::invalid_argument("the GPU has no batch norm"); }
+  static ValueId backward(const BatchNorm&, const InputGradient&) {
+    throw std::invalid_argument("the GPU has no batch norm");
+  }
+
   ValueId forward(const Remap& op) { return remap(builder_, op, input(), node().shape); }
   ValueId backward(const Remap& op, const InputGradient&) {
     const Shape& in = input_shape();

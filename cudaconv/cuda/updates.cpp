@@ -85,9 +85,7 @@ struct Writer {
              static_cast<int>(ceil_div(param.size() / width * ways, kThreads)), false);
     launch.bytes += 16.0 * static_cast<double>(param.size());
 
-    const auto owner =
-        std::ranges::find(graph.nodes(), id, [](const Node& node) { return param_of(node.op); });
-    const std::string& layer = owner == graph.nodes().end() ? param.name : owner->layer;
+    const std::string& layer = graph.layer_of(id);
     if (std::ranges::find(launch.layers, layer) == launch.layers.end()) launch.layers.push_back(layer);
   }
 };

@@ -133,6 +133,18 @@ class Graph:
         power: float,
         offset: float = 1.0,
     ) -> int: ...
+    def batch_norm(
+        self,
+        layer: str,
+        input: int,
+        *,
+        mean: int,
+        variance: int,
+        scale: int | None = None,
+        bias: int | None = None,
+        epsilon: float,
+        keep: float,
+    ) -> int: ...
     def remap(self, layer: str, input: int, *, channels: _Floats, y: _Floats, x: _Floats) -> int:
         """Each map is a dense (outputs, inputs) matrix, of which the engine keeps the non-zeros."""
     def reshape(self, layer: str, input: int, shape: _Shape) -> int: ...

@@ -37,7 +37,7 @@ struct Rehearsal {
 
   void operator()(const ParamGradient& step) {
     read_gradient(step.node);
-    EXPECT_EQ(param_of(graph.node(step.node).op), step.param);
+    EXPECT_EQ(std::ranges::count(params_of(graph.node(step.node).op), step.param), 1);
     EXPECT_TRUE(graph.param(step.param).trainable);
     EXPECT_EQ(step.accumulate, !param_gradients.insert(step.param).second);
   }
