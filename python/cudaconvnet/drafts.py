@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .cfg import CfgFile, Entry, Section
+from .dialects import PROGRAMS, Dialect
 from .errors import ConvnetError, warn
 from .inputs import Shape
 from .layers import LAYER_TYPES, Cost, Data, Layer, Neuron, keys_of
@@ -31,11 +32,19 @@ class Draft:
     entries: dict[str, Entry] = field(default_factory=dict)  # of both files, by the key's declared name
     parameter_file: str = ""  # the place of its parameter section, or else that file's name
     foreign: Mapping[str, Any] = field(default_factory=dict)
+    dialect: Dialect = 1
 
     @classmethod
-    def stored(cls, name: str, type_name: str, inputs: Iterable[str], settings: Mapping[str, str]) -> "Draft":
+    def stored(
+        cls,
+        name: str,
+        type_name: str,
+        inputs: Iterable[str],
+        settings: Mapping[str, str],
+        dialect: Dialect = 1,
+    ) -> "Draft":
         place = "the checkpoint"
-        draft = cls(name, place, inputs=tuple(inputs), parameter_file=place)
+        draft = cls(name, place, inputs=tuple(inputs), parameter_file=place, dialect=dialect)
         draft.entries = {
             key: Entry(key, text, place) for key, text in {**settings, "type": type_name}.items()
         }
@@ -44,7 +53,7 @@ class Draft:
 
     @classmethod
     def of(cls, layer: Layer) -> "Draft":
-        draft = cls.stored(layer.name, layer.type, layer.inputs, layer.settings(*File))
+        draft = cls.stored(layer.name, layer.type, layer.inputs, layer.settings(*File), layer.dialect)
         draft.foreign = layer.foreign
         return draft
 
@@ -53,7 +62,8 @@ class Draft:
         keys = [_TYPE] if self.cls is Data else [_TYPE, _INPUTS]
         if self.takes_neuron:
             keys.append(_NEURON)
-        return [key for key in [*keys, *keys_of(self.cls).values()] if key.file in files]
+        keys += keys_of(self.cls, self.dialect).values()
+        return [key for key in keys if key.file in files and key.is_read_in(self.dialect)]
 
     @property
     def takes_neuron(self) -> bool:
@@ -72,7 +82,7 @@ class Draft:
         return LAYER_TYPES[self.value(_TYPE)]
 
     def value(self, key: Key) -> Any:
-        entry = self.entries.get(key.name)
+        entry = self.entries.get(key.name) if key.is_read_in(self.dialect) else None
         if entry is None:
             if not key.required:
                 return key.default_for(len(self.inputs))
@@ -93,11 +103,16 @@ class Draft:
     def build(self, sources: Sequence[Shape]) -> Layer:
         """Raises KeyFault for what the layer itself refuses."""
         values: dict[str, Any] = {}
-        for attribute, key in keys_of(self.cls).items():
+        for attribute, key in keys_of(self.cls, self.dialect).items():
             switched_off = key.switch and not any(values[key.switch])
             values[attribute] = None if switched_off else self.value(key)
         return self.cls(
-            name=self.name, inputs=self.inputs, sources=tuple(sources), foreign=self.foreign, **values
+            name=self.name,
+            inputs=self.inputs,
+            sources=tuple(sources),
+            dialect=self.dialect,
+            foreign=self.foreign,
+            **values,
         )
 
     def take(self, section: Section, file: File) -> set[str]:
@@ -117,6 +132,9 @@ class Draft:
         folded = key_name.lower()
         if folded in keys and keys[folded].file is not file:
             return f"it belongs in the {keys[folded].file.value} file"
+        for key in keys_of(self.cls).values():
+            if key.name.lower() == folded and key.only_in:
+                return f"only {PROGRAMS[key.only_in]} reads it, and this net is in dialect {self.dialect}"
         if folded in _VERSION_2_KEYS.split():
             return "it is a key of cuda-convnet2"
         return (
@@ -192,7 +210,9 @@ class Override:
         return ConvnetError(f"{self.entry.place}: {why}")
 
 
-def read_pair(definition: CfgFile, parameters: CfgFile, overrides: Sequence[str]) -> list[Draft]:
+def read_pair(
+    definition: CfgFile, parameters: CfgFile, overrides: Sequence[str], dialect: Dialect
+) -> list[Draft]:
     """The classic layer list: file order, with each `neuron=` a layer of its own."""
     sections = definition.sections()
     if not 0 < len(sections) <= MAX_LAYERS:
@@ -204,7 +224,7 @@ def read_pair(definition: CfgFile, parameters: CfgFile, overrides: Sequence[str]
     drafts = []
     leftovers = _Leftovers(definition, File.DEFINITION)
     for section in sections.values():
-        draft = Draft(section.name, section.place)
+        draft = Draft(section.name, section.place, dialect=dialect)
         if "type" in section.entries:
             draft.entries["type"] = section.entries["type"]
         draft.cls = draft.read_type()
@@ -297,5 +317,5 @@ def _detach_neurons(drafts: Sequence[Draft]) -> list[Draft]:
             candidates = (f"{draft.name}_neuron{f'.{n}' if n else ''}" for n in itertools.count())
             activated[draft.name] = name = next(name for name in candidates if name not in names)
             entries = {"neuron": entry, "detached": Entry("detached", "1", entry.place)}
-            layers.append(Draft(name, entry.place, Neuron, (draft.name,), entries))
+            layers.append(Draft(name, entry.place, Neuron, (draft.name,), entries, dialect=draft.dialect))
     return layers

@@ -36,6 +36,14 @@ def integer(least: int, most: int = _LARGEST_INTEGER) -> Kind:
     return Kind("N", f"a whole number from {least} to {most}", read)
 
 
+def real(least: float = -math.inf) -> Kind:
+    def read(text: str) -> float:
+        _require(math.isfinite(float(text)) and float(text) >= least)
+        return float(text)
+
+    return Kind("X", "a number" + (f" from {least:g}" if math.isfinite(least) else ""), read)
+
+
 def choice(*words: str) -> Kind:
     def read(text: str) -> str:
         _require(text in words)
@@ -95,6 +103,7 @@ def text(name: str) -> Kind:
 
 
 BOOLEAN = Kind("0|1", "0 or 1", _read_boolean, lambda value: str(int(value)))
+DIALECT = Kind("1|2", "1 or 2", integer(1, 2).read)
 RANGE = Kind(
     "A-B",
     "a batch number, or a rising range such as 1-5",

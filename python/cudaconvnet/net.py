@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .building import build_layers, check_classifier, warn_of_idle_parts
 from .cfg import CfgFile
+from .dialects import Dialect, recognise
 from .drafts import Draft, change_parameters, read_pair
 from .errors import ConvnetError
 from .inputs import DataSpec, InputSpec, Shape
@@ -49,14 +50,19 @@ class Net:
         *,
         overrides: Sequence[str] = (),
         seed: int = 0,
+        dialect: Dialect | None = None,
     ) -> "Net":
         """Overrides read "conv1.epsW=0.01". The seed picks the channels of randSparse layers."""
-        drafts = read_pair(definition, parameters, overrides)
+        drafts = read_pair(definition, parameters, overrides, dialect or recognise(definition, parameters))
         folders = (str(Path(definition.name).absolute().parent), str(Path.cwd()))
         with calling_user_functions(folders, seed):
             layers = build_layers(drafts, data, seed)
         warn_of_idle_parts(drafts, layers)
         return cls(layers, data, folders)
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.layers[0].dialect if self.layers else 1
 
     def with_parameters(self, parameters: CfgFile | None, overrides: Sequence[str] = ()) -> "Net":
         drafts = list(map(Draft.of, self.layers))
@@ -96,6 +102,7 @@ class Net:
         """All of it but `data`, of which only the shapes are kept. Values are the text of cfg keys."""
         return {
             "version": JSON_VERSION,
+            "dialect": self.dialect,
             "shapes": {str(index): list(spec.shape) for index, spec in self._own_shapes().inputs.items()},
             "layers": [
                 {
@@ -115,9 +122,12 @@ class Net:
         try:
             if stored["version"] > JSON_VERSION:
                 raise ConvnetError("the checkpoint's net was written by a later release; upgrade cudaconvnet")
+            dialect: Dialect = 2 if stored.get("dialect") == 2 else 1
             drafts = []
             for layer in stored["layers"]:
-                drafts.append(Draft.stored(str(layer["name"]), layer["type"], layer["inputs"], layer["keys"]))
+                drafts.append(
+                    Draft.stored(str(layer["name"]), layer["type"], layer["inputs"], layer["keys"], dialect)
+                )
                 drafts[-1].foreign = dict(layer["foreign"])
             net = cls.from_drafts(drafts, {int(i): Shape(*map(int, s)) for i, s in stored["shapes"].items()})
         except (AttributeError, KeyError, TypeError, ValueError) as error:

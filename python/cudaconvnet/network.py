@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from . import checkpoint, session
 from .arrays import Arrays, as_array
 from .checkpoint import Checkpoint
+from .dialects import Dialect
 from .errors import ConvnetError
 from .feed import Feed
 from .inputs import DataSpec, InputSpec, Shape, View
@@ -61,6 +62,7 @@ class Network:
         mean: Any = None,
         label_names: Sequence[str] = (),
         overrides: Sequence[str] = (),
+        dialect: Dialect | None = None,
         seed: int | None = None,
         minibatch: int = 128,
         device: DeviceName = "auto",
@@ -76,6 +78,7 @@ class Network:
             "layer_def": os.fspath(definition),
             "layer_params": os.fspath(parameters),
             "overrides": overrides,
+            "dialect": dialect,
             "seed": seed,
             "minibatch_size": minibatch,
         }

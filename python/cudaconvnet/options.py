@@ -72,6 +72,12 @@ class Options:
     )
     conserve_mem: bool = _old("--conserve-mem", _BOOLEAN, False, "Conserve memory; without effect")
 
+    dialect: Literal[1, 2] | None = _new(
+        "--dialect", kinds.DIALECT, None, "Version of cuda-convnet to follow; told from the cfg", fixed=True
+    )
+    inner_size: int = _new("--inner-size", _COUNT, 0, "Side of the crops; 0 sets none", fixed=True)
+    scalar_mean: float = _new("--scalar-mean", kinds.real(), -1.0, "Number to subtract from every pixel")
+
     device: Literal["auto", "cpu", "cuda"] = _new(
         "--device", kinds.choice("auto", "cpu", "cuda"), "auto", "Where to run"
     )

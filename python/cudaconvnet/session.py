@@ -13,6 +13,7 @@ from . import checkpoint, native, surgery
 from .callbacks import Callback
 from .cfg import CfgFile
 from .checkpoint import Checkpoint
+from .dialects import recognise
 from .drafts import Draft, Override
 from .errors import ConvnetError, warn
 from .feed import Feed
@@ -33,8 +34,16 @@ _MIB = 1 << 20
 _HOST_COPIES_OF_STATE = 4  # a snapshot, one that waits for the disk, one being written, and its file's bytes
 
 
-def settle(options: Options, resumed: Checkpoint | None) -> Options:
-    """Fills in what depends on other options, on the checkpoint or on chance."""
+def settle(
+    options: Options, resumed: Checkpoint | None, cfg_files: Mapping[str, CfgFile] | None = None
+) -> Options:
+    """Fills in what depends on other options, on the checkpoint, on a new run's cfg files or on chance."""
+    if resumed:
+        options = replace(options, dialect=resumed.net.dialect)
+    elif cfg_files and options.dialect is None:
+        options = replace(
+            options, dialect=recognise(cfg_files["definition"], cfg_files["parameters"], options.dp_type)
+        )
     if options.seed is None:
         options = replace(options, seed=default_seed())
     if options.precision is None and (
@@ -56,7 +65,10 @@ def default_seed() -> int:
 def open_data(options: Options, test: bool, resumed: Checkpoint | None = None) -> Provider:
     batch_range = options.test_batch_range if test else options.train_batch_range
     settings = ProviderOptions(
+        dialect=options.dialect or 1,
         crop_border=options.crop_border,
+        inner_size=options.inner_size,
+        scalar_mean=options.scalar_mean,
         multiview_test=options.multiview_test,
         seed=options.seed or 0,
         start=Schedule(batch_range).after(*resumed.position[:2]) if resumed and not test else None,
@@ -83,7 +95,7 @@ def starting_point(
         net, state = surgery.conv_to_local(net, state, options.conv_to_local)
     if options.unshare_weights:
         net, state = surgery.unshare_weights(net, state, options.unshare_weights)
-    options = replace(start.options, logreg_name=logreg_name(net, options))
+    options = replace(start.options, dialect=net.dialect, logreg_name=logreg_name(net, options))
     return replace(start, net=net, state=state, options=options)
 
 
@@ -93,7 +105,14 @@ def read_cfg_files(options: Options) -> dict[str, CfgFile]:
 
 def _new_run(options: Options, data: DataSpec, cfg_files: Mapping[str, CfgFile]) -> Checkpoint:
     definition, parameters = cfg_files["definition"], cfg_files["parameters"]
-    net = Net.from_cfg(definition, parameters, data, overrides=options.overrides, seed=options.seed or 0)
+    net = Net.from_cfg(
+        definition,
+        parameters,
+        data,
+        overrides=options.overrides,
+        seed=options.seed or 0,
+        dialect=options.dialect,
+    )
     needed, free = _HOST_COPIES_OF_STATE * _state_bytes(net), native.load().free_host_bytes()
     if needed > free:  # or the system would kill the process without a word
         raise ConvnetError(

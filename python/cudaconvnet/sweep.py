@@ -113,7 +113,14 @@ class Runner:
         definition, parameters = plan.cfg_files["definition"], plan.cfg_files["parameters"]
         for trial in plan.trials()[:: len(plan.seeds)]:
             overrides = plan.options_of(trial).overrides
-            Net.from_cfg(definition, parameters, self._feed.train.spec, overrides=overrides, seed=trial.seed)
+            Net.from_cfg(
+                definition,
+                parameters,
+                self._feed.train.spec,
+                overrides=overrides,
+                seed=trial.seed,
+                dialect=plan.options.dialect,
+            )
 
     def run(self, trial: Trial, sweep_folder: Path) -> float | str:
         """The trial's score, or why it diverged. Trains only what its folder does not hold yet."""

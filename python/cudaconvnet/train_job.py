@@ -17,11 +17,13 @@ from .training import Trainer, first_non_finite, record_of, total
 
 def run(given: Mapping[str, Any]) -> int:
     resumed = checkpoint.load(given["load_file"]) if given.get("load_file") else None
-    options = session.settle(_options(given, resumed), resumed)
+    options = _options(given, resumed)
+    cfg_files = None if resumed else session.read_cfg_files(options)
+    options = session.settle(options, resumed, cfg_files)
 
     test = None if options.check_grads or options.profile else session.open_data(options, test=True)
     training = test if test and options.test_only else session.open_data(options, test=False, resumed=resumed)
-    start = session.starting_point(options, training.spec, resumed)
+    start = session.starting_point(options, training.spec, resumed, cfg_files)
     if resumed is None:
         print("\n".join(start.net.startup_lines()))
     print(f"{console.RULE}\nImporting _convnet C++ module", flush=True)

@@ -49,6 +49,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--set", action="append", default=[], metavar="LAYER.KEY=VALUE", help="override a key"
     )
+    parser.add_argument(
+        "--dialect", type=int, choices=(1, 2), help="version of cuda-convnet to follow; told from the files"
+    )
     parser.add_argument("--keys", action="store_true", help="also list every key as it was understood")
     arguments = parser.parse_args(argv)
 
@@ -58,6 +61,7 @@ def main(argv: Sequence[str]) -> int:
         CfgFile.read(arguments.layer_params),
         DataSpec(inputs=inputs, classes=arguments.classes),
         overrides=arguments.set,
+        dialect=arguments.dialect,
     )
     print(*table(net, arguments.mini), sep="\n")
     print(

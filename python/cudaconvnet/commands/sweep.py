@@ -84,9 +84,10 @@ def _new_plan(given: Mapping[str, Any]) -> Plan:
     options = command_line.new_options({name: value for name, value in given.items() if name in FLAGS})
     if not (given.get("num_epochs") or (options.patience and options.num_epochs)):
         raise ConvnetError("a sweep needs --epochs of 1 or more, or --patience, so that its trials end")
-    options = replace(session.settle(options, None), test_one=False)
+    cfg_files = session.read_cfg_files(options)
+    options = replace(session.settle(options, None, cfg_files), test_one=False)
     seeds = given.get("seeds", (options.seed,))
-    return Plan(options, given.get("grid", ()), seeds, session.read_cfg_files(options))
+    return Plan(options, given.get("grid", ()), seeds, cfg_files)
 
 
 def _resumed_plan(given: Mapping[str, Any], plan: Plan) -> Plan:

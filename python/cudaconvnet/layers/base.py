@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from ..dialects import Dialect
 from ..inputs import Shape
 from .keys import FLOAT, INT, INT_LIMIT, File, Key, KeyFault, key, parameter
 
@@ -79,6 +80,7 @@ class Layer:
     name: str
     inputs: tuple[str, ...]
     sources: tuple[Shape, ...]  # the shapes of the inputs, or of a data layer's matrix
+    dialect: Dialect = 1
     foreign: Mapping[str, Any] = field(default_factory=dict, compare=False)  # keys of another fork
     dropout: float = parameter(
         "dropout",
@@ -128,15 +130,18 @@ class Layer:
 
     def settings(self, *files: File) -> dict[str, str]:
         """Its keys in those files, as the text that would give the same values."""
-        values = ((spec, getattr(self, attribute)) for attribute, spec in keys_of(type(self)).items())
+        keys = keys_of(type(self), self.dialect).items()
+        values = ((spec, getattr(self, attribute)) for attribute, spec in keys if spec.file in files)
         return {
-            spec.name: spec.show(value) for spec, value in values if spec.file in files and value is not None
+            spec.name: spec.show(value)
+            for spec, value in values
+            if value is not None and spec.is_read_in(self.dialect)
         }
 
 
-def keys_of(cls: type[Layer]) -> dict[str, Key]:
-    """By the name of the field."""
-    return {f.name: f.metadata["key"] for f in fields(cls) if "key" in f.metadata}
+def keys_of(cls: type[Layer], dialect: Dialect = 1) -> dict[str, Key]:
+    """By the name of the field. Those that the dialect ignores are among them."""
+    return {f.name: f.metadata["key"].in_dialect(dialect) for f in fields(cls) if "key" in f.metadata}
 
 
 def image_startup_line(layer: Layer, title: str) -> str:

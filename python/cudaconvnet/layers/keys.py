@@ -4,9 +4,11 @@ import difflib
 import enum
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+from ..dialects import Dialect
 
 INT_LIMIT = 2**31 - 1
 FLOAT_LIMIT = 3.4e38
@@ -136,6 +138,14 @@ class Key:
     switch: str = ""  # the field of an earlier key, without which this one is not even read
     former_name: str = ""  # what releases before June 2012 called it
     former_file: File | None = None  # and where they read it
+    only_in: Dialect | None = None  # the other dialect ignores the key, so the layer gets its default
+    version_2: Mapping[str, Any] = field(default_factory=dict)  # the fields above that differ in dialect 2
+
+    def in_dialect(self, dialect: Dialect) -> "Key":
+        return replace(self, **self.version_2) if dialect == 2 and self.version_2 else self
+
+    def is_read_in(self, dialect: Dialect) -> bool:
+        return self.only_in in {None, dialect}
 
     @property
     def required(self) -> bool:

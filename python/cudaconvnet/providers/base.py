@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from cudaconvnet.dialects import Dialect
 from cudaconvnet.inputs import DataSpec
 
 Matrix = NDArray[Any]
@@ -28,7 +29,10 @@ class Provider(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class ProviderOptions:
+    dialect: Dialect = 1
     crop_border: int = 4
+    inner_size: int = 0
+    scalar_mean: float = -1.0
     multiview_test: bool = False
     seed: int = 0
     start: tuple[int, int] | None = None  # epoch and batch of the first load, if a run is resumed
