@@ -96,8 +96,11 @@ void check_input(const Node& node, const Input& input, const Batch& batch, const
           "': a case of matrix ", input.source, " should be ", input.stored.size(), " ", name(input.element),
           " values, but is ", matrix.features, " ", name(matrix.element));
   if (!view || !input.follows_view) return;
-  require(view->top >= 0 && view->top <= input.stored.height - node.shape.height && view->left >= 0 &&
-              view->left <= input.stored.width - node.shape.width,
+  const auto fits = [&](int offset, int extent, int stored) {
+    return offset >= -input.reach(stored) && offset <= stored - extent + input.reach(stored);
+  };
+  require(fits(view->top, node.shape.height, input.stored.height) &&
+              fits(view->left, node.shape.width, input.stored.width),
           "layer '", node.layer, "': the view at (", view->top, ", ", view->left, ") leaves the image");
 }
 
@@ -210,6 +213,9 @@ void Engine::prepare(std::span<const Goal> goals) {
 void Engine::check_batch(const Batch* batch, const Pass& pass) const {
   require(batch != nullptr && batch->cases >= 1, "there is no batch");
   require(batch->device == settings_.device, "the batch was uploaded to another device");
+  require(pass.first_minibatch >= 0 && pass.first_minibatch < pass.end_minibatch &&
+              pass.end_minibatch <= kMostCases && pass.first_minibatch * settings_.minibatch < batch->cases,
+          "the batch has no minibatches from ", pass.first_minibatch, " up to ", pass.end_minibatch);
   for (const Step& step : schedule(graph_, pass.goal)) {
     const auto* forward = std::get_if<Forward>(&step);
     if (forward == nullptr) break;
@@ -223,6 +229,12 @@ void Engine::submit(std::shared_ptr<const Batch> batch, const Pass& pass) {
   prepare({&pass.goal, 1});
   backend_->submit(std::move(batch), pass, rules_);
   ++unfinished_;
+}
+
+void Engine::rehearse(std::shared_ptr<const Batch> batch, const Pass& pass, int queued) {
+  check_batch(batch.get(), pass);
+  prepare({&pass.goal, 1});
+  backend_->rehearse(std::move(batch), pass, queued);
 }
 
 Result Engine::finish() {

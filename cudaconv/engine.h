@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -80,6 +81,11 @@ struct Pass {
   std::optional<View> view;
   // Place i takes case RandomSequence(seed, first_step, kShuffleStream, 0).permuted(i, cases).
   bool shuffle = false;
+  std::uint64_t epoch = 0;  // this and the next are for Input::alternate_mirror
+  std::uint64_t batch_number = 0;
+  // Only the minibatches i in [first_minibatch, end_minibatch) run, and the Result holds only their cases.
+  std::int64_t first_minibatch = 0;
+  std::int64_t end_minibatch = std::numeric_limits<int>::max();
 };
 
 struct Result {
@@ -120,6 +126,8 @@ class Backend {
   virtual void prepare(std::span<const Goal> goals) = 0;
   // Returns at once; passes run in order. Holds the batch until its pass is finished.
   virtual void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) = 0;
+  // Does what `submit` would do only the first time, and runs nothing.
+  virtual void rehearse(std::shared_ptr<const Batch> /*batch*/, const Pass& /*pass*/, int /*queued*/) {}
   // Waits for the oldest unfinished pass.
   virtual Result finish() = 0;
   // Waits for every pass, keeping the results for finish().
@@ -152,6 +160,9 @@ class Engine {
   // Optional: compiles several goals side by side, and finds a lack of memory before any work is done.
   void prepare(std::span<const Goal> goals);
   void submit(std::shared_ptr<const Batch> batch, const Pass& pass);
+  // Optional: records the pass's graphs, and takes the memory for `queued` such passes at once, so that the
+  // device need not wait for either later. Changes no result.
+  void rehearse(std::shared_ptr<const Batch> batch, const Pass& pass, int queued);
   Result finish();
 
   std::string describe(const Goal& goal);

@@ -69,6 +69,27 @@ class NodeChecker {
             " elements, not ", shape_.size());
     require_finite(op.mean, "the mean");
     require_finite({op.scale}, "the scale");
+    require(op.padding >= 0 && op.padding <= op.reach(std::min(op.stored.height, op.stored.width)),
+            "cannot pad ", text(op.stored), " by ", op.padding);
+    require(op.cutout >= 0 && op.cutout <= kFarthestPixel, "cannot cut out a square of side ", op.cutout);
+    check_colours(op);
+  }
+
+  void check_colours(const Input& op) const {
+    require(op.channel_means.size() == op.channel_deviations.size() &&
+                (op.channel_means.empty() || std::cmp_equal(op.channel_means.size(), shape_.channels)),
+            "each of the ", shape_.channels, " channels needs a mean and a deviation");
+    require_finite(op.channel_means, "a channel's mean");
+    for (const float deviation : op.channel_deviations) {
+      require(deviation > 0 && std::isnormal(deviation), "a channel's deviation is ", deviation);
+    }
+    for (const float amount : {op.brightness, op.contrast, op.colour_noise}) {
+      require(amount >= 0 && std::isfinite(amount), "colours cannot vary by ", amount);
+    }
+    require(op.brightness == 0 || op.scale != 0, "the brightness cannot vary at a scale of 0");
+    require(op.colour_noise == 0 || std::cmp_equal(op.colour_axes.size(), 3LL * shape_.channels),
+            "colour noise needs three axes of ", shape_.channels, " channels");
+    require_finite(op.colour_axes, "a colour axis");
   }
 
   void operator()(const Conv& op) const {

@@ -36,12 +36,30 @@ struct Window {
 
 enum class Element : std::uint8_t { uint8, float32 };
 
+// What a crop shows beyond the stored image. With `none` it may not reach there, `reflect` does not repeat
+// the outermost pixel, and `zeros` are zeros of the output.
+enum class Edge : std::uint8_t { none, reflect, zeros };
+
 // Reads matrix `source` of the data batch, whose cases have shape `stored`. Cuts the node's shape out of it,
-// mirrors that left to right if asked, subtracts `mean` and multiplies by `scale`.
+// mirrors that left to right if asked, and turns each value v into
 //
-// With r = RandomSequence(seed, step, source, case), training takes top = r.below(0, slack_y + 1) and
-// left = r.below(1, slack_x + 1) if `random_crop`, and mirrors if `random_mirror` and r.below(2, 2) == 1.
-// Otherwise the crop is central, rounding down. A pass's View overrides both, where `follows_view`.
+//   ((v - mean - channel_mean + c * noise) / (1 + c) * scale / channel_deviation + b) * k
+//
+// The crop is central, rounding down, and c = b = 0 and k = 1, except as follows in training, where
+// r = RandomSequence(seed, step, source, case) and u(i) = r.uniform(i):
+//
+//   random_crop       top = r.below(0, slack_y + 2 * padding + 1) - padding; left likewise, by draw 1
+//   random_mirror     mirrors if r.below(2, 2) == 1
+//   alternate_mirror  instead mirrors if the Pass's epoch plus a draw that stays with the case is odd:
+//                     RandomSequence(seed, batch_number, source, its number in the batch).below(3, 2)
+//   cutout            zeroes a square of that side, clipped; its top is r.below(4, height) - cutout / 2,
+//                     and its left comes likewise from draw 5
+//   brightness        b = brightness * (2 * u(6) - 1)
+//   contrast          k = 1 + contrast * (2 * u(7) - 1)
+//   colour_noise      is c, and noise = colour_axes * n, for three normal draws
+//                     n[j] = sqrt(-2 ln(1 - u(8 + 2j))) * cos(2 pi u(9 + 2j))
+//
+// A pass's View overrides crop and mirror, where `follows_view`.
 struct Input {
   int source = 0;
   Element element = Element::float32;
@@ -51,6 +69,19 @@ struct Input {
   bool random_crop = false;
   bool random_mirror = false;
   bool follows_view = false;
+  bool alternate_mirror = false;
+  Edge edge = Edge::none;
+  int padding = 0;
+  int cutout = 0;
+  float brightness = 0;
+  float contrast = 0;
+  std::vector<float> channel_means;  // this and the next have a value for each channel, or are both empty
+  std::vector<float> channel_deviations;
+  float colour_noise = 0;
+  std::vector<float> colour_axes;  // [channel][3]
+
+  // How far a crop may reach beyond an axis of the stored image.
+  [[nodiscard]] int reach(int extent) const { return edge == Edge::none ? 0 : extent - 1; }
 };
 
 // Cross-correlation over an image that is zero outside; the node's shape gives the filters and positions.

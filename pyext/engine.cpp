@@ -168,9 +168,29 @@ Holder<PythonBatch> upload(PythonEngine& self, std::vector<std::optional<py::arr
   return Holder<PythonBatch>(new PythonBatch{self.upload(matrices)});
 }
 
+using Minibatches = std::optional<std::pair<std::int64_t, std::int64_t>>;
+
+Pass make_pass(const Goal& goal, const Minibatches& minibatches) {
+  Pass pass;
+  pass.goal = goal;
+  if (minibatches) std::tie(pass.first_minibatch, pass.end_minibatch) = *minibatches;
+  return pass;
+}
+
+void rehearse(PythonEngine& self, const PythonBatch& batch, const Goal& goal, const Minibatches& minibatches,
+              int queued) {
+  self.use([&](Engine& engine) { engine.rehearse(batch.batch, make_pass(goal, minibatches), queued); });
+}
+
 void submit(PythonEngine& self, const PythonBatch& batch, const Goal& goal, std::uint64_t seed,
-            std::uint64_t first_step, const std::optional<std::tuple<int, int, bool>>& view, bool shuffle) {
-  Pass pass{goal, seed, first_step, std::nullopt, shuffle};
+            std::uint64_t first_step, const std::optional<std::tuple<int, int, bool>>& view, bool shuffle,
+            std::uint64_t epoch, std::uint64_t batch_number, const Minibatches& minibatches) {
+  Pass pass = make_pass(goal, minibatches);
+  pass.seed = seed;
+  pass.first_step = first_step;
+  pass.shuffle = shuffle;
+  pass.epoch = epoch;
+  pass.batch_number = batch_number;
   if (view) pass.view = View{std::get<0>(*view), std::get<1>(*view), std::get<2>(*view)};
   self.use([&](Engine& engine) { engine.submit(batch.batch, pass); });
 }
@@ -248,7 +268,10 @@ void bind_engine(py::module_& module) {
           },
           "goals"_a)
       .def("submit", &submit, "batch"_a, "goal"_a, py::kw_only(), "seed"_a = 0, "first_step"_a = 0,
-           "view"_a = py::none(), "shuffle"_a = false)
+           "view"_a = py::none(), "shuffle"_a = false, "epoch"_a = 0, "batch_number"_a = 0,
+           "minibatches"_a = py::none())
+      .def("rehearse", &rehearse, "batch"_a, "goal"_a, py::kw_only(), "minibatches"_a = py::none(),
+           "queued"_a = 1)
       .def("finish", &finish)
       .def(
           "describe",

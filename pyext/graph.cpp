@@ -77,17 +77,34 @@ ParamId add_param(Graph& graph, Text name, std::int64_t positions, std::int64_t 
                           narrow(filters, name), trainable});
 }
 
+std::vector<float> flat(const std::optional<Floats>& values) {
+  return values ? std::vector(values->data(), values->data() + values->size()) : std::vector<float>();
+}
+
 NodeId add_input(Graph& graph, Text layer, const Triple& shape, int source, Text element,
                  const Triple& stored, const std::optional<Floats>& mean, float scale, bool random_crop,
-                 bool random_mirror, bool follows_view) {
+                 bool random_mirror, bool follows_view, bool alternate_mirror, Text edge,
+                 std::int64_t padding, std::int64_t cutout, float brightness, float contrast,
+                 const std::optional<Floats>& channel_means, const std::optional<Floats>& channel_deviations,
+                 float colour_noise, const std::optional<Floats>& colour_axes) {
   Input op{source,
            choice<Element>(element, {{"uint8", Element::uint8}, {"float32", Element::float32}}),
            narrow<Shape>(stored, layer),
-           mean ? std::vector(mean->data(), mean->data() + mean->size()) : std::vector<float>(),
+           flat(mean),
            scale,
            random_crop,
            random_mirror,
-           follows_view};
+           follows_view,
+           alternate_mirror,
+           choice<Edge>(edge, {{"none", Edge::none}, {"reflect", Edge::reflect}, {"zeros", Edge::zeros}}),
+           narrow(padding, layer),
+           narrow(cutout, layer),
+           brightness,
+           contrast,
+           flat(channel_means),
+           flat(channel_deviations),
+           colour_noise,
+           flat(colour_axes)};
   return graph.add_node({layer, std::move(op), {}, narrow<Shape>(shape, layer)});
 }
 
@@ -156,7 +173,9 @@ void bind_graph(py::module_& module) {
           "node"_a)
       .def("input", &add_input, "layer"_a, "shape"_a, py::kw_only(), "source"_a, "element"_a, "stored"_a,
            "mean"_a = py::none(), "scale"_a = 1.0F, "random_crop"_a = false, "random_mirror"_a = false,
-           "follows_view"_a = false)
+           "follows_view"_a = false, "alternate_mirror"_a = false, "edge"_a = "none", "padding"_a = 0,
+           "cutout"_a = 0, "brightness"_a = 0.0F, "contrast"_a = 0.0F, "channel_means"_a = py::none(),
+           "channel_deviations"_a = py::none(), "colour_noise"_a = 0.0F, "colour_axes"_a = py::none())
       .def("conv", &add_conv, "layer"_a, "input"_a, "shape"_a, py::kw_only(), "weights"_a, "y"_a, "x"_a,
            "groups"_a = 1, "local"_a = false, "gradient_scale"_a = 1.0F)
       .def(

@@ -73,13 +73,16 @@ class Run {
   }
 
   Result take_result() {
-    Result result{cases_, {}, {}};
+    const Index skipped = minibatch_.pass.first_minibatch * plan_.minibatch;
+    Result result{cases_ - skipped, {}, {}};
     for (std::size_t slot = 0; slot < results_.size(); ++slot) {
+      const Index width = std::ssize(results_[slot]) / cases_;
+      results_[slot].erase(results_[slot].begin(), results_[slot].begin() + skipped * width);
       if (slot < minibatch_.pass.goal.outputs.size()) {
         result.outputs.push_back(std::move(results_[slot]));
         continue;
       }
-      std::vector<double>& sums = result.costs.emplace_back(results_[slot].size() / cases_);
+      std::vector<double>& sums = result.costs.emplace_back(width);
       for (std::size_t i = 0; i < results_[slot].size(); ++i) sums[i % sums.size()] += results_[slot][i];
     }
     return result;
@@ -160,8 +163,10 @@ class Run {
 
 Result run_pass(const Machine& machine, const Plan& plan, const Batch& batch, const Pass& pass,
                 const std::vector<Rule>& rules) {
-  Run run(machine, plan, batch, pass, rules, batch.cases);
-  for (Index step = 0; step < divide_up(batch.cases, plan.minibatch) && !machine.cancelled; ++step) {
+  const Index cases = std::min<Index>(batch.cases, pass.end_minibatch * plan.minibatch);
+  Run run(machine, plan, batch, pass, rules, cases);
+  for (Index step = pass.first_minibatch; step < divide_up(cases, plan.minibatch) && !machine.cancelled;
+       ++step) {
     run.step(step);
   }
   return run.take_result();

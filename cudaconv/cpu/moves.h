@@ -8,9 +8,6 @@ namespace cudaconv::cpu {
 // [rows][columns] to [columns][rows].
 void transpose(const float* from, Index rows, Index columns, float* to);
 
-// `item` is the case's place in the minibatch.
-void read_input(const Input& op, const Shape& shape, const Minibatch& minibatch, Index item, float* y);
-
 // Applies the maps to a tensor of shape `from`.
 Index remap_workspace(const Remap& op, const Shape& from);
 void remap(const Remap& op, const Shape& from, const float* x, float* y, float* workspace);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cudaconv/cpu/costs.h"
+#include "cudaconv/cpu/input.h"
 #include "cudaconv/cpu/moves.h"
 
 namespace cudaconv::cpu {

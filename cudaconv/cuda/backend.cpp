@@ -44,6 +44,15 @@ struct Flight {
   std::shared_ptr<const Batch> batch;
   Goal goal;
   int row_width = 0;
+  std::int64_t first_place = 0;
+  std::int64_t end_place = 0;
+};
+
+// The minibatches of a pass that one graph runs.
+struct Replay {
+  std::int64_t first;
+  int count;
+  int last_cases;
 };
 
 void add_sources(const Plan& plan, std::vector<nvmatrix::Source>& sources) {
@@ -104,13 +113,9 @@ class GpuBackend final : public Backend {
   void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) override {
     const nvmatrix::NvtxRange range(pass.goal.mode == Mode::test ? "test batch" : "training batch");
     Runner& runner = *runners_.at(pass.goal);
-    const std::int64_t steps = ceil_div(batch->cases, target_.minibatch);
-    Flight flight = begin(std::move(batch), pass.goal, ceil_div(steps, kMostStepsInGraph));
-    for (std::int64_t first = 0; first < steps; first += kMostStepsInGraph) {
+    Flight flight = begin(std::move(batch), pass);
+    for (const auto [first, count, last_cases] : replays(flight)) {
       send_control(flight, pass, rules, first);
-      const auto count = static_cast<int>(std::min<std::int64_t>(steps - first, kMostStepsInGraph));
-      const auto last_cases = static_cast<int>(std::min<std::int64_t>(
-          flight.batch->cases - (first + count - 1) * target_.minibatch, target_.minibatch));
       if (debug_) {
         runner.launch(arguments(), count, last_cases, true);
       } else if (!runner.plan().launches.empty()) {
@@ -120,6 +125,23 @@ class GpuBackend final : public Backend {
     stream_.copy_to_host(flight.results.data(), results_.data(), result_bytes(flight));
     stream_.signal(flight.done);
     flights_.push_back(std::move(flight));
+  }
+
+  void rehearse(std::shared_ptr<const Batch> batch, const Pass& pass, int queued) override {
+    std::vector<Flight> flights;
+    do {
+      flights.push_back(begin(batch, pass));
+    } while (std::ssize(flights) < queued);
+    Runner& runner = *runners_.at(pass.goal);
+    for (const Replay& replay : replays(flights.front())) {
+      if (!debug_ && !runner.plan().launches.empty())
+        runner.record(arguments(), replay.count, replay.last_cases);
+    }
+    for (Flight& flight : flights) {
+      flight.batch.reset();
+      spare_flights_.push_back(std::move(flight));
+    }
+    drain();
   }
 
   Result finish() override {
@@ -137,7 +159,7 @@ class GpuBackend final : public Backend {
   std::string describe(const Goal& goal) override { return runners_.at(goal)->plan().describe(); }
 
   std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) override {
-    const Flight flight = begin(std::move(batch), goal, 1);
+    const Flight flight = begin(std::move(batch), {.goal = goal});
     send_control(flight, {.goal = goal}, std::vector<Rule>(graph_.params().size()), 0);
     kernels::Arguments given = arguments();
     given.cases = static_cast<int>(std::min<std::int64_t>(flight.batch->cases, target_.minibatch));
@@ -171,15 +193,31 @@ class GpuBackend final : public Backend {
     return flight.batch->cases * flight.row_width * sizeof(float);
   }
 
-  Flight begin(std::shared_ptr<const Batch> batch, const Goal& goal, std::int64_t replays) {
+  [[nodiscard]] std::vector<Replay> replays(const Flight& flight) const {
+    std::vector<Replay> all;
+    const std::int64_t end = ceil_div(flight.end_place, target_.minibatch);
+    for (std::int64_t first = flight.first_place / target_.minibatch; first < end;
+         first += kMostStepsInGraph) {
+      const std::int64_t count = std::min<std::int64_t>(end - first, kMostStepsInGraph);
+      const std::int64_t left = flight.end_place - (first + count - 1) * target_.minibatch;
+      all.push_back({first, static_cast<int>(count),
+                     static_cast<int>(std::min<std::int64_t>(left, target_.minibatch))});
+    }
+    return all;
+  }
+
+  Flight begin(std::shared_ptr<const Batch> batch, const Pass& pass) {
     // An earlier attempt may have freed the arena and found no room for a larger one.
     reserve_arena();
     if (spare_flights_.empty()) spare_flights_.push_back({nvmatrix::Event(gpu_)});
     Flight flight = std::move(spare_flights_.back());
     spare_flights_.pop_back();
     flight.batch = std::move(batch);
-    flight.goal = goal;
-    flight.row_width = runners_.at(goal)->plan().row_width;
+    flight.goal = pass.goal;
+    flight.row_width = runners_.at(pass.goal)->plan().row_width;
+    flight.first_place = pass.first_minibatch * target_.minibatch;
+    flight.end_place = std::min(flight.batch->cases, pass.end_minibatch * target_.minibatch);
+    const std::int64_t replays = ceil_div(ceil_div(flight.end_place, target_.minibatch), kMostStepsInGraph);
     flight.controls.reserve(nvmatrix::allocate_pinned, gpu_, replays * control_bytes_);
     flight.results.reserve(nvmatrix::allocate_pinned, gpu_, result_bytes(flight));
     if (result_bytes(flight) > results_.bytes) drain();
@@ -198,6 +236,8 @@ class GpuBackend final : public Backend {
                           .first_minibatch = first_minibatch,
                           .cases = flight.batch->cases,
                           .results = reinterpret_cast<float*>(results_.data()),
+                          .batch_number = pass.batch_number,
+                          .epoch = pass.epoch,
                           .shuffle = pass.shuffle ? 1 : 0,
                           .has_view = pass.view ? 1 : 0,
                           .view_top = view.top,
@@ -214,8 +254,9 @@ class GpuBackend final : public Backend {
   }
 
   [[nodiscard]] Result gather(const Flight& flight) const {
-    Result result{.cases = flight.batch->cases};
-    const auto* column = reinterpret_cast<const float*>(flight.results.data());
+    Result result{.cases = flight.end_place - flight.first_place};
+    const auto* column =
+        reinterpret_cast<const float*>(flight.results.data()) + flight.first_place * flight.row_width;
     for (const NodeId id : flight.goal.costs ? graph_.costs() : std::vector<NodeId>{}) {
       for (double& sum : result.costs.emplace_back(graph_.node(id).shape.size())) {
         for (std::int64_t row = 0; row < result.cases; ++row) sum += column[row * flight.row_width];

@@ -28,6 +28,18 @@ Array add_map(ProgramBuilder& builder, std::string name, const AxisMap& map) {
   return builder.add_table(std::move(name), std::as_bytes(std::span(table)));
 }
 
+// As Tint reads them.
+Array add_channels(ProgramBuilder& builder, const Input& op) {
+  std::vector<float> table;
+  const bool normalised = !op.channel_means.empty();
+  for (int c = 0; c < op.stored.channels; ++c) {
+    table.push_back(normalised ? op.channel_means[c] : 0);
+    table.push_back(normalised ? op.scale / op.channel_deviations[c] : op.scale);
+    for (int k = 0; k < 3; ++k) table.push_back(op.colour_noise > 0 ? op.colour_axes[3 * c + k] : 0);
+  }
+  return builder.add_table("Channels", std::as_bytes(std::span(table)));
+}
+
 }  // namespace
 
 Call activate(const Neuron& op) { return {"Activate", function_members(op)}; }
@@ -75,10 +87,24 @@ ValueId read_input(ProgramBuilder& builder, const Input& op, const Shape& shape,
       .number("shuffle_stream", kShuffleStream)
       .flag("random_crop", training && op.random_crop)
       .flag("random_mirror", training && op.random_mirror)
+      .flag("alternate_mirror", training && op.alternate_mirror)
       .flag("follows_view", op.follows_view)
+      .flag("reflect_edge", op.edge == Edge::reflect)
+      .flag("zero_edge", op.edge == Edge::zeros)
+      .number("padding", op.padding)
+      .number("cutout", training ? op.cutout : 0)
       .flag("centred", !op.mean.empty())
       .real("scale", op.scale);
   if (!op.mean.empty()) call.arrays = {builder.add_table("Mean", std::as_bytes(std::span(op.mean)))};
+  const bool jittered = training && (op.brightness > 0 || op.contrast > 0 || op.colour_noise > 0);
+  const bool tinted = jittered || !op.channel_means.empty();
+  call.members.flag("tinted", tinted);
+  if (tinted) {
+    call.members.real("brightness", training ? op.brightness : 0)
+        .real("contrast", training ? op.contrast : 0)
+        .real("colour_noise", training ? op.colour_noise : 0);
+    call.arrays.push_back(add_channels(builder, op));
+  }
   return builder.add_cells(std::move(call), shape, 4);
 }
 

@@ -95,11 +95,15 @@ void Runner::launch(kernels::Arguments arguments, int steps, int last_cases, boo
   }
 }
 
-void Runner::replay(const kernels::Arguments& arguments, int steps, int last_cases) {
-  // cuBLAS sets itself up at its first product, which it cannot do inside a recording.
+const nvmatrix::Recording& Runner::record(const kernels::Arguments& arguments, int steps, int last_cases) {
+  // cuBLAS sets itself up at its first product, which it cannot do inside a recording. Products write only to
+  // the arena, where nothing lasts from one step to the next.
   if (!std::exchange(blas_is_warm_, true)) {
-    launch(arguments, steps, last_cases, false);
-    return;
+    kernels::Arguments whole = arguments;
+    whole.cases = target_.minibatch;
+    for (std::size_t index = 0; index < kernels_.size(); ++index) {
+      if (!kernels_[index]) enqueue(index, whole, false);
+    }
   }
   auto found = recordings_.find({steps, last_cases});
   if (found == recordings_.end()) {
@@ -111,7 +115,11 @@ void Runner::replay(const kernels::Arguments& arguments, int steps, int last_cas
         stream_.record([&] { launch(arguments, steps, last_cases, false); });
     found = recordings_.emplace(std::pair(steps, last_cases), recording).first;
   }
-  stream_.replay(found->second);
+  return found->second;
+}
+
+void Runner::replay(const kernels::Arguments& arguments, int steps, int last_cases) {
+  stream_.replay(record(arguments, steps, last_cases));
 }
 
 double Runner::microseconds_alone(std::size_t index, const kernels::Arguments& arguments) const {

@@ -24,6 +24,8 @@ class Runner {
   // Runs `steps` minibatches, of which the last has `last_cases`. Recordings hold the arguments' pointers, so
   // forget them if one changes.
   void replay(const kernels::Arguments& arguments, int steps, int last_cases);
+  // Only records them, unless that has been done.
+  const nvmatrix::Recording& record(const kernels::Arguments& arguments, int steps, int last_cases);
   void forget_recordings() { recordings_.clear(); }
   // The same without a graph. With `checked`, waits for each kernel and names the one that fails.
   void launch(kernels::Arguments arguments, int steps, int last_cases, bool checked) const;

@@ -95,6 +95,16 @@ class Graph:
         random_crop: bool = False,
         random_mirror: bool = False,
         follows_view: bool = False,
+        alternate_mirror: bool = False,
+        edge: Literal["none", "reflect", "zeros"] = "none",
+        padding: int = 0,
+        cutout: int = 0,
+        brightness: float = 0.0,
+        contrast: float = 0.0,
+        channel_means: _Floats | None = None,
+        channel_deviations: _Floats | None = None,
+        colour_noise: float = 0.0,
+        colour_axes: _Floats | None = None,
     ) -> int: ...
     def conv(
         self,
@@ -209,6 +219,12 @@ class Engine:
         first_step: int = 0,
         view: tuple[int, int, bool] | None = None,
         shuffle: bool = False,
+        epoch: int = 0,
+        batch_number: int = 0,
+        minibatches: tuple[int, int] | None = None,
+    ) -> None: ...
+    def rehearse(
+        self, batch: Batch, goal: Goal, *, minibatches: tuple[int, int] | None = None, queued: int = 1
     ) -> None: ...
     def finish(self) -> Result: ...
     def describe(self, goal: Goal) -> str: ...

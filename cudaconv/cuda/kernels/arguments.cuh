@@ -29,6 +29,8 @@ struct PassState {
   long long first_minibatch;  // of this replay
   long long cases;            // in the whole batch
   float* results;             // a row of cost values and outputs for each case
+  unsigned long long batch_number;
+  unsigned long long epoch;
   int shuffle;
   int has_view;
   int view_top;

@@ -30,6 +30,7 @@ __device__ __forceinline__ float exponential(float x) { return expf(x); }
 __device__ __forceinline__ float logarithm(float x) { return logf(x); }
 __device__ __forceinline__ float logarithm_1p(float x) { return log1pf(x); }
 __device__ __forceinline__ float hyperbolic_tangent(float x) { return tanhf(x); }
+__device__ __forceinline__ float cosine_of_turns(float x) { return cospif(2 * x); }
 __device__ __forceinline__ float square_root(float x) { return sqrtf(x); }
 // These two hold to a few units in the last place, for x and b that are positive and not denormal.
 __device__ __forceinline__ float power(float x, float exponent) {

@@ -22,6 +22,7 @@ inline float exponential(float x) { return expf(x); }
 inline float logarithm(float x) { return logf(x); }
 inline float logarithm_1p(float x) { return log1pf(x); }
 inline float hyperbolic_tangent(float x) { return tanhf(x); }
+inline float cosine_of_turns(float x) { return cosf(6.2831853F * x); }
 inline float square_root(float x) { return sqrtf(x); }
 inline float power(float x, float exponent) { return x < 0 ? __builtin_nanf("") : powf(x, exponent); }
 inline float quotient(float a, float b) { return a / b; }
