@@ -19,7 +19,7 @@ def net_of_every_op():
     x = net.add(ops.Maximum(), net.neuron(positive, "sqrt"), net.neuron(positive, "lab", 0.5))
     x = net.add(ops.Norm("channels", 2, 0.1, 0.75), net.dropout(x, 0.25))
     x = net.add(ops.Norm("pixels", 2, 0.1, 0.75), x, net.add(ops.Norm("channel_blocks", 3, 0.1, 0.5, 2), x))
-    x = net.pool(x, "average", 3, 2, -1)
+    x = net.pool(net.batch_norm(x), "average", 3, 2, -1)
     x = net.add(ops.Remap(*(net.rng.normal(size=(2, n)) for n in net.shape(x))), x)
     net.square_cost(x, 0.25)
     net.classifier(net.add(ops.Reshape((8, 1, 1)), x), coefficient=2.0)
@@ -34,7 +34,8 @@ def test_gradients_match_central_differences():
         param.weights = weights
         return sum(net.nodes[i].op.coefficient * values[0] for i, values in run(net, job).costs.items())
 
-    for i, param in enumerate(net.params):
+    for i in gradients:
+        param = net.params[i]
         weights, step = param.weights, 1e-6 * net.rng.normal(size=param.weights.shape)
         fall = (objective(param, weights - step) - objective(param, weights + step)) / 2
         param.weights = weights

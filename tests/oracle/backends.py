@@ -7,6 +7,7 @@ import pytest
 
 from cudaconvnet import native
 from oracle import compare, ops
+from oracle.batch_norm import BatchNorm
 from oracle.graph import Graph, Outcome, Pass
 
 
@@ -23,6 +24,8 @@ def _add_node(graph, name, op, inputs):
             getattr(graph, type(op).__name__.lower())(name, *inputs, op.shape, **options)
         case ops.Norm() | ops.Sum() | ops.Maximum():
             getattr(graph, type(op).__name__.lower())(name, inputs, **options)
+        case BatchNorm():
+            graph.batch_norm(name, *inputs, **options)
         case ops.Remap():
             graph.remap(
                 name, *inputs, **{axis: matrix.astype(np.float32) for axis, matrix in options.items()}

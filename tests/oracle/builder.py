@@ -5,6 +5,7 @@ from math import prod
 import numpy as np
 
 from oracle import ops
+from oracle.batch_norm import BatchNorm
 from oracle.graph import Graph, Node, Param, Pass, Step
 from oracle.rounding import to_bf16
 
@@ -121,6 +122,14 @@ class Builder(Graph):
         windows = list(zip(_pair(size), _pair(stride), _pair(start), strict=True))
         covering = [1 - (k - side + first) // s for side, (k, s, first) in zip(sides, windows, strict=True)]
         return self.add(ops.Pool((channels, *(outputs or covering)), pooling, *windows), x)
+
+    def batch_norm(self, x, *, scale=True, bias=True, epsilon=2.0**-16, keep=0.625):
+        def numbers(kind, low, high, **rule):
+            return self.param(kind, self.rng.uniform(low, high, (1, self.shape(x)[0], 1, 1)), **rule)
+
+        statistics = numbers("mean", -1, 1, trainable=False), numbers("variance", 0.5, 2, trainable=False)
+        learnt = numbers("scale", 0.5, 1.5) if scale else None, numbers("shift", -1, 1) if bias else None
+        return self.add(BatchNorm(*statistics, *learnt, epsilon, keep), x)
 
     def neuron(self, x, function, a=0.0, b=0.0):
         return self.add(ops.Neuron(function, float(np.float32(a)), float(np.float32(b))), x)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from oracle import ops, rounding
+from oracle.batch_norm import BatchNorm
 from oracle.draws import SHUFFLE_STREAM, Draws
 
 
@@ -51,7 +52,9 @@ class Graph:
         """The nodes with something trainable at or below them."""
         learning = set()
         for i, node in enumerate(self.nodes):
-            learns = hasattr(node.op, "param") and self.params[node.op.param].trainable
+            own = (node.op.scale, node.op.bias) if isinstance(node.op, BatchNorm) else ()
+            own = (*own, getattr(node.op, "param", None))
+            learns = any(param is not None and self.params[param].trainable for param in own)
             if learns or learning.intersection(node.inputs):
                 learning.add(i)
         return learning
@@ -117,6 +120,10 @@ class Step:
             if getattr(node.op, "param", None) in sums:
                 total = sums[node.op.param]
                 total += node.op.param_gradient(g, *inputs).reshape(total.shape)
+            if isinstance(node.op, BatchNorm):
+                for param, share in node.op.param_gradients(self, g, *inputs).items():
+                    if param in sums:
+                        sums[param] += share.reshape(sums[param].shape)
             if not learning.intersection(node.inputs):
                 continue
             for j, gx in zip(node.inputs, node.op.backward(self, g, values[i], *inputs), strict=True):
@@ -162,6 +169,9 @@ def run(graph, job, **arithmetic):
         if step.training:
             gradients = step.backward(values)
         if job.mode == "train":
+            for node in graph.nodes:
+                if isinstance(node.op, BatchNorm):
+                    weights.update(node.op.moved_statistics(step, values[node.inputs[0]]))
             for i, gradient in gradients.items():
                 weights[i], increments[i] = _update(
                     graph.params[i], weights[i], increments[i], gradient / len(chosen)
