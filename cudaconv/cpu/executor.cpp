@@ -61,6 +61,7 @@ class Run {
   // The seconds that each Work took, averaged over the threads of its phase.
   std::vector<double> timed_step() {
     seconds_.assign(plan_.threads, std::vector<double>(works_.size()));
+    minibatch_.profiling = true;
     step(0);
     std::vector<double> means(works_.size());
     for (const Phase& phase : plan_.phases) {

@@ -64,6 +64,12 @@ constexpr Index padded_size(const Shape& shape) {
 }
 constexpr Index norm_workspace(const Shape& shape) { return 5 * padded_size(shape); }
 
+// Rows of a matrix, each less `centre`.
+struct Centred {
+  const float* rows;
+  const float* centre;
+};
+
 // `count` floats in each of `copies` arrays that lie `stride` apart.
 struct PartialSums {
   float* data;
@@ -97,6 +103,11 @@ struct Kernels {
 
   void (*add_to_rows)(const float* x, const float* row, float* y, Index rows, Index columns);
   void (*add_up_rows)(const float* x, float* sums, Index rows, Index columns);
+  // Adds a * b of each row to `sums`.
+  void (*add_up_products)(Centred a, Centred b, float* sums, Index rows, Index columns);
+  // y = x * factors + addends, row by row. With a stride of 0 all rows have the same addends. They may be y.
+  void (*rescale_rows)(Centred x, const float* factors, const float* addends, Index addend_stride, float* y,
+                       Index rows, Index columns);
 
   // y must not overlap x. An average's gradient reads neither x nor y.
   void (*pool)(const PoolShapes& shapes, const float* x, float* y);

@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <map>
+#include <optional>
+#include <set>
 #include <utility>
 
+#include "cudaconv/cpu/batch_norm.h"
 #include "cudaconv/cpu/conv.h"
 #include "cudaconv/cpu/moves.h"
 #include "cudaconv/cpu/node_works.h"
@@ -122,12 +126,47 @@ class Lowering {
     return tensor;
   }
 
+  TensorId normalise(NodeId id, const Site& here) {
+    const Node& node = here.node;
+    const Index kept = reserve(BatchNormWorks::kept_floats(node.shape));
+    const BatchNormWorks& works = norms_.try_emplace(id, graph_, id, kept).first->second;
+    if (mode_ != Mode::test) {
+      add(works.statistics(add(works.case_moments(here.x[0]), node.layer, works.sums_shape())), node.layer);
+    }
+    return add(works.normalise(here.x[0], mode_), node.layer, node.shape);
+  }
+
+  // All of a BatchNorm's gradients come from the same sums, which the first of its steps makes.
+  const BatchNormWorks& with_gradient_sums(NodeId id, const Site& here) {
+    const BatchNormWorks& works = norms_.at(id);
+    if (!summed_norms_.insert(id).second) return works;
+    const auto sums_of = [this](std::optional<ParamId> param) {
+      return param && graph_.param(*param).trainable ? std::optional(sums_[*param]) : std::nullopt;
+    };
+    const auto& op = std::get<BatchNorm>(here.node.op);
+    const TensorId sums =
+        add(works.case_gradient_sums(here.g, here.x[0]), here.node.layer, works.sums_shape());
+    add(works.gradient_means(sums, sums_of(op.scale), sums_of(op.bias)), here.node.layer);
+    return works;
+  }
+
+  TensorId value_of(NodeId id, const Site& here) {
+    if (std::holds_alternative<BatchNorm>(here.node.op)) return normalise(id, here);
+    return add(is_conv(id) ? convolution(id).forward(here.x[0]) : forward_work(here), here.node.layer,
+               here.node.shape);
+  }
+
+  Work input_gradient(const InputGradient& step, const Site& here) {
+    if (norms_.contains(step.node))
+      return with_gradient_sums(step.node, here).input_gradient(here.g, here.x[0]);
+    if (is_conv(step.node)) return convolution(step.node).input_gradient(here.g, transposed_[step.node]);
+    return gradient_work(here, step);
+  }
+
   void lower(const Forward& step) {
     const Site here = site(step.node);
     const Shape shape = here.node.shape;
-    values_[step.node] =
-        add(is_conv(step.node) ? convolution(step.node).forward(here.x[0]) : forward_work(here),
-            here.node.layer, shape);
+    values_[step.node] = value_of(step.node, here);
     for (std::size_t slot = 0; slot < program_.returned.size(); ++slot) {
       if (program_.returned[slot] != step.node) continue;
       const auto run = [slot, shape](const Frame& f, Index i) {
@@ -141,10 +180,7 @@ class Lowering {
   void lower(const InputGradient& step) {
     const Site here = site(step.node);
     const Shape& shape = graph_.node(step.target).shape;
-    TensorId share =
-        add(is_conv(step.node) ? convolution(step.node).input_gradient(here.g, transposed_[step.node])
-                               : gradient_work(here, step),
-            here.node.layer, shape);
+    TensorId share = add(input_gradient(step, here), here.node.layer, shape);
     if (step.accumulate) {
       share = add(sum_work({gradients_[step.target], share}, {1, 1}, shape.size()), here.node.layer, shape);
     }
@@ -153,6 +189,10 @@ class Lowering {
 
   void lower(const ParamGradient& step) {
     const Site here = site(step.node);
+    if (norms_.contains(step.node)) {
+      with_gradient_sums(step.node, here);
+      return;
+    }
     add(is_conv(step.node) ? convolution(step.node).weight_gradient(here.x[0], here.g, sums_[step.param])
                            : bias_gradient_work(here, sums_[step.param]),
         here.node.layer);
@@ -170,6 +210,8 @@ class Lowering {
   std::vector<TensorId> gradients_;
   std::vector<Index> transposed_;
   std::vector<GradientSums> sums_;
+  std::map<NodeId, BatchNormWorks> norms_;
+  std::set<NodeId> summed_norms_;
   Program program_;
 };
 

@@ -12,9 +12,9 @@ struct Program {
   std::vector<Work> works;
   std::vector<Index> strides;    // of each tensor
   std::vector<NodeId> returned;  // the nodes of Minibatch::results
-  // The arena starts with the GradientSums, and the transposed weights follow them.
+  // The arena starts with the GradientSums, and transposed weights and batch norms' statistics follow.
   Index sum_floats = 0;
-  Index param_floats = 0;  // both together
+  Index param_floats = 0;  // all together
 };
 
 Program lower(const Graph& graph, const Goal& goal, int minibatch, int threads);

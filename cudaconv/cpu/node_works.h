@@ -1,4 +1,4 @@
-// The Works of every op but Conv.
+// The Works of every op but Conv and BatchNorm.
 #pragma once
 
 #include <vector>

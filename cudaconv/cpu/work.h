@@ -45,6 +45,7 @@ struct Minibatch {
   std::uint64_t step;
   Index first_place;
   Index cases;
+  bool profiling = false;
 };
 
 // What one call of a Work acts on.

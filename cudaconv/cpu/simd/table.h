@@ -1,6 +1,7 @@
 // Every kernel for one vector type. See prelude.h.
 #pragma once
 
+#include "cudaconv/cpu/simd/batch_norm.h"
 #include "cudaconv/cpu/simd/contraction.h"
 #include "cudaconv/cpu/simd/elementwise.h"
 #include "cudaconv/cpu/simd/norm.h"
@@ -20,6 +21,8 @@ constexpr Kernels table(const char* name) {
           .dropout = dropout<V>,
           .add_to_rows = add_to_rows<V>,
           .add_up_rows = add_up_rows<V>,
+          .add_up_products = add_up_products<V>,
+          .rescale_rows = rescale_rows<V>,
           .pool = pool<V>,
           .pool_gradient = pool_gradient<V>,
           .norm = norm<V>,
