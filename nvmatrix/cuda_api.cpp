@@ -127,6 +127,15 @@ api::Cublas load_cublas(const std::string& path) {
   return table;
 }
 
+api::Nccl load_nccl(const std::string& path) {
+  const Library library("NCCL", path);
+  api::Nccl table;
+  NVMATRIX_BIND(ncclGetErrorString)
+  NVMATRIX_BIND(ncclGetLastError)
+  NVMATRIX_NCCL_CALLS(NVMATRIX_BIND)
+  return table;
+}
+
 api::Nvtx load_nvtx(const std::string& path) {
   const Library library("NVTX", path);
   api::Nvtx table;
@@ -146,6 +155,7 @@ namespace api {
 const Driver& driver() { return load_once("driver", load_driver); }
 const Nvrtc& nvrtc() { return load_once("nvrtc", load_nvrtc); }
 const Cublas& cublas() { return load_once("cublas", load_cublas); }
+const Nccl& nccl() { return load_once("nccl", load_nccl); }
 const Nvtx& nvtx() { return load_once("nvtx", load_nvtx); }
 
 void check(int status, std::string_view doing, std::string_view what) {

@@ -28,6 +28,8 @@ inline constexpr int kOverlapPrevious = 6;       // CU_LAUNCH_ATTRIBUTE_PROGRAMM
 inline constexpr int kBlasOutOfMemory = 3;       // CUBLAS_STATUS_ALLOC_FAILED
 inline constexpr int kBlasPlain = 0;             // CUBLAS_OP_N
 inline constexpr int kBlasTransposed = 1;        // CUBLAS_OP_T
+inline constexpr int kNcclFloat = 7;             // ncclFloat32
+inline constexpr int kNcclSum = 0;               // ncclSum
 
 // CUlaunchAttribute, whose value is a union of 64 bytes. We set only members that are an int.
 struct LaunchAttribute {
@@ -43,6 +45,11 @@ struct LaunchConfig {
   void* stream = nullptr;
   const LaunchAttribute* attributes = nullptr;
   unsigned attribute_count = 0;
+};
+
+// ncclUniqueId.
+struct NcclId {
+  std::array<char, 128> bytes{};
 };
 
 // Each call returns a status, which is 0 for success. Handles and device addresses are passed as pointers.
@@ -82,6 +89,7 @@ struct LaunchConfig {
   CALL(cuStreamCreate, void** stream, unsigned flags) \
   CALL(cuStreamDestroy, void* stream) \
   CALL(cuStreamSynchronize, void* stream) \
+  CALL(cuStreamWaitEvent, void* stream, void* event, unsigned flags) \
   CALL(cuStreamBeginCapture, void* stream, int mode) \
   CALL(cuStreamEndCapture, void* stream, void** graph) \
   CALL(cuGraphInstantiateWithFlags, void** executable, void* graph, unsigned long long flags) \
@@ -112,6 +120,13 @@ struct LaunchConfig {
   CALL(cublasSetWorkspace_v2, void* handle, void* workspace, std::size_t bytes) \
   CALL(cublasSgemm_v2, void* handle, int transpose_a, int transpose_b, int m, int n, int k, const float* alpha, \
        const float* a, int lda, const float* b, int ldb, const float* beta, float* c, int ldc)
+
+#define NVMATRIX_NCCL_CALLS(CALL) \
+  CALL(ncclGetVersion, int* version) \
+  CALL(ncclGetUniqueId, NcclId* id) \
+  CALL(ncclCommInitRank, void** communicator, int count, NcclId id, int rank) \
+  CALL(ncclAllReduce, const void* from, void* to, std::size_t count, int type, int operation, void* communicator, \
+       void* stream)
 // clang-format on
 
 #define NVMATRIX_POINTER(name, ...) int (*name)(__VA_ARGS__) = nullptr;
@@ -132,6 +147,12 @@ struct Cublas {
   NVMATRIX_CUBLAS_CALLS(NVMATRIX_POINTER)
 };
 
+struct Nccl {
+  const char* (*ncclGetErrorString)(int status) = nullptr;
+  const char* (*ncclGetLastError)(void* communicator) = nullptr;
+  NVMATRIX_NCCL_CALLS(NVMATRIX_POINTER)
+};
+
 struct Nvtx {
   NVMATRIX_POINTER(nvtxRangePushA, const char* name)
   NVMATRIX_POINTER(nvtxRangePop)
@@ -143,6 +164,7 @@ struct Nvtx {
 const Driver& driver();
 const Nvrtc& nvrtc();
 const Cublas& cublas();
+const Nccl& nccl();
 const Nvtx& nvtx();
 
 // Throws DeviceError or OutOfMemory unless the driver's `status` is success.

@@ -200,6 +200,10 @@ void Stream::signal(const Event& event) const {
   check(on(*gpu_).cuEventRecord(event.event_.get(), native()), "queueing an event");
 }
 
+void Stream::follow(const Event& event) const {
+  check(on(*gpu_).cuStreamWaitEvent(native(), event.event_.get(), 0), "queueing a wait for an event");
+}
+
 void Stream::wait() const { check(on(*gpu_).cuStreamSynchronize(native()), "waiting for the GPU"); }
 
 Recording Stream::record(const std::function<void()>& enqueue) const {

@@ -12,7 +12,7 @@
 namespace nvmatrix {
 
 // Python knows where toolkits and wheels keep their libraries. It is asked for "driver", "nvrtc",
-// "cublas" or "nvtx" when that library is first needed, and answers with a UTF-8 path or throws.
+// "cublas", "nccl" or "nvtx" when that library is first needed, and answers with a UTF-8 path or throws.
 void set_library_finder(std::function<std::string(const std::string&)> finder);
 
 // All that planning needs, so kernels can be planned and compiled for a GPU that is not there.
@@ -121,6 +121,8 @@ class Stream {
   void copy_on_device(void* to, const void* from, std::size_t bytes) const;
   void fill_bytes(void* to, std::uint8_t value, std::size_t bytes) const;
   void signal(const Event& event) const;
+  // Later work waits for the event's last signal. If that was recorded, this stream joins the recording.
+  void follow(const Event& event) const;
   void wait() const;
 
   // Captures what `enqueue` puts on this stream. Other threads may use the GPU meanwhile.

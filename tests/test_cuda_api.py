@@ -14,6 +14,7 @@ OURS = (ROOT / "nvmatrix/cuda_api.h").read_text(encoding="utf-8")
 PRELUDE = """
 #include <cublas_v2.h>
 #include <cudaTypedefs.h>
+#include <nccl.h>
 #include <nvrtc.h>
 #include <nvtx3/nvToolsExt.h>
 
@@ -42,6 +43,7 @@ constexpr bool same_call(R (*)(A...), S (*)(B...)) {
 """
 
 LAYOUTS = {
+    ("NcclId", "ncclUniqueId"): {"bytes": "internal"},
     ("LaunchAttribute", "CUlaunchAttribute"): {"id": "id", "value": "value"},
     ("LaunchConfig", "CUlaunchConfig"): {
         "grid": "gridDimX",
@@ -57,8 +59,9 @@ LAYOUTS = {
 @pytest.fixture(scope="module")
 def headers():
     folder = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
-    if not (folder / "cudaTypedefs.h").exists() or not shutil.which("g++"):
-        pytest.skip("needs g++ and the headers of a CUDA toolkit")
+    has_nccl = any(Path(place, "nccl.h").exists() for place in (folder, "/usr/include", "/usr/local/include"))
+    if not ((folder / "cudaTypedefs.h").exists() and has_nccl and shutil.which("g++")):
+        pytest.skip("needs g++ and the headers of a CUDA toolkit and of NCCL")
     return folder
 
 
@@ -76,7 +79,7 @@ def call_claims(headers):
         versions = [int(version) for version in re.findall(rf"\*PFN_{name}_v(\d+)\)", typedefs)]
         newest = max(version for version in versions if version <= asked)
         yield f"same_call(decltype(Driver::{name}){{}}, PFN_{name}_v{newest}{{}})"
-    for name, table in re.findall(r"(?:CALL\(|POINTER\(|\(\*)((nvrtc|cublas|nvtx)[A-Z]\w+)", OURS):
+    for name, table in re.findall(r"(?:CALL\(|POINTER\(|\(\*)((nvrtc|cublas|nccl|nvtx)[A-Z]\w+)", OURS):
         yield f"same_call(decltype({table.title()}::{name}){{}}, decltype(&{name}){{}})"
 
 

@@ -47,4 +47,5 @@ def library() -> Path:
 
 def environment() -> dict[str, str]:
     """The variables that make cudaconvnet take the emulator for NVIDIA's libraries."""
-    return dict.fromkeys(["CUDACONVNET_DRIVER", "CUDACONVNET_NVRTC", "CUDACONVNET_CUBLAS"], str(library()))
+    names = ["DRIVER", "NVRTC", "CUBLAS", "NCCL"]
+    return dict.fromkeys([f"CUDACONVNET_{name}" for name in names], str(library()))

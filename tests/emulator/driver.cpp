@@ -91,7 +91,7 @@ int release_when_idle(Space space, void* memory) {
 int cuGetErrorName(int, const char** name) { return *name = "EMULATED_ERROR", 0; }
 int cuGetErrorString(int, const char** text) { return *text = last_failure().c_str(), 0; }
 int cuInit(unsigned) { return setting("GPUS", 1) > 0 ? 0 : kNoDevice; }
-int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGetCount(int* count) { return *count = static_cast<int>(setting("GPUS", 1)), 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetName(char* name, int size, int) { return std::snprintf(name, size, "Emulated GPU"), 0; }
 int cuDeviceTotalMem(std::size_t* bytes, int) { return *bytes = total_bytes(), 0; }
@@ -269,7 +269,28 @@ int cuEventRecord(void* event, void* handle) {
     const std::shared_ptr<Stream>& stream = streams().at(handle);
     const auto time = std::make_shared<std::chrono::steady_clock::time_point>();
     stream->submit([time] { *time = std::chrono::steady_clock::now(); });
-    as<Event>(event) = {stream, stream->submitted, stream->capture.has_value(), time};
+    const bool captured = stream->capture != nullptr;
+    as<Event>(event) = {stream, captured ? stream->capture->of(stream.get()).works.size() : stream->submitted,
+                        captured, time};
+  });
+}
+
+int cuStreamWaitEvent(void* handle, void* event_handle, unsigned) {
+  return guarded([&] {
+    auto& stream = as<Stream>(handle);
+    const Event event = as<Event>(event_handle);
+    if (!event.stream) return;
+    if (!event.captured) {
+      require(!stream.capture, kNotWhileCapturing, "a recording cannot wait for work outside it");
+      stream.submit([event] { event.stream->wait(event.position); });
+      return;
+    }
+    Graph* graph = event.stream->capture.get();
+    require(graph != nullptr, kInvalidValue, "the event was signalled in a recording that has ended");
+    if (!stream.capture) graph->branches.push_back({&stream});
+    stream.capture = event.stream->capture;
+    if (graph->branches[0].stream == &stream) graph->of(event.stream.get()).joined = event.position;
+    stream.submit([graph, from = event.stream.get(), count = event.position] { graph->run(from, count); });
   });
 }
 
@@ -296,33 +317,38 @@ int cuEventElapsedTime(float* milliseconds, void* start, void* end) {
 int cuStreamBeginCapture(void* stream, int) {
   return guarded([&] {
     require(!as<Stream>(stream).capture, kNotWhileCapturing, "the stream is being recorded already");
-    as<Stream>(stream).capture.emplace();
+    as<Stream>(stream).capture = std::make_shared<Graph>(Graph{{{&as<Stream>(stream)}}});
   });
 }
+
+using Executable = std::shared_ptr<Graph>;
 
 int cuStreamEndCapture(void* stream, void** graph) {
   return guarded([&] {
-    std::optional<Graph>& capture = as<Stream>(stream).capture;
+    const Executable capture = as<Stream>(stream).capture;
     if (!capture) throw Failure(kInvalidValue, "the stream is not being recorded");
-    *graph = new Graph(std::move(*capture));
-    capture.reset();
+    for (const Graph::Branch& branch : capture->branches) branch.stream->capture.reset();
+    for (const Graph::Branch& branch : capture->branches) {
+      require(branch.stream == stream || branch.joined == branch.works.size(), kNotWhileCapturing,
+              "the recording does not wait for a stream that joined it");
+    }
+    *graph = new Executable(capture);
   });
 }
 
-using Executable = std::shared_ptr<const Graph>;
-
 int cuGraphInstantiateWithFlags(void** executable, void* graph, unsigned long long) {
-  return *executable = new Executable(std::make_shared<Graph>(as<Graph>(graph))), 0;
+  return *executable = new Executable(as<Executable>(graph)), 0;
 }
 
-int cuGraphDestroy(void* graph) { return destroy<Graph>(graph); }
+int cuGraphDestroy(void* graph) { return destroy<Executable>(graph); }
 int cuGraphExecDestroy(void* executable) { return destroy<Executable>(executable); }
 
 int cuGraphLaunch(void* executable, void* stream) {
   return guarded([&] {
     require(!as<Stream>(stream).capture, kNotWhileCapturing, "a graph cannot be replayed inside a recording");
     as<Stream>(stream).submit([graph = as<Executable>(executable)] {
-      for (const Work& work : *graph) work();
+      for (Graph::Branch& branch : graph->branches) branch.done = 0;
+      graph->run(graph->branches[0].stream, graph->branches[0].works.size());
     });
   });
 }

@@ -1,5 +1,6 @@
 #include "tests/emulator/stream.h"
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
@@ -10,9 +11,17 @@ thread_local std::string failure_text;
 
 }  // namespace
 
+Graph::Branch& Graph::of(const Stream* stream) {
+  return *std::ranges::find(branches, stream, &Branch::stream);
+}
+
+void Graph::run(const Stream* stream, std::size_t count) {
+  for (Branch& branch = of(stream); branch.done < count; ++branch.done) branch.works[branch.done]();
+}
+
 void Stream::submit(Work work) {
   if (capture) {
-    capture->push_back(std::move(work));
+    capture->of(this).works.push_back(std::move(work));
   } else {
     queue.push_back(std::move(work));
     ++submitted;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,12 +14,28 @@
 namespace emulator {
 
 using Work = std::function<void()>;
-using Graph = std::vector<Work>;
+
+struct Stream;
+
+// What each stream was given during one recording. The first began it, and the others joined.
+struct Graph {
+  struct Branch {
+    Stream* stream;
+    std::vector<Work> works;
+    std::size_t done = 0;    // in this replay
+    std::size_t joined = 0;  // how many of the works the first branch waits for
+  };
+  std::deque<Branch> branches;
+
+  Branch& of(const Stream* stream);
+  // Runs a branch's first `count` pieces of work.
+  void run(const Stream* stream, std::size_t count);
+};
 
 struct Stream {
   std::deque<Work> queue;
   std::uint64_t submitted = 0;
-  std::optional<Graph> capture;
+  std::shared_ptr<Graph> capture;
   std::optional<Failure> failure;  // until a wait reports it
 
   void submit(Work work);
