@@ -37,8 +37,18 @@ def _row(key: Key) -> list[str]:
     kind = key.kind.name + (" per input" if key.per_input else "")
     kind += "" if key.at_least is None else f", at least {key.at_least}"
     kind += "" if key.at_most is None else f", at most {key.at_most}"
-    default = "required" if key.required else "" if key.default is None else key.kind.show(key.default)
-    return [f"`{key.name}`", key.file.value, kind, default, key.doc]
+    other = key.in_dialect(2)
+    cells = [(key.file.value, other.file.value), (kind, kind), (_default(key), _default(other))]
+    doc = key.doc + (f" Only in [dialect](convnet2.md) {key.only_in}." if key.only_in else "")
+    return [
+        f"`{key.name}`",
+        *(one if one == two else f"{one} ({two} in dialect 2)" for one, two in cells),
+        doc,
+    ]
+
+
+def _default(key: Key) -> str:
+    return "required" if key.required else "" if key.default is None else key.kind.show(key.default)
 
 
 def _own_keys(cls: type[Layer]) -> list[str]:

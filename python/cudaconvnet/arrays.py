@@ -79,11 +79,13 @@ def _matrix(net: Net, layer: Data, value: Any) -> Matrix:
     what = f"the array for layer {layer.name!r}"
     array, spec = as_array(value, what), net.data.inputs[layer.index]
     for cost in net.costs:
-        if isinstance(cost, LogisticCost) and cost.inputs[0] == layer.name:
+        if isinstance(cost, LogisticCost) and cost.inputs[0] == layer.name and layer.shape == layer.matrix:
             return checks.class_labels(array, cost.sources[1].size, what)
 
     shape = spec.stored or spec.shape
-    images = {shape} if is_image(shape) else net.images_of(layer.name)
+    images = (
+        {shape} if is_image(shape) else net.images_of(layer.name) if layer.shape == layer.matrix else set()
+    )
     case = array.shape[1:]
     # Channels last has the right size too, and would train without complaint on scrambled pictures.
     scrambled = len(case) > 1 and images and not images & {case, (1, *case)}

@@ -12,12 +12,14 @@ from .errors import ConvnetError, warn
 from .inputs import DataSpec, Shape
 from .layers import (
     Cost,
+    CrossEntropyCost,
     Data,
     FilterLayer,
     Layer,
     LogisticCost,
     Matrix,
     Neuron,
+    Pool,
     Softmax,
     WeightLayer,
     keys_of,
@@ -39,7 +41,9 @@ def build_layers(drafts: Sequence[Draft], data: DataSpec, seed: int | None = Non
             if isinstance(layer, FilterLayer) and any(layer.sparse) and layer.connections is None:
                 require(seed is not None, "randSparse", "its filterConns are missing")
                 layer = _connect(layer, layers, np.random.default_rng([seed or 0, position, 1 << 16]))
-            if isinstance(layer, LogisticCost):
+            if isinstance(layer, Cost):
+                _check_children(layer, layers)
+            if isinstance(layer, LogisticCost | CrossEntropyCost):
                 check_classifier(layer, layers, data)
             if isinstance(layer, Softmax) and layer.dropout > 0 and uses[layer.name] == 1:
                 costs = [d for d in drafts if d.cls is LogisticCost and layer.name in d.inputs]
@@ -62,6 +66,8 @@ def warn_of_idle_parts(drafts: Sequence[Draft], layers: Sequence[Layer]) -> None
         if isinstance(layer, Data) and layer.dropout > 0:
             advice = "put it on a layer of type=neuron with neuron=ident"
             warn(draft.message("dropout", f"dropout has no effect on a data layer; {advice}"))
+        if isinstance(layer, Pool) and layer.summed and layer.mode != "avg":
+            warn(draft.message("sum", "sum has no effect without pool=avg"))
         keys = keys_of(draft.cls)
         for key in keys.values():
             entry = draft.entries.get(key.name)
@@ -87,7 +93,24 @@ def _sources(draft: Draft, layers: Mapping[str, Layer], data: DataSpec) -> list[
     return [layers[name].shape for name in draft.inputs]
 
 
-def check_classifier(cost: LogisticCost, layers: Mapping[str, Layer], data: DataSpec) -> None:
+def _check_children(cost: Cost, layers: Mapping[str, Layer]) -> None:
+    require(len(set(cost.children)) == len(cost.children), "children", "it names a child twice")
+    for name in cost.children:
+        require(
+            name in layers,
+            "children",
+            f"its child {name!r} must be defined above it{suggestion(name, layers)}",
+        )
+        child = layers[name]
+        require(
+            child.type == cost.type,
+            "children",
+            f"its child {name!r} is a {child.type} layer, not a {cost.type}",
+        )
+        require(child.shape == cost.shape, "children", f"its child {name!r} has another number of classes")
+
+
+def check_classifier(cost: Cost, layers: Mapping[str, Layer], data: DataSpec) -> None:
     source = layers[cost.inputs[1]]
     if isinstance(source, Neuron) and source.detached:
         source = layers[source.inputs[0]]

@@ -191,7 +191,7 @@ def _entries(net: Net, layer: Layer) -> LayerDict:
     entry = {
         key.name: _plain(getattr(layer, attribute))
         for attribute, key in keys_of(type(layer)).items()
-        if key.file is not File.STORED
+        if key.file is not File.STORED and key.is_read_in(layer.dialect)
     }
     entry |= {"name": layer.name, "type": layer.type, "outputs": layer.shape.size} | _bookkeeping(net, layer)
     if layer.inputs:

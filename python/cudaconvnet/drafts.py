@@ -19,8 +19,7 @@ MAX_LAYERS = 4096
 _TYPE = Key(name="type", kind=choice("layer type", *LAYER_TYPES), doc="")
 _INPUTS = Key(name="inputs", kind=TEXT, doc="")
 _NEURON = keys_of(Neuron)["activation"]
-_VERSION_2_TYPES = "dropout dropout2 concat pass sfc cmpool crop href rscale cost.crossent cost.bce cost.dce"
-_VERSION_2_KEYS = "gpu sumwidth modulesx mindiv wball wcnormmin wcnormmax updateperiod topk"
+_VERSION_2_KEYS = "wball wcnormmin wcnormmax updateperiod"
 
 
 @dataclass
@@ -74,11 +73,6 @@ class Draft:
         return f"{place}: layer {self.name!r}: {problem}"
 
     def read_type(self) -> type[Layer]:
-        if "type" in self.entries and self.entries["type"].value in _VERSION_2_TYPES.split():
-            problem = (
-                f"type={self.entries['type'].value} belongs to cuda-convnet2, whose files are not supported"
-            )
-            raise ConvnetError(self.message("type", problem))
         return LAYER_TYPES[self.value(_TYPE)]
 
     def value(self, key: Key) -> Any:
@@ -131,7 +125,8 @@ class Draft:
         keys = {key.name.lower(): key for key in self.keys(File.DEFINITION, File.PARAMETERS)}
         folded = key_name.lower()
         if folded in keys and keys[folded].file is not file:
-            return f"it belongs in the {keys[folded].file.value} file"
+            where = f" in dialect {self.dialect}" if "file" in keys[folded].version_2 else ""
+            return f"it belongs in the {keys[folded].file.value} file{where}"
         for key in keys_of(self.cls).values():
             if key.name.lower() == folded and key.only_in:
                 return f"only {PROGRAMS[key.only_in]} reads it, and this net is in dialect {self.dialect}"

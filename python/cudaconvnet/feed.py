@@ -84,9 +84,8 @@ def check_labels(net: Net, matrices: Sequence[Matrix], where: str) -> None:
     for cost in net.costs:
         labels = net[cost.inputs[0]]
         if isinstance(cost, LogisticCost) and isinstance(labels, Data):
-            checks.class_labels(
-                matrices[labels.index], cost.sources[1].size, f"{where}, matrix {labels.index}"
-            )
+            column = matrices[labels.index][:, labels.rows]
+            checks.class_labels(column, cost.sources[1].size, f"{where}, matrix {labels.index}")
 
 
 def _size(matrices: Sequence[Matrix]) -> int:

@@ -13,7 +13,8 @@ from .net import Net
 from .program import Node, Param, Program
 
 # Lower streams of random numbers belong to the inputs.
-FIRST_DROPOUT_STREAM = 1 << 16
+FIRST_DROPOUT_STREAM = 1 << 16  # for the key `dropout`
+FIRST_LAYER_STREAM = 2 << 16
 
 Window = tuple[int, int, int]  # size, stride, start
 
@@ -29,7 +30,9 @@ class Lowering:
         self._params: dict[Matrix, int] = {}
         self._owners_inputs: dict[Matrix, Shape] = {}
         self._reshaped: dict[tuple[int, Shape], int] = {}
+        self._joined: dict[tuple[int, ...], int] = {}
         for position, layer in enumerate(net.layers):
+            self.stream = FIRST_LAYER_STREAM + position  # for a layer that draws random numbers
             self._layer = layer.name
             inputs = [self.program.outputs[name] for name in layer.inputs]
             if images := layer.input_images():
@@ -56,13 +59,22 @@ class Lowering:
             self._reshaped[node, shape] = self.add("reshape", [node], shape)
         return self._reshaped[node, shape]
 
+    def concat(self, nodes: Sequence[int]) -> int:
+        """Along the channels. A model-parallel net joins the same nodes once for each GPU."""
+        if len(nodes) == 1:
+            return nodes[0]
+        if tuple(nodes) not in self._joined:
+            shape = self.shape(nodes[0])._replace(channels=sum(self.shape(node).channels for node in nodes))
+            self._joined[tuple(nodes)] = self.add("concat", nodes, shape)
+        return self._joined[tuple(nodes)]
+
     def input(self, layer: Data) -> int:
         spec = self._net.data.inputs[layer.index]
         shape = spec.shape
         if not is_image(shape) and spec.stored is None and not spec.random_mirror:
             # The provider knows only a size, so the matrix can be read as what its consumers take it for.
-            wanted = self._net.images_of(layer.name)
-            shape = wanted.pop() if len(wanted) == 1 else layer.shape
+            wanted = self._net.images_of(layer.name) if layer.shape == layer.matrix else set()
+            shape = wanted.pop() if len(wanted) == 1 else layer.matrix
         return self.add(
             "input",
             [],
@@ -113,25 +125,25 @@ class Lowering:
         x: Window,
         groups: int = 1,
         local: bool = False,
+        shape: Shape | None = None,
     ) -> int:
+        shape = shape or layer.shape
         owner = self._net.owner(Matrix(layer.name, index))
         owners_rate = self._net.weight_layer(owner.layer).rates[owner.input]
         if owner not in self._params:
             self._owners_inputs[owner] = self.shape(node)
             self._params[owner] = self._param(
                 key=owner.key,
-                positions=layer.shape.height * layer.shape.width if local else 1,
+                positions=shape.height * shape.width if local else 1,
                 channels=self.shape(node).channels // groups,
                 taps=y[0] * x[0],
-                filters=layer.shape.channels,
+                filters=shape.channels,
                 trainable=owners_rate > 0,
             )
         # Rounded as the engine will, so that scaling all rates alike leaves the program as it was.
         share = float(np.float32(max(layer.rates[index], 0) / owners_rate)) if owners_rate > 0 else 1.0
         geometry = {"y": y, "x": x, "groups": groups, "local": local}
-        return self.add(
-            "conv", [node], layer.shape, weights=self._params[owner], gradient_scale=share, **geometry
-        )
+        return self.add("conv", [node], shape, weights=self._params[owner], gradient_scale=share, **geometry)
 
     def bias(self, layer: WeightLayer, node: int) -> int:
         rows, columns = layer.bias_shape()

@@ -141,7 +141,8 @@ class Model:
 
     def _collect(self) -> Costs:
         self._running = max(0, self._running - 1)
-        return self._costs(self._engine.finish())
+        sums, cases = self._costs(self._engine.finish())
+        return Costs(self.net.reported(sums), cases)
 
     def _wait(self) -> None:
         while self._running:
@@ -196,7 +197,14 @@ class Model:
         return self.outputs(batch, [source], view)[source]
 
     def multiview_test(self, batch: "Batch", cost: str) -> Costs:
-        """Computes `cost` on the probabilities averaged over the views; other costs report the last view."""
+        """Computes `cost` on the probabilities averaged over the views; other costs report the last view.
+
+        In dialect 2 every cost.logreg averages.
+        """
+        return self.multiview(batch, cost)[0]
+
+    def multiview(self, batch: "Batch", cost: str) -> tuple[Costs, NDArray[np.float32]]:
+        """As `multiview_test`, and also the averaged probabilities of `cost`."""
         layer, data = self.net[cost], self.net.data
         if not isinstance(layer, LogisticCost):
             raise ConvnetError(f"a multiview test needs a cost.logreg layer, but {cost!r} is a {layer.type}")
@@ -206,18 +214,29 @@ class Model:
         if batch.cases % stacked:
             raise ConvnetError(f"a batch of {batch.cases} cases cannot hold {stacked} views of each")
         cases, names = batch.cases // stacked, [other.name for other in self.net.costs]
-        labels, probabilities = layer.inputs
+        classifiers = (
+            [other for other in self.net.costs if isinstance(other, LogisticCost)]
+            if self.net.dialect == 2
+            else [layer]
+        )
+        inputs = [name for each in classifiers for name in each.inputs]
         views: Sequence[View | None] = data.views or [None]
-        total = np.zeros((cases, layer.sources[1].size))
+        totals = {each.inputs[1]: np.zeros((cases, each.sources[1].size)) for each in classifiers}
         for view in views:
-            values = self._values(batch, [labels, probabilities, *names], "test", view=view)
-            total += values[probabilities].reshape(stacked, cases, -1).sum(axis=0, dtype=np.float64)
+            values = self._values(batch, [*inputs, *names], "test", view=view)
+            for name, total in totals.items():
+                total += values[name].reshape(stacked, cases, -1).sum(axis=0, dtype=np.float64)
         sums = {name: values[name][-cases:].sum(axis=0, dtype=np.float64).tolist() for name in names}
-        average = (total / (stacked * len(views))).astype(np.float32)
-        return Costs(sums | {cost: _logistic_cost(values[labels][-cases:, 0], average)}, cases)
+        averages = {
+            name: (total / (stacked * len(views))).astype(np.float32) for name, total in totals.items()
+        }
+        for each in classifiers:
+            labels, probabilities = each.inputs
+            sums[each.name] = _logistic_cost(each, values[labels][-cases:, 0], averages[probabilities])
+        return Costs(self.net.reported(sums), cases), averages[layer.inputs[1]]
 
     def training_costs(self, batch: "Batch", step: int = 0) -> Costs:
-        """With that step's crops and masks, but without its update."""
+        """With that step's crops and masks, but without its update, and with children apart from parents."""
         return self._costs(self._run(batch, _goal("gradient"), first_step=step))
 
     def gradients(self, batch: "Batch", step: int = 0) -> tuple[Costs, State]:
@@ -287,12 +306,14 @@ class Model:
         return None
 
 
-def _logistic_cost(labels: NDArray[np.float32], probabilities: NDArray[np.float32]) -> list[float]:
+def _logistic_cost(
+    cost: LogisticCost, labels: NDArray[np.float32], probabilities: NDArray[np.float32]
+) -> list[float]:
     """The sums of a cost.logreg layer."""
     if not ((labels > -1) & (labels < probabilities.shape[1])).all():
-        return [np.nan, np.nan]
-    right = np.take_along_axis(probabilities, labels.astype(np.intp)[:, None], axis=1)[:, 0]
-    top = probabilities.max(axis=1)
+        return [np.nan] * cost.shape.size
+    right = np.take_along_axis(probabilities, labels.astype(np.intp)[:, None], axis=1)
+    ahead, tied = (probabilities > right).sum(axis=1), (probabilities == right).sum(axis=1)
     with np.errstate(divide="ignore", invalid="ignore"):
-        credit = (right == top) / (probabilities == top[:, None]).sum(axis=1)
-        return [float(-np.log(right, dtype=np.float64).sum()), float((1 - credit).sum())]
+        errors = [float((1 - ((k - ahead) / tied).clip(0, 1)).sum()) for k in (1, cost.top_k)]
+        return [float(-np.log(right, dtype=np.float64).sum()), *errors][: cost.shape.size]

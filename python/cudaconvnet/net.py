@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import replicas
 from .building import build_layers, check_classifier, warn_of_idle_parts
 from .cfg import CfgFile
 from .dialects import Dialect, recognise
 from .drafts import Draft, change_parameters, read_pair
 from .errors import ConvnetError
 from .inputs import DataSpec, InputSpec, Shape
-from .layers import Cost, Data, Layer, LogisticCost, Matrix, Neuron, Softmax, WeightLayer
+from .layers import BinaryCost, Cost, Data, Layer, LogisticCost, Matrix, Neuron, Softmax, WeightLayer
 from .layers.base import describe, is_image
 from .layers.functions import UserFunction, calling_user_functions
 from .layers.keys import File, KeyFault, suggestion
@@ -77,14 +78,14 @@ class Net:
         for layer in self.layers:
             if isinstance(layer, Data):
                 spec = data.inputs.get(layer.index)
-                both_images = spec and is_image(spec.shape) and is_image(layer.shape)
+                both_images = spec and is_image(spec.shape) and is_image(layer.matrix)
                 if (
                     not spec
-                    or spec.shape.size != layer.shape.size
-                    or (both_images and spec.shape != layer.shape)
+                    or spec.shape.size != layer.matrix.size
+                    or (both_images and spec.shape != layer.matrix)
                 ):
                     raise ConvnetError(
-                        f"layer {layer.name!r} was built for {describe(layer.shape)}, but the data "
+                        f"layer {layer.name!r} was built for {describe(layer.matrix)}, but the data "
                         + (f"gives {describe(spec.shape)}" if spec else f"has no matrix {layer.index}")
                     )
             if isinstance(layer, LogisticCost):
@@ -95,7 +96,7 @@ class Net:
         return replace(self, data=data)
 
     def _own_shapes(self) -> DataSpec:
-        shapes = {layer.index: layer.shape for layer in self.layers if isinstance(layer, Data)}
+        shapes = {layer.index: layer.matrix for layer in self.layers if isinstance(layer, Data)}
         return DataSpec(inputs={index: InputSpec(shape=shape) for index, shape in shapes.items()})
 
     def to_json(self) -> dict[str, Any]:
@@ -153,7 +154,10 @@ class Net:
 
     def startup_lines(self) -> list[str]:
         ordered = sorted(self.layers, key=lambda layer: isinstance(layer, Neuron) and layer.detached)
-        return [layer.startup_line() for layer in ordered]
+        gpus = replicas.gpu_lists(self.layers) if self.dialect == 2 else {}
+        return [
+            replicas.with_gpus(layer.startup_line(), layer, gpus.get(layer.name, ())) for layer in ordered
+        ]
 
     @cached_property
     def _by_name(self) -> dict[str, Layer]:
@@ -180,6 +184,17 @@ class Net:
     def costs(self) -> list[Cost]:
         return [layer for layer in self.layers if isinstance(layer, Cost)]
 
+    def reported(self, values: Mapping[str, Sequence[float]]) -> dict[str, list[float]]:
+        """Each cost's values with its children's added, and without the children."""
+        totals: dict[str, list[float]] = {}
+        for cost in self.costs:
+            totals[cost.name] = list(values[cost.name])
+            if cost.children:
+                family = zip(totals[cost.name], *(totals[child] for child in cost.children), strict=False)
+                totals[cost.name] = list(map(math.fsum, family))[: cost.additive_values()]
+        children = {child for cost in self.costs for child in cost.children}
+        return {name: sums for name, sums in totals.items() if name not in children}
+
     @property
     def weight_layers(self) -> list[WeightLayer]:
         return [layer for layer in self.layers if isinstance(layer, WeightLayer)]
@@ -194,6 +209,7 @@ class Net:
         """The layer that gives the class probabilities."""
         names = [cost.inputs[1] for cost in self.costs if isinstance(cost, LogisticCost)]
         names += [layer.name for layer in reversed(self.layers) if isinstance(layer, Softmax)]
+        names += [cost.inputs[1] for cost in self.costs if isinstance(cost, BinaryCost)]
         if not names:
             raise ConvnetError("the net has no softmax layer, so it gives no class probabilities")
         return names[0]

@@ -244,7 +244,7 @@ class _Writer:
         else:
             block = np.arange(channels) // size
             sums = self.add("Conv", squares, (block[:, None] == block)[:, :, None, None])
-        base = self.add("Add", self.add("Mul", sums, float(options["scale"])), 1.0)
+        base = self.add("Add", self.add("Mul", sums, float(options["scale"])), float(options["offset"]))
         return _Value(
             self.add("Mul", self.image(x), self.add("Pow", base, -float(options["power"]))), x.shape
         )

@@ -336,7 +336,8 @@ def first_non_finite(costs: Iterable[tuple[str, Sequence[float]]]) -> str | None
 
 def score(net: Net, record: Record, logreg_name: str = "") -> float:
     """What ranks tests, lowest first: the error rate, or without a classifier what training minimises."""
-    classifiers = [cost.name for cost in net.costs if isinstance(cost, LogisticCost)]
+    costs = [cost for cost in net.costs if cost.name in record.costs]  # children are part of their parents
+    classifiers = [cost.name for cost in costs if isinstance(cost, LogisticCost)]
     if classifiers:
         return record.costs[logreg_name if logreg_name in classifiers else classifiers[0]][1]
-    return sum(cost.coefficient * record.costs[cost.name][0] for cost in net.costs)
+    return sum(cost.coefficient * record.costs[cost.name][0] for cost in costs)

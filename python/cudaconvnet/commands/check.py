@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from .. import replicas
 from ..cfg import CfgFile
 from ..inputs import DataSpec, InputSpec, Shape
 from ..layers import Cost, Layer, WeightLayer
@@ -69,6 +70,8 @@ def main(argv: Sequence[str]) -> int:
         f"Memory is for float32 weights, momentum, gradients and {arguments.mini} cases of outputs, "
         "before the engine fuses layers and reuses buffers."
     )
+    if net.dialect == 2:
+        print("The files are read as cuda-convnet2's (--dialect=2).", *replicas.notes(net.layers), sep="\n")
     if arguments.keys:
         print()
         for name, settings in net.settings().items():

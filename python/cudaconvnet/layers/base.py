@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from ..dialects import Dialect
 from ..inputs import Shape
-from .keys import FLOAT, INT, INT_LIMIT, File, Key, KeyFault, key, parameter
+from .keys import FLOAT, INT, INT_LIMIT, File, Key, KeyFault, key, listed, parameter, parse_int
 
 if TYPE_CHECKING:
     from ..lowering import Lowering
@@ -89,9 +89,18 @@ class Layer:
         "Testing multiplies by 1 - `dropout`.",
         default=0.0,
         at_most=1,
+        only_in=1,
+    )
+    gpus: tuple[int, ...] = key(
+        "gpu",
+        listed("ints", parse_int),
+        "The GPUs of its [replicas](convnet2.md#gpu-lists); its first input's if left out.",
+        default=(),
+        only_in=2,
     )
 
     def __post_init__(self) -> None:
+        require(len(set(self.gpus)) == len(self.gpus), "gpu", "a gpu list names each GPU once")
         self.check()
         require(
             self.shape.size <= INT_LIMIT, "", f"{self.shape.size} outputs exceed the limit of {INT_LIMIT}"

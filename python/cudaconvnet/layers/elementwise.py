@@ -22,9 +22,34 @@ class Data(Layer):
     input_counts: ClassVar[tuple[int, float]] = (0, 0)
 
     index: int = key("dataIdx", INT, "Which of the provider's matrices.", at_least=0)
+    start: int = key("start", INT, "The first of its rows to take.", default=0, at_least=0, only_in=2)
+    end: int | None = key(
+        "end", INT, "The row after the last; all if left out.", default=None, at_least=1, only_in=2
+    )
+
+    @property
+    def matrix(self) -> Shape:
+        return self.sources[0]
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.end or self.matrix.size)
+
+    def output_shape(self) -> Shape:
+        start, end, pixels = self.rows.start, self.rows.stop, self.matrix.height * self.matrix.width
+        require(end <= self.matrix.size, "end", f"matrix {self.index} has only {self.matrix.size} rows")
+        require(start < end, "start", f"start must be below the end, {end}")
+        if start % pixels or end % pixels:
+            return Shape(end - start, 1, 1)
+        return self.matrix._replace(channels=(end - start) // pixels)
 
     def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
-        return ops.input(self)
+        node = ops.input(self)
+        if self.shape == self.matrix:
+            return node
+        pixels = self.shape.height * self.shape.width
+        whole = ops.reshape(node, self.shape._replace(channels=self.matrix.size // pixels))
+        return ops.add("slice", [whole], self.shape, first=self.start // pixels)
 
     def flops(self) -> int:
         return 0
@@ -49,6 +74,14 @@ FUNCTIONS = {
 }
 
 
+# cuda-convnet2 parses it and then refuses to run it, so its noise was never defined. Files hold it anyway.
+_NOISY_RELU = "nrelu"
+
+
+def _doubt_neuron(text: str) -> str:
+    return "it runs as relu, without noise" if text == _NOISY_RELU else ""
+
+
 def function_syntax(name: str) -> str:
     letters = FUNCTIONS[name].parameters
     return f"{name}[{','.join(letters)}]" if letters else name
@@ -61,6 +94,8 @@ class Activation:
 
     @classmethod
     def parse(cls, text: str) -> "Activation":
+        if text == _NOISY_RELU:
+            return cls("relu")
         match = re.fullmatch(r"(\w+)\s*(?:\[([^]]*)\])?", text)
         if not match or match[1] not in FUNCTIONS:
             spellings = list(map(function_syntax, FUNCTIONS))
@@ -87,7 +122,9 @@ class Activation:
 class Neuron(Layer):
     """Applies a function to each value."""
 
-    activation: Activation = key("neuron", Kind("neuron", Activation.parse), "The function.")
+    activation: Activation = key(
+        "neuron", Kind("neuron", Activation.parse, doubt=_doubt_neuron), "The function."
+    )
     detached: bool = key(
         "detached", BOOL, "Made from its input's `neuron=`.", file=File.STORED, default=False
     )
@@ -98,10 +135,10 @@ class Neuron(Layer):
         return ops.add("neuron", inputs, function=self.activation.function, **self.activation.parameters)
 
     def overwrites_input(self) -> bool:
-        return self.activation.function not in {"abs", "square"}
+        return self.activation.function not in {"abs", "square", "log", "drelu"}
 
     def yields_output(self) -> bool:
-        return self.activation.function in {"ident", "abs", "square"}
+        return self.activation.function in {"ident", "abs", "square", "log", "drelu"}
 
 
 @layer_type("softmax", "softmax")
@@ -146,6 +183,7 @@ class ElementSum(_Combination):
         per_input=True,
         repeats=False,
         surplus=True,
+        version_2={"file": File.PARAMETERS},
     )
 
     def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:

@@ -109,6 +109,15 @@ PAIR = Kind("size", _parse_pair)
 TEXT = Kind("text", str, free_text=True)
 
 
+def listed(name: str, parse: Callable[[str], Any]) -> Kind:
+    """Any number of values, whatever the number of inputs."""
+    return Kind(
+        name,
+        lambda text: tuple(parse(item.strip()) for item in text.split(",")) if text else (),
+        lambda values: ",".join(map(str, values)),
+    )
+
+
 def unknown(noun: str, word: str, known: Collection[str], spellings: Iterable[str] = ()) -> ValueError:
     listing = f"; expected one of {', '.join(spellings or sorted(known))}"
     return ValueError(f"unknown {noun}{suggestion(word, known) or listing}")

@@ -174,12 +174,16 @@ class FilterLayer(WeightLayer):
         per_input=True,
         at_least=1,
     )
+    forced_side: Pair = key(
+        "modulesX", PAIR, "Side of the output; 0 is the usual one.", default=Pair(0, 0), at_least=0, only_in=2
+    )
     sparse: tuple[bool, ...] = key(
         "randSparse",
         _STRICTLY_TRUE,
         "Each group reads channels picked at random.",
         default=False,
         per_input=True,
+        only_in=1,
     )
     sparse_channels: tuple[int, ...] | None = key(
         "filterChannels",
@@ -189,9 +193,15 @@ class FilterLayer(WeightLayer):
         per_input=True,
         at_least=1,
         switch="sparse",
+        only_in=1,
     )
     connection_function: UserFunction | None = key(
-        "initCFunc", FUNCTION, "Picks the channels for `randSparse`.", default=None, switch="sparse"
+        "initCFunc",
+        FUNCTION,
+        "Picks the channels for `randSparse`.",
+        default=None,
+        switch="sparse",
+        only_in=1,
     )
     connections: tuple[tuple[int, ...], ...] | None = key(
         "filterConns", _CONNECTIONS, "The channels picked.", file=File.STORED, default=None, per_input=True
@@ -250,16 +260,22 @@ class FilterLayer(WeightLayer):
             )
 
     def _output_of(self, index: int) -> Shape:
-        sides = []
-        for side, size, padding, stride in zip(
-            self.images[index][1:], self.sizes[index], self.paddings[index], self.strides[index], strict=True
-        ):
-            padded = side + 2 * padding
+        return Shape(self.filters[index] * self.groups[index], self._side(index, 0), self._side(index, 1))
+
+    def _side(self, index: int, axis: int) -> int:
+        side, size = self.images[index][1 + axis], self.sizes[index][axis]
+        padding, stride = self.paddings[index][axis], self.strides[index][axis]
+        if forced := self.forced_side[axis]:
+            least = 1 + ceil_div(side + padding - size, stride)
             require(
-                size <= padded, "filterSize", f"filterSize {size} exceeds the padded input's side, {padded}"
+                forced >= least, "modulesX", f"it takes {least} positions to cover the image, of side {side}"
             )
-            sides.append(1 + ceil_div(padded - size, stride))
-        return Shape(self.filters[index] * self.groups[index], *sides)
+            return forced
+        padded = side + 2 * padding
+        positions = 1 + ceil_div(padded - size, stride)
+        fits = size <= padded if self.dialect == 1 else positions > 0
+        require(fits, "filterSize", f"filterSize {size} exceeds the padded input's side, {padded}")
+        return positions
 
     def output_shape(self) -> Shape:
         return self._output_of(0)
@@ -309,7 +325,10 @@ class Convolution(FilterLayer):
     shared_biases: bool = key(
         "sharedBiases", BOOL, "One bias for each filter, not for each filter and position.", default=True
     )
-    partial_sum: int = key("partialSum", INT, "Tuned the original's kernels. Has no effect.", default=0)
+    partial_sum: int = key(
+        "partialSum", INT, "Tuned the original's kernels. Has no effect.", default=0, only_in=1
+    )
+    sum_width: int = key("sumWidth", INT, "The same in cuda-convnet2.", default=0, only_in=2)
 
     def bias_shape(self) -> tuple[int, int]:
         return (self.shape.channels, 1) if self.shared_biases else super().bias_shape()

@@ -24,13 +24,18 @@ class Pool(ImageLayer):
     1 + ceil((S - start - sizeX) / stride) outputs, so the last window may overhang the edge.
     """
 
-    mode: str = key("pool", choice("pooling", "max", "avg"), "What to take of each window.")
+    mode: str = key(
+        "pool",
+        choice("pooling", "max", "avg", "maxabs"),
+        "What to take of each window. `maxabs` is the value of largest magnitude, with its sign.",
+    )
     size: Pair = key("sizeX", PAIR, "Side of a window.", at_least=1)
     stride: Pair = key("stride", PAIR, "Distance between windows.", at_least=1)
     start: Pair = key("start", PAIR, "Where the first window starts; may be negative.", default=Pair(0, 0))
     outputs: Pair = key(
         "outputsX", PAIR, "Side of the output; 0 covers the image.", default=Pair(0, 0), at_least=0
     )
+    summed: bool = key("sum", BOOL, "`avg` does not divide.", default=False, only_in=2)
 
     def _side(self, axis: int) -> int:
         side, size, stride, start = self.image[1 + axis], self.size[axis], self.stride[axis], self.start[axis]
@@ -48,9 +53,11 @@ class Pool(ImageLayer):
 
     def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
         y, x = zip(self.size, self.stride, self.start, strict=True)
-        return ops.add(
-            "pool", inputs, self.shape, pooling="max" if self.mode == "max" else "average", y=y, x=x
-        )
+        pooling = self.mode if self.mode != "avg" else "sum" if self.summed else "average"
+        return ops.add("pool", inputs, self.shape, pooling=pooling, y=y, x=x)
+
+    def yields_output(self) -> bool:
+        return self.dialect == 2 and self.mode == "avg"
 
     def flops(self) -> int:
         return self.shape.size * self.size.y * self.size.x
@@ -64,6 +71,7 @@ class Norm(ImageLayer):
     size: int = key("size", INT, "Extent of the window.", at_least=1, former_name="sizeX")
     scale: float = parameter("scale", FLOAT, "Weight of the squares.", former_file=File.DEFINITION)
     power: float = parameter("pow", FLOAT, "The exponent.", former_file=File.DEFINITION)
+    offset: float = parameter("minDiv", FLOAT, "Replaces the 1 in the divisor.", default=1.0, only_in=2)
 
     @property
     def window(self) -> int:
@@ -72,7 +80,15 @@ class Norm(ImageLayer):
 
     def normalise(self, ops: "Lowering", inputs: Sequence[int], neighbours: str) -> int:
         scale = self.scale / self.window
-        return ops.add("norm", inputs, neighbours=neighbours, size=self.size, scale=scale, power=self.power)
+        return ops.add(
+            "norm",
+            inputs,
+            neighbours=neighbours,
+            size=self.size,
+            scale=scale,
+            power=self.power,
+            offset=self.offset,
+        )
 
     def flops(self) -> int:
         return self.shape.size * (2 * self.window + 3)

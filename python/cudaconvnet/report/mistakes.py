@@ -42,7 +42,7 @@ def label_index(net: Net) -> int:
     """The dataIdx of the labels that the net's class probabilities are judged by."""
     cost = next((cost for cost in net.costs if isinstance(cost, LogisticCost)), None)
     labels = net[cost.inputs[0]] if cost else None
-    if not isinstance(labels, Data):
+    if not isinstance(labels, Data) or labels.shape != labels.matrix:
         raise ConvnetError("it has no cost.logreg layer that reads labels")
     return labels.index
 
