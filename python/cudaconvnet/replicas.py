@@ -50,6 +50,6 @@ def notes(layers: Sequence[Layer]) -> list[str]:
     lines = [f"The net is model-parallel over {count} GPUs. It runs as the equivalent single graph."]
     if (parts := passes(layers)) > 1:
         lines.append(
-            f"Each minibatch runs in {parts} passes, after each of which the layers with fewest replicas update."
+            f"A minibatch takes {parts} passes; the layers with fewest replicas may update after each."
         )
     return lines
