@@ -23,7 +23,8 @@ def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
     cases = min(BATCH_CASES, BATCH_BYTES // case_size) if device.gpu >= 0 else 0
     steps = max(2, cases // case.minibatch)
     model = Model(net, net.initial_state(0), device, case.minibatch, tier=case.tier, threads=case.threads)
-    batch = model.upload(random_matrices(net, steps * case.minibatch))
+    matrices = random_matrices(net, steps * case.minibatch)
+    batch = model.upload(matrices)
     plan = model.describe(case.mode)  # compiles
     startup = time.perf_counter() - start
     costs: list[float] = []
@@ -40,6 +41,11 @@ def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
     wait_for_turn()
     times = microseconds_per_step(run, steps)
     kernels = model.profile(batch, case.mode)
+    if device.gpu >= 0:  # What the driver gets back, and like PyTorch one minibatch of the data.
+        free = native.load().free_gpu_bytes(device.gpu)
+        model = None  # type: ignore[assignment]
+        data = sum(matrix.nbytes for matrix in matrices.values()) // steps
+        times["gpu_bytes"] = native.load().free_gpu_bytes(device.gpu) - free + data
     return times | {
         "device": device.description,
         "startup_seconds": startup,

@@ -68,6 +68,7 @@ def _captured(step: Step) -> Step:
         for _ in range(3):
             step()
     torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()  # cuDNN's trials take far more than a step does
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         loss = step()
@@ -103,7 +104,10 @@ def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
             loss = step()
         losses.append(loss.cpu())  # waits for the GPU
 
-    return microseconds_per_step(run) | {
+    times = microseconds_per_step(run)
+    if device.type == "cuda":
+        times["gpu_bytes"] = torch.cuda.max_memory_allocated()
+    return times | {
         "device": name,
         "version": str(torch.__version__),
         "startup_seconds": startups[0],

@@ -10,6 +10,9 @@ from . import ROOT
 from .cases import LABELS, Case
 
 EXAMPLES = ("19pct", "80sec", "18pct", "conv-local-13pct", "conv-local-11pct")
+LARGE = {"alexnet": 1.4, "vgg16": 1}  # with the ratio to reach
+# The side that a net sees, and the border that is cropped away.
+CROPS = {"conv-local-13pct": (24, 4), "conv-local-11pct": (24, 4), "alexnet": (224, 16), "vgg16": (224, 16)}
 
 # Nets as a user might edit them: the image's side, the minibatch and the layers before the classifier.
 EDITED = {
@@ -40,7 +43,8 @@ def read_case(name: str, definition: Path, parameters: Path) -> Case:
 def example(name: str) -> Case:
     folder = ROOT / "example-layers"
     case = read_case(name, folder / f"layers-{name}.cfg", folder / f"layer-params-{name}.cfg")
-    return replace(case, inputs=(Shape(3, 24, 24), LABELS), border=4) if "local" in name else case
+    side, border = CROPS.get(name, (32, 0))
+    return replace(case, inputs=(Shape(3, side, side), LABELS), border=border)
 
 
 def _cfg(sections: dict[str, str]) -> str:
@@ -83,7 +87,7 @@ def edited(name: str) -> Case:
 
 
 def named() -> dict[str, list[Case]]:
-    nets = {name: example(name) for name in EXAMPLES}
+    nets = {name: example(name) for name in (*EXAMPLES, *LARGE)}
     nets |= {name: replace(edited(name), group="edited nets") for name in EDITED}
     nets |= {name: edited(name) for name in HARD}
     hard = [*(nets[name] for name in HARD), replace(nets["19pct"], precision="fp32")]
@@ -98,6 +102,7 @@ def named() -> dict[str, list[Case]]:
     ]
     changed = [replace(nets[name], target=2) for name in EDITED]
     cpu = [replace(nets[name], device="cpu", target=1) for name in ("19pct", "conv-local-11pct")]
-    suites = {"classic": classic, "edited": changed, "hard": hard, "cpu": cpu}
-    suites["targets"] = classic + changed + cpu
+    large = [replace(nets[name], target=target) for name, target in LARGE.items()]
+    suites = {"classic": classic, "edited": changed, "large": large, "hard": hard, "cpu": cpu}
+    suites["targets"] = classic + changed + large + cpu
     return suites | {name: [case] for name, case in nets.items()}

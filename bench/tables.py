@@ -38,14 +38,19 @@ def summary(results: Sequence[Result]) -> str:
         speedup, target = ratio(result), result["target"]
         verdict = f"{target:g}" + (", missed" if speedup and speedup < target else "") if target else ""
         times = [time_text(result.get(side, {})) for side in ("ours", "peer")]
-        rows.append([result["title"], *times, f"{speedup:.2f}" if speedup else "", verdict])
+        sizes = [result.get(side, {}).get("gpu_bytes") for side in ("ours", "peer")]
+        memory = [f"{size / 1e6:,.0f} MB" if size else "" for size in sizes]
+        rows.append([result["title"], *times, f"{speedup:.2f}" if speedup else "", verdict, *memory])
         groups.setdefault(result["group"], []).append(speedup)
     for group, speedups in groups.items():
         known = [speedup for speedup in speedups if speedup]
         if group and len(known) > 1:
             title = f"Geometric mean of {len(known)} {group}"
-            rows.append([title, "", "", f"{statistics.geometric_mean(known):.2f}", ""])
-    return markdown(["Step", "Ours", "PyTorch", "Ratio", "Target"], rows)
+            rows.append([title, "", "", f"{statistics.geometric_mean(known):.2f}", "", "", ""])
+    header = ["Step", "Ours", "PyTorch", "Ratio", "Target"]
+    if any("gpu_bytes" in result.get(side, {}) for result in results for side in ("ours", "peer")):
+        header += ["Our memory", "PyTorch's memory"]
+    return markdown(header, (row[: len(header)] for row in rows))
 
 
 def profile(kernels: Sequence[dict[str, Any]], cases: int) -> str:

@@ -96,7 +96,9 @@ def test_each_example_trains_by_its_command(name):
 
 
 def test_every_example_file_is_covered():
-    assert {path for *pair, _ in EXAMPLE_PAIRS.values() for path in pair} == set(EXAMPLES.glob("*.cfg"))
+    large = {path for name in ("alexnet", "vgg16") for path in EXAMPLES.glob(f"*-{name}.cfg")}
+    small = {path for *pair, _ in EXAMPLE_PAIRS.values() for path in pair}
+    assert small | large == set(EXAMPLES.glob("*.cfg"))  # tests/datasets/test_large_nets.py has the large
 
 
 def test_the_twins_differ_only_in_dropout():
