@@ -34,6 +34,14 @@ void check_settings(const Settings& settings) {
   require(settings.threads >= 0 && settings.threads <= kMostThreads, "there can be 1 to ", kMostThreads,
           " threads, not ", settings.threads);
   require(settings.device.is_gpu() || settings.precision == Precision::fp32, "the CPU computes only in fp32");
+  if (!settings.ranks) return;
+  const Ranks& ranks = *settings.ranks;
+  require(ranks.rank >= 0 && ranks.rank < ranks.count, "there is no rank ", ranks.rank, " among ",
+          ranks.count);
+  require(settings.minibatch >= ranks.count, "a minibatch of ", settings.minibatch, " is too small for ",
+          ranks.count, " ranks");
+  require(settings.device.is_gpu() ? ranks.gpus != nullptr : ranks.sum != nullptr,
+          "the ranks were connected for another kind of device");
 }
 
 void check_param(const Graph& graph, ParamId id) {
@@ -67,7 +75,7 @@ std::string shortage(std::size_t needed, std::size_t available, nvmatrix::Device
 
 std::string minibatch_advice(const Graph& graph, Settings settings, std::span<const Goal> goals,
                              std::size_t available) {
-  while ((settings.minibatch /= 2) >= 1) {
+  while ((settings.minibatch /= 2) >= (settings.ranks ? settings.ranks->count : 1)) {
     if (memory_needed(graph, settings, goals) <= available) {
       return concat("a minibatch of ", settings.minibatch, " would fit");
     }
@@ -167,24 +175,34 @@ void Engine::set_rule(ParamId param, Rule rule) {
   rules_[param] = rule;
 }
 
-std::shared_ptr<Batch> Engine::upload(std::span<const std::optional<HostMatrix>> matrices) {
+std::shared_ptr<Batch> Engine::upload(std::span<const std::optional<HostMatrix>> matrices,
+                                      std::optional<std::int64_t> share_of) {
   auto batch = std::make_shared<Batch>();
   batch->device = settings_.device;
   for (std::size_t i = 0; i < matrices.size(); ++i) {
     const std::optional<HostMatrix>& matrix = matrices[i];
     if (!matrix) continue;
-    require(matrix->cases >= 1 && matrix->features >= 1, "matrix ", i, " of the batch is empty");
+    require(matrix->cases >= (share_of ? 0 : 1) && matrix->features >= 1, "matrix ", i,
+            " of the batch is empty");
     require(matrix->cases <= kMostCases && matrix->features <= kMostCases / 2, "matrix ", i,
             " of the batch is too large, at ", matrix->cases, " cases of ", matrix->features, " values");
     require(batch->cases == 0 || batch->cases == matrix->cases, "matrix ", i, " of the batch has ",
             matrix->cases, " cases, and those before it ", batch->cases);
     batch->cases = matrix->cases;
   }
+  if (share_of) {
+    require(*share_of >= 1 && *share_of <= kMostCases && settings_.share().of(*share_of) == batch->cases,
+            "this rank's share of ", *share_of, " cases is not ", batch->cases);
+    batch->cases = *share_of;
+    batch->share = settings_.share();
+  }
   require(batch->cases > 0, "the batch has no matrices");
   for (const std::optional<HostMatrix>& matrix : matrices) {
-    batch->matrices.push_back(
-        matrix ? Batch::Matrix{backend_->upload(*matrix), matrix->element, matrix->features}
-               : Batch::Matrix{});
+    Batch::Matrix& stored = batch->matrices.emplace_back();
+    if (!matrix) continue;
+    // An empty share is never read, but has been given.
+    stored = {matrix->cases > 0 ? backend_->upload(*matrix) : std::make_shared<char>(), matrix->element,
+              matrix->features};
   }
   return batch;
 }
@@ -213,6 +231,7 @@ void Engine::prepare(std::span<const Goal> goals) {
 void Engine::check_batch(const Batch* batch, const Pass& pass) const {
   require(batch != nullptr && batch->cases >= 1, "there is no batch");
   require(batch->device == settings_.device, "the batch was uploaded to another device");
+  require(!batch->share || *batch->share == settings_.share(), "the batch holds another share of the cases");
   require(pass.first_minibatch >= 0 && pass.first_minibatch < pass.end_minibatch &&
               pass.end_minibatch <= kMostCases && pass.first_minibatch * settings_.minibatch < batch->cases,
           "the batch has no minibatches from ", pass.first_minibatch, " up to ", pass.end_minibatch);
@@ -249,6 +268,7 @@ std::string Engine::describe(const Goal& goal) {
 }
 
 std::vector<KernelProfile> Engine::profile(std::shared_ptr<const Batch> batch, const Goal& goal) {
+  require(!settings_.ranks, "only a single process can be profiled");
   Pass pass;
   pass.goal = goal;
   check_batch(batch.get(), pass);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cudaconv/graph.h"
+#include "cudaconv/ranks.h"
 #include "cudaconv/schedule.h"
 #include "nvmatrix/nvmatrix.h"
 
@@ -23,12 +24,17 @@ enum class Precision : std::uint8_t { fp32, bf16 };
 enum class Tier : std::uint8_t { plain, mma, hopper };
 
 struct Settings {
-  int minibatch = 128;
+  int minibatch = 128;  // over all the ranks
   nvmatrix::Device device;
   Precision precision = Precision::fp32;  // the CPU has only fp32
   Tier tier = Tier::hopper;
   int threads = 0;     // on the CPU; 0 takes every core
   bool debug = false;  // no graphs, every launch checked, line information in the kernels
+  std::optional<Ranks> ranks;
+
+  [[nodiscard]] RankShare share() const {
+    return ranks ? RankShare(minibatch, ranks->rank, ranks->count) : RankShare(minibatch);
+  }
 };
 
 // increment = momentum * increment + rate * (gradient / cases - decay * weight); weight += increment.
@@ -63,6 +69,8 @@ struct Batch {
     std::int64_t features = 0;
   };
   std::vector<Matrix> matrices;
+  // If set, the matrices hold only the cases at this rank's places, in order, and a shuffle moves nothing.
+  std::optional<RankShare> share;
 };
 
 struct View {
@@ -88,6 +96,7 @@ struct Pass {
   std::int64_t end_minibatch = std::numeric_limits<int>::max();
 };
 
+// With ranks, of this rank's places alone, which may be none.
 struct Result {
   std::int64_t cases = 0;
   std::vector<std::vector<double>> costs;   // for each of Graph::costs(), its values summed over the cases
@@ -156,7 +165,9 @@ class Engine {
   void set_rule(ParamId param, Rule rule);
 
   // Copies. The result suits any Engine on the same device.
-  std::shared_ptr<Batch> upload(std::span<const std::optional<HostMatrix>> matrices);
+  // With `share_of`, they hold only this rank's share of that many cases, and suit only the same share.
+  std::shared_ptr<Batch> upload(std::span<const std::optional<HostMatrix>> matrices,
+                                std::optional<std::int64_t> share_of = {});
   // Optional: compiles several goals side by side, and finds a lack of memory before any work is done.
   void prepare(std::span<const Goal> goals);
   void submit(std::shared_ptr<const Batch> batch, const Pass& pass);

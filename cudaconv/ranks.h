@@ -35,6 +35,8 @@ struct RankShare {
     return cases / minibatch * size + std::clamp<std::int64_t>(cases % minibatch - first, 0, size);
   }
 
+  bool operator==(const RankShare&) const = default;
+
   int minibatch;
   int largest;  // of any rank. All plan for it, so that they meet at the same sums.
   int first;

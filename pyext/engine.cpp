@@ -94,11 +94,12 @@ class PythonEngine {
   [[nodiscard]] const Graph& graph() const { return engine_.graph(); }
 
   // Under its own lock, so that a loading thread need not wait for another's finish().
-  std::shared_ptr<const Batch> upload(const std::vector<std::optional<HostMatrix>>& matrices) {
+  std::shared_ptr<const Batch> upload(const std::vector<std::optional<HostMatrix>>& matrices,
+                                      std::optional<std::int64_t> share_of) {
     owner_.check();
     const py::gil_scoped_release released;
     const std::scoped_lock lock(upload_mutex_);
-    return engine_.upload(matrices);
+    return engine_.upload(matrices, share_of);
   }
 
  private:
@@ -113,13 +114,15 @@ Part to_part(Text part) {
       part, {{"weights", Part::weights}, {"increments", Part::increments}, {"gradient", Part::gradient}});
 }
 
-Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int threads, bool debug) {
+Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int threads, bool debug,
+                       std::optional<Ranks> ranks) {
   return {minibatch,
           {gpu < 0 ? -1 : gpu},
           choice<Precision>(precision, {{"fp32", Precision::fp32}, {"bf16", Precision::bf16}}),
           choice<Tier>(tier, {{"plain", Tier::plain}, {"mma", Tier::mma}, {"hopper", Tier::hopper}}),
           threads,
-          debug};
+          debug,
+          std::move(ranks)};
 }
 
 Goal make_goal(Text mode, bool costs, std::vector<NodeId> outputs) {
@@ -161,11 +164,12 @@ HostMatrix to_matrix(py::array& array) {
           array.strides(1) / size};
 }
 
-Holder<PythonBatch> upload(PythonEngine& self, std::vector<std::optional<py::array>> arrays) {
+Holder<PythonBatch> upload(PythonEngine& self, std::vector<std::optional<py::array>> arrays,
+                           std::optional<std::int64_t> share_of) {
   std::vector<std::optional<HostMatrix>> matrices;
   matrices.reserve(arrays.size());
   for (auto& array : arrays) matrices.push_back(array ? std::optional(to_matrix(*array)) : std::nullopt);
-  return Holder<PythonBatch>(new PythonBatch{self.upload(matrices)});
+  return Holder<PythonBatch>(new PythonBatch{self.upload(matrices, share_of)});
 }
 
 using Minibatches = std::optional<std::pair<std::int64_t, std::int64_t>>;
@@ -202,7 +206,7 @@ Floats to_array(std::vector<float> values, py::ssize_t rows) {
     std::default_delete<std::vector<float>>()(static_cast<std::vector<float>*>(vector));
   });
   const std::vector<float>* kept = owned.release();
-  return Floats({rows, static_cast<py::ssize_t>(kept->size()) / rows}, kept->data(), owner);
+  return Floats({rows, rows == 0 ? 0 : std::ssize(*kept) / rows}, kept->data(), owner);
 }
 
 PythonResult finish(PythonEngine& self) {
@@ -218,7 +222,7 @@ std::vector<std::tuple<std::string, std::string, int>> planned_kernels(const Gra
                                                                        const nvmatrix::GpuProperties& gpu) {
   std::vector<std::tuple<std::string, std::string, int>> kernels;
   for (const cuda::Launch& launch : cuda::planned_launches(graph, settings, goal, gpu)) {
-    if (!launch.blas) kernels.emplace_back(launch.source.name, launch.source.text, launch.shared_bytes);
+    if (launch.is_kernel()) kernels.emplace_back(launch.source.name, launch.source.text, launch.shared_bytes);
   }
   return kernels;
 }
@@ -226,7 +230,7 @@ std::vector<std::tuple<std::string, std::string, int>> planned_kernels(const Gra
 void bind_values(py::module_& module) {
   py::class_<Settings>(module, "Settings")
       .def(py::init(&make_settings), py::kw_only(), "minibatch"_a, "gpu"_a = -1, "precision"_a = "fp32",
-           "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false);
+           "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false, "ranks"_a = py::none());
   py::class_<Goal>(module, "Goal")
       .def(py::init(&make_goal), "mode"_a, py::kw_only(), "costs"_a = true, "outputs"_a = py::tuple());
   py::class_<PythonBatch, Holder<PythonBatch>>(module, "Batch")
@@ -260,7 +264,7 @@ void bind_engine(py::module_& module) {
             self.use([&](Engine& engine) { engine.set_rule(param, {rate, momentum, decay}); });
           },
           "param"_a, py::kw_only(), "rate"_a, "momentum"_a, "decay"_a)
-      .def("upload", &upload, "matrices"_a)
+      .def("upload", &upload, "matrices"_a, py::kw_only(), "share_of"_a = py::none())
       .def(
           "prepare",
           [](PythonEngine& self, const std::vector<Goal>& goals) {

@@ -5,5 +5,6 @@ PYBIND11_MODULE(_convnet, module) {
   module.def("describe_build", [] { return CUDACONVNET_BUILD; });
   bind_nvmatrix(module);
   bind_graph(module);
+  bind_ranks(module);
   bind_engine(module);
 }

@@ -20,7 +20,12 @@ namespace {
 
 // Every thread has a lane of at least one case.
 int thread_count(const Settings& settings) {
-  return std::min(settings.threads > 0 ? settings.threads : nvmatrix::available_cores(), settings.minibatch);
+  return std::min(settings.threads > 0 ? settings.threads : nvmatrix::available_cores(),
+                  settings.share().largest);
+}
+
+Plan make_plan(const Graph& graph, const Goal& goal, const Settings& settings, int threads) {
+  return {graph, goal, settings.share().largest, threads, settings.ranks.has_value()};
 }
 
 // Runs passes in order on a thread of its own. Those that have not started when it ends never do.
@@ -86,7 +91,7 @@ class CpuBackend final : public Backend {
     std::size_t bytes = 0;
     for (const Goal& goal : goals) {
       const Plan& plan =
-          plans_.try_emplace(goal, graph_, goal, settings_.minibatch, pool_.threads()).first->second;
+          plans_.try_emplace(goal, make_plan(graph_, goal, settings_, pool_.threads())).first->second;
       bytes = std::max(bytes, plan.arena_bytes());
     }
     if (bytes <= arena_bytes_) return;
@@ -128,8 +133,7 @@ class CpuBackend final : public Backend {
 
  private:
   Machine machine() {
-    return {graph_,          kernels_,       store_, pool_, static_cast<float*>(arena_.get()),
-            settings_.debug, queue_.closed()};
+    return {graph_, kernels_, store_, pool_, static_cast<float*>(arena_.get()), settings_, queue_.closed()};
   }
 
   const Graph& graph_;
@@ -153,7 +157,7 @@ std::unique_ptr<Backend> make_backend(const Graph& graph, const Settings& settin
 std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals) {
   std::size_t bytes = 0;
   for (const Goal& goal : goals) {
-    bytes = std::max(bytes, Plan(graph, goal, settings.minibatch, thread_count(settings)).arena_bytes());
+    bytes = std::max(bytes, make_plan(graph, goal, settings, thread_count(settings)).arena_bytes());
   }
   return bytes;
 }

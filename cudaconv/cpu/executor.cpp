@@ -28,9 +28,12 @@ class Run {
       : machine_(machine),
         plan_(plan),
         works_(plan.program.works),
-        results_(make_results(cases)),
+        share_(machine.settings.share()),
+        results_(make_results(share_.of(cases))),
         minibatch_{machine.kernels, batch, pass, rules, machine.store, results_, machine.arena, 0, 0, 0},
         cases_(cases) {
+    if (machine.settings.ranks) minibatch_.ranks = &*machine.settings.ranks;
+    minibatch_.first_item = share_.first;
     std::size_t most_reads = 0;
     for (const Work& work : works_) most_reads = std::max(most_reads, work.reads.size());
     // The excess keeps the workers off each other's cache lines.
@@ -40,9 +43,11 @@ class Run {
 
   void step(Index number) {
     minibatch_.step = minibatch_.pass.first_step + number;
-    minibatch_.first_place = number * plan_.minibatch;
-    minibatch_.cases = std::min<Index>(plan_.minibatch, cases_ - minibatch_.first_place);
-    if (machine_.debug) {
+    minibatch_.first_place = number * share_.minibatch + share_.first;
+    minibatch_.first_row = number * share_.size;
+    minibatch_.all_cases = std::min<Index>(share_.minibatch, cases_ - number * share_.minibatch);
+    minibatch_.cases = share_.of(minibatch_.all_cases);
+    if (machine_.settings.debug) {
       std::fill(machine_.arena + plan_.program.sum_floats, machine_.arena + plan_.arena_floats(),
                 std::numeric_limits<float>::quiet_NaN());
     }
@@ -74,10 +79,10 @@ class Run {
   }
 
   Result take_result() {
-    const Index skipped = minibatch_.pass.first_minibatch * plan_.minibatch;
-    Result result{cases_ - skipped, {}, {}};
+    const Index skipped = minibatch_.pass.first_minibatch * share_.size;
+    Result result{share_.of(cases_) - skipped, {}, {}};
     for (std::size_t slot = 0; slot < results_.size(); ++slot) {
-      const Index width = std::ssize(results_[slot]) / cases_;
+      const Index width = machine_.graph.node(plan_.program.returned[slot]).shape.size();
       results_[slot].erase(results_[slot].begin(), results_[slot].begin() + skipped * width);
       if (slot < minibatch_.pass.goal.outputs.size()) {
         result.outputs.push_back(std::move(results_[slot]));
@@ -153,6 +158,7 @@ class Run {
   const Machine& machine_;
   const Plan& plan_;
   const std::vector<Work>& works_;
+  RankShare share_;
   std::vector<std::vector<float>> results_;
   Minibatch minibatch_;
   Index cases_;
@@ -164,10 +170,10 @@ class Run {
 
 Result run_pass(const Machine& machine, const Plan& plan, const Batch& batch, const Pass& pass,
                 const std::vector<Rule>& rules) {
-  const Index cases = std::min<Index>(batch.cases, pass.end_minibatch * plan.minibatch);
+  const Index minibatch = machine.settings.minibatch;
+  const Index cases = std::min<Index>(batch.cases, pass.end_minibatch * minibatch);
   Run run(machine, plan, batch, pass, rules, cases);
-  for (Index step = pass.first_minibatch; step < divide_up(cases, plan.minibatch) && !machine.cancelled;
-       ++step) {
+  for (Index step = pass.first_minibatch; step < divide_up(cases, minibatch) && !machine.cancelled; ++step) {
     run.step(step);
   }
   return run.take_result();

@@ -15,7 +15,8 @@ struct Machine {
   const ParamStore& store;
   nvmatrix::ThreadPool& pool;
   float* arena;
-  bool debug;  // each step starts with NaN in every tensor, which shows up a read of anything unwritten
+  // With `debug`, each step starts with NaN in every tensor, which shows up a read of anything unwritten.
+  const Settings& settings;
   const std::atomic<bool>& cancelled;
 };
 

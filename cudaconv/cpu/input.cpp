@@ -36,7 +36,8 @@ class Reader {
       : op_(op),
         shape_(shape),
         training_(minibatch.pass.goal.mode != Mode::test),
-        draws_(minibatch.pass.seed, minibatch.step, op.source, static_cast<unsigned>(item)),
+        draws_(minibatch.pass.seed, minibatch.step, op.source,
+               static_cast<unsigned>(minibatch.first_item + item)),
         view_(choose_view(minibatch.pass, number)) {}
 
   template <class Value>
@@ -145,10 +146,11 @@ void read_input(const Input& op, const Shape& shape, const Minibatch& minibatch,
   }
   const void* matrix = minibatch.batch.matrices[op.source].data.get();
   const Reader reader(op, shape, minibatch, item, number);
+  const Index row = minibatch.batch.share ? minibatch.first_row + item : number;
   if (op.element == Element::uint8) {
-    reader.read(static_cast<const std::uint8_t*>(matrix) + number * op.stored.size(), y);
+    reader.read(static_cast<const std::uint8_t*>(matrix) + row * op.stored.size(), y);
   } else {
-    reader.read(static_cast<const float*>(matrix) + number * op.stored.size(), y);
+    reader.read(static_cast<const float*>(matrix) + row * op.stored.size(), y);
   }
 }
 

@@ -11,6 +11,7 @@
 #include "cudaconv/cpu/conv.h"
 #include "cudaconv/cpu/moves.h"
 #include "cudaconv/cpu/node_works.h"
+#include "cudaconv/cpu/rank_sums.h"
 
 namespace cudaconv::cpu {
 namespace {
@@ -44,7 +45,7 @@ Work update_work(const Graph& graph, ParamId id, GradientSums sums) {
               } else if (rule.rate <= 0) {
                 frame.kernels.collect(part, nullptr);
               } else {
-                const Descent descent{rule.momentum, rule.rate / static_cast<float>(minibatch.cases),
+                const Descent descent{rule.momentum, rule.rate / static_cast<float>(minibatch.all_cases),
                                       -rule.rate * std::max(0.0F, rule.decay)};
                 frame.kernels.descend(part, descent, frame.weights(offset + first),
                                       minibatch.store.increments.data() + offset + first);
@@ -57,7 +58,7 @@ Work update_work(const Graph& graph, ParamId id, GradientSums sums) {
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, const Goal& goal, int minibatch, int threads)
+  Lowering(const Graph& graph, const Goal& goal, int minibatch, int threads, bool with_ranks)
       : graph_(graph),
         mode_(goal.mode),
         minibatch_(minibatch),
@@ -70,6 +71,7 @@ class Lowering {
     if (goal.costs) std::ranges::copy(graph.costs(), std::back_inserter(program_.returned));
     const std::vector<Step> steps = with_param_gradients_first(schedule(graph, goal));
     place_sums(steps);
+    if (with_ranks) place_totals();
     transpose_weights(steps);
     for (const Step& step : steps) std::visit([this](const auto& kind) { lower(kind); }, step);
   }
@@ -98,6 +100,15 @@ class Lowering {
     for (ParamId id = 0; std::cmp_less(id, sums_.size()); ++id) {
       sums_[id].stride = round_up(graph_.param(id).size(), kSlack) + kSlack;
       sums_[id].offset = reserve(sums_[id].copies * sums_[id].stride);
+    }
+    program_.sum_floats = program_.param_floats;
+  }
+
+  void place_totals() {
+    totals_ = sums_;
+    for (GradientSums& total : totals_) {
+      total.copies = std::min<Index>(total.copies, 1);
+      total.offset = reserve(total.copies * total.stride);
     }
     program_.sum_floats = program_.param_floats;
   }
@@ -170,7 +181,7 @@ class Lowering {
     for (std::size_t slot = 0; slot < program_.returned.size(); ++slot) {
       if (program_.returned[slot] != step.node) continue;
       const auto run = [slot, shape](const Frame& f, Index i) {
-        float* to = f.minibatch.results[slot].data() + (f.minibatch.first_place + f.first + i) * shape.size();
+        float* to = f.minibatch.results[slot].data() + (f.minibatch.first_row + f.first + i) * shape.size();
         transpose(f.in[0][i], shape.pixels(), shape.channels, to);
       };
       add(per_case("return", {values_[step.node]}, run), here.node.layer);
@@ -199,6 +210,10 @@ class Lowering {
   }
 
   void lower(const Update& step) {
+    if (!totals_.empty()) {
+      std::ranges::move(rank_sum_works(graph_, sums_, totals_), std::back_inserter(program_.works));
+      sums_ = std::exchange(totals_, {});
+    }
     add(update_work(graph_, step.param, sums_[step.param]), graph_.layer_of(step.param));
   }
 
@@ -210,6 +225,7 @@ class Lowering {
   std::vector<TensorId> gradients_;
   std::vector<Index> transposed_;
   std::vector<GradientSums> sums_;
+  std::vector<GradientSums> totals_;  // over the ranks, which replace sums_ before the first update
   std::map<NodeId, BatchNormWorks> norms_;
   std::set<NodeId> summed_norms_;
   Program program_;
@@ -217,8 +233,8 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const Graph& graph, const Goal& goal, int minibatch, int threads) {
-  return Lowering(graph, goal, minibatch, threads).take();
+Program lower(const Graph& graph, const Goal& goal, int minibatch, int threads, bool with_ranks) {
+  return Lowering(graph, goal, minibatch, threads, with_ranks).take();
 }
 
 }  // namespace cudaconv::cpu

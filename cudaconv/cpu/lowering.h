@@ -17,6 +17,6 @@ struct Program {
   Index param_floats = 0;  // all together
 };
 
-Program lower(const Graph& graph, const Goal& goal, int minibatch, int threads);
+Program lower(const Graph& graph, const Goal& goal, int minibatch, int threads, bool with_ranks);
 
 }  // namespace cudaconv::cpu

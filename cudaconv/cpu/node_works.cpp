@@ -22,7 +22,7 @@ Work scale_work(std::string name, TensorId x, float factor, Index size) {
 Work mask_work(std::string name, TensorId x, Dropout op, Shape shape) {
   return in_place(per_case(std::move(name), {x}, [=](const Frame& f, Index i) {
     const nvmatrix::RandomSequence random(f.minibatch.pass.seed, f.minibatch.step, op.stream,
-                                          static_cast<unsigned>(f.first + i));
+                                          static_cast<unsigned>(f.minibatch.first_item + f.first + i));
     f.kernels.dropout(random, op.probability, shape, f.in[0][i], f.out[i]);
   }));
 }

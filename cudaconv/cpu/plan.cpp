@@ -31,7 +31,9 @@ struct Buffer {
 };
 
 std::vector<Phase> find_phases(const std::vector<Work>& works) {
-  const auto is_on_params = [](const Work& work) { return work.tasks > 0 && work.reads.empty(); };
+  const auto is_on_params = [](const Work& work) {
+    return work.tasks > 0 && work.reads.empty() && !work.alone;
+  };
   std::vector<Phase> phases;
   for (std::size_t i = 0; i < works.size(); ++i) {
     const bool joins = i > 0 && ((works[i].tasks == 0 && works[i - 1].tasks == 0) ||
@@ -121,8 +123,8 @@ Index busiest_moment(const Program& program, const std::vector<Buffer>& buffers,
 
 }  // namespace
 
-Plan::Plan(const Graph& graph, const Goal& goal, int minibatch, int threads)
-    : program(lower(graph, goal, minibatch, threads)),
+Plan::Plan(const Graph& graph, const Goal& goal, int minibatch, int threads, bool with_ranks)
+    : program(lower(graph, goal, minibatch, threads, with_ranks)),
       phases(find_phases(program.works)),
       minibatch(minibatch),
       threads(threads) {

@@ -27,7 +27,7 @@ struct Place {
 };
 
 struct Plan {
-  Plan(const Graph& graph, const Goal& goal, int minibatch, int threads);
+  Plan(const Graph& graph, const Goal& goal, int minibatch, int threads, bool with_ranks = false);
 
   [[nodiscard]] Index arena_floats() const { return scratch_offset + threads * scratch_floats; }
   [[nodiscard]] std::size_t arena_bytes() const { return arena_floats() * sizeof(float); }
@@ -36,7 +36,7 @@ struct Plan {
   Program program;
   std::vector<Phase> phases;
   std::vector<Place> places;
-  int minibatch;
+  int minibatch;  // the most cases that a rank has of one
   int threads;
   Index piece = 1;  // the most cases in one
   Index scratch_offset = 0;

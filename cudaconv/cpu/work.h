@@ -43,9 +43,18 @@ struct Minibatch {
   std::span<std::vector<float>> results;
   float* arena;
   std::uint64_t step;
-  Index first_place;
-  Index cases;
+  Index first_place;  // in the batch, of this rank's first case
+  Index cases;        // this rank's, which may be none
+  const Ranks* ranks = nullptr;
+  Index all_cases = 0;   // over the ranks
+  Index first_item = 0;  // this rank's first place in the whole minibatch, by which random draws are keyed
+  Index first_row = 0;   // how many cases this rank has had in earlier minibatches
   bool profiling = false;
+
+  // For a Work of one task with a phase to itself. Every rank must make the same calls.
+  void sum_over_ranks(std::span<float> values) const {
+    if (ranks != nullptr) ranks->sum(values);
+  }
 };
 
 // What one call of a Work acts on.
@@ -54,7 +63,7 @@ struct Frame {
   const Kernels& kernels;
   std::span<const Cases> in;
   Cases out;
-  Index first;  // the first case's place in the minibatch
+  Index first;  // the first case's place in this rank's share of the minibatch
   Index cases;
   Index task;  // for a piece, its lane
   float* workspace;
@@ -72,6 +81,7 @@ struct Work {
   Index workspace = 0;  // floats
   double flops = 0;     // for each case
   double param_bytes = 0;
+  bool alone = false;  // in its phase, although it reads no tensor
 
   std::string layer;
   TensorId writes = kNoTensor;

@@ -57,7 +57,7 @@ struct Replay {
 
 void add_sources(const Plan& plan, std::vector<nvmatrix::Source>& sources) {
   for (const Launch& launch : plan.launches) {
-    if (!launch.blas) sources.push_back(launch.source);
+    if (launch.is_kernel()) sources.push_back(launch.source);
   }
 }
 
@@ -67,6 +67,7 @@ class GpuBackend final : public Backend {
       : graph_(graph),
         store_(store),
         debug_(settings.debug),
+        gpus_(settings.ranks ? settings.ranks->gpus : nullptr),
         gpu_(nvmatrix::Gpu::open(settings.device.gpu)),
         target_(settings, gpu_.properties()),
         methods_(choose_methods(graph, target_)),
@@ -101,9 +102,9 @@ class GpuBackend final : public Backend {
     }
     std::span<const nvmatrix::Binary> rest = binaries;
     for (std::size_t i = 0; i < plans.size(); ++i) {
-      const auto count =
-          std::ranges::count_if(plans[i].launches, [](const Launch& launch) { return !launch.blas; });
-      auto runner = std::make_unique<Runner>(std::move(plans[i]), rest.first(count), target_, stream_);
+      const auto count = std::ranges::count_if(plans[i].launches, &Launch::is_kernel);
+      auto runner =
+          std::make_unique<Runner>(std::move(plans[i]), rest.first(count), target_, stream_, gpus_.get());
       (i < goals.size() ? runners_[goals[i]] : packer_) = std::move(runner);
       rest = rest.subspan(count);
     }
@@ -162,7 +163,8 @@ class GpuBackend final : public Backend {
     const Flight flight = begin(std::move(batch), {.goal = goal});
     send_control(flight, {.goal = goal}, std::vector<Rule>(graph_.params().size()), 0);
     kernels::Arguments given = arguments();
-    given.cases = static_cast<int>(std::min<std::int64_t>(flight.batch->cases, target_.minibatch));
+    given.all_cases = given.cases =
+        static_cast<int>(std::min<std::int64_t>(flight.batch->cases, target_.share.minibatch));
     std::vector<KernelProfile> profiles = runners_.at(goal)->profile(given);
     drain();
     return profiles;
@@ -186,22 +188,25 @@ class GpuBackend final : public Backend {
             .gradient = reinterpret_cast<char*>(store_.gradient.data()),
             .pass = reinterpret_cast<const PassState*>(control),
             .sources = reinterpret_cast<const void* const*>(control + sources_offset_),
-            .rules = reinterpret_cast<const UpdateRule*>(control + rules_offset_)};
+            .rules = reinterpret_cast<const UpdateRule*>(control + rules_offset_),
+            .first_item = target_.share.first,
+            .share = target_.share.size,
+            .whole = target_.share.minibatch};
   }
 
-  static std::size_t result_bytes(const Flight& flight) {
-    return flight.batch->cases * flight.row_width * sizeof(float);
+  [[nodiscard]] std::size_t result_bytes(const Flight& flight) const {
+    return target_.share.of(flight.batch->cases) * flight.row_width * sizeof(float);
   }
 
   [[nodiscard]] std::vector<Replay> replays(const Flight& flight) const {
     std::vector<Replay> all;
-    const std::int64_t end = ceil_div(flight.end_place, target_.minibatch);
-    for (std::int64_t first = flight.first_place / target_.minibatch; first < end;
+    const std::int64_t end = ceil_div(flight.end_place, target_.share.minibatch);
+    for (std::int64_t first = flight.first_place / target_.share.minibatch; first < end;
          first += kMostStepsInGraph) {
       const std::int64_t count = std::min<std::int64_t>(end - first, kMostStepsInGraph);
-      const std::int64_t left = flight.end_place - (first + count - 1) * target_.minibatch;
+      const std::int64_t left = flight.end_place - (first + count - 1) * target_.share.minibatch;
       all.push_back({first, static_cast<int>(count),
-                     static_cast<int>(std::min<std::int64_t>(left, target_.minibatch))});
+                     static_cast<int>(std::min<std::int64_t>(left, target_.share.minibatch))});
     }
     return all;
   }
@@ -215,9 +220,10 @@ class GpuBackend final : public Backend {
     flight.batch = std::move(batch);
     flight.goal = pass.goal;
     flight.row_width = runners_.at(pass.goal)->plan().row_width;
-    flight.first_place = pass.first_minibatch * target_.minibatch;
-    flight.end_place = std::min(flight.batch->cases, pass.end_minibatch * target_.minibatch);
-    const std::int64_t replays = ceil_div(ceil_div(flight.end_place, target_.minibatch), kMostStepsInGraph);
+    flight.first_place = pass.first_minibatch * target_.share.minibatch;
+    flight.end_place = std::min(flight.batch->cases, pass.end_minibatch * target_.share.minibatch);
+    const std::int64_t replays =
+        ceil_div(ceil_div(flight.end_place, target_.share.minibatch), kMostStepsInGraph);
     flight.controls.reserve(nvmatrix::allocate_pinned, gpu_, replays * control_bytes_);
     flight.results.reserve(nvmatrix::allocate_pinned, gpu_, result_bytes(flight));
     if (result_bytes(flight) > results_.bytes) drain();
@@ -231,13 +237,16 @@ class GpuBackend final : public Backend {
                     std::int64_t first_minibatch) {
     char* control = flight.controls.data() + first_minibatch / kMostStepsInGraph * control_bytes_;
     const View view = pass.view.value_or(View{});
+    const std::optional<RankShare>& share = flight.batch->share;
     const PassState state{.seed = pass.seed,
                           .first_step = pass.first_step,
                           .first_minibatch = first_minibatch,
                           .cases = flight.batch->cases,
+                          .rows = share ? share->of(flight.batch->cases) : flight.batch->cases,
                           .results = reinterpret_cast<float*>(results_.data()),
                           .batch_number = pass.batch_number,
                           .epoch = pass.epoch,
+                          .only_share = share ? 1 : 0,
                           .shuffle = pass.shuffle ? 1 : 0,
                           .has_view = pass.view ? 1 : 0,
                           .view_top = view.top,
@@ -254,9 +263,9 @@ class GpuBackend final : public Backend {
   }
 
   [[nodiscard]] Result gather(const Flight& flight) const {
-    Result result{.cases = flight.end_place - flight.first_place};
-    const auto* column =
-        reinterpret_cast<const float*>(flight.results.data()) + flight.first_place * flight.row_width;
+    const std::int64_t first_row = target_.share.of(flight.first_place);
+    Result result{.cases = target_.share.of(flight.end_place) - first_row};
+    const auto* column = reinterpret_cast<const float*>(flight.results.data()) + first_row * flight.row_width;
     for (const NodeId id : flight.goal.costs ? graph_.costs() : std::vector<NodeId>{}) {
       for (double& sum : result.costs.emplace_back(graph_.node(id).shape.size())) {
         for (std::int64_t row = 0; row < result.cases; ++row) sum += column[row * flight.row_width];
@@ -277,6 +286,7 @@ class GpuBackend final : public Backend {
   const Graph& graph_;
   ParamStore& store_;
   bool debug_;
+  std::shared_ptr<const nvmatrix::GpuGroup> gpus_;
   nvmatrix::Gpu& gpu_;
   Target target_;
   Methods methods_;

@@ -4,11 +4,21 @@
 #include <iterator>
 #include <utility>
 
+#include "cudaconv/cuda/kernel_text.h"
 #include "cudaconv/cuda/launches.h"
 #include "cudaconv/cuda/lowering.h"
 #include "cudaconv/cuda/updates.h"
 
 namespace cudaconv::cuda {
+
+Launch rank_sum_launch(RankSum sum, std::vector<std::string> layers) {
+  Launch launch{.sum = sum, .without_cases = true, .layers = std::move(layers)};
+  launch.source.name = "NCCL";
+  launch.bytes = static_cast<double>(sum.floats) * sizeof(float);
+  launch.stages = {nvmatrix::concat(joined(launch.layers), ": sum ", sum.floats * sizeof(float),
+                                    " bytes over the ranks", sum.overlapped ? ", overlapped" : "")};
+  return launch;
+}
 
 Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, const Target& target) {
   Program program = lower(graph, goal, methods, target);
@@ -28,7 +38,9 @@ Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, con
 }
 
 Plan make_packing_plan(const Graph& graph, const Methods& methods, const Target& target) {
-  return {.launches = write_updates(graph, methods, {}, {}, Action::only_pack, target)};
+  Plan plan{.launches = write_updates(graph, methods, {}, {}, Action::only_pack, target)};
+  for (Launch& launch : plan.launches) launch.without_cases = true;
+  return plan;
 }
 
 std::string Plan::describe() const {
@@ -37,7 +49,7 @@ std::string Plan::describe() const {
       concat(launches.size(), " launches a step, through an arena of ", arena_bytes, " bytes\n");
   for (const Launch& launch : launches) {
     text += launch.source.name;
-    if (!launch.blas) {
+    if (launch.is_kernel()) {
       text += concat(": ", launch.blocks, launch.blocks == 1 ? " block" : " blocks",
                      launch.by_case ? " a case, " : ", ", launch.shared_bytes, " bytes of shared memory");
     }

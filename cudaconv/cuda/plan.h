@@ -26,10 +26,20 @@ struct BlasCall {
   std::int64_t weights_offset = 0;  // in the arena, for their gradient
 };
 
+// Replaces floats by their sums over the ranks, on a stream of its own. A rank without a case adds zeros.
+struct RankSum {
+  bool in_arena = true;     // or in ParamStore::gradient
+  std::int64_t offset = 0;  // bytes
+  std::int64_t floats = 0;
+  bool overlapped = false;  // with what follows, up to the next RankSum that is not
+};
+
 struct Launch {
   nvmatrix::Source source;  // its name is the kernel's
   std::optional<BlasCall> blas;
-  bool by_case = false;  // then there are `blocks` for each case
+  std::optional<RankSum> sum;
+  bool without_cases = false;  // whether it runs on a rank that a short minibatch leaves no case
+  bool by_case = false;        // then there are `blocks` for each case
   int blocks = 1;
   int threads = kThreads;
   int shared_bytes = 0;
@@ -39,7 +49,11 @@ struct Launch {
   std::vector<std::string> stages;
   double flops = 0;
   double bytes = 0;  // to and from global memory, counting each array once
+
+  [[nodiscard]] bool is_kernel() const { return !blas && !sum; }
 };
+
+Launch rank_sum_launch(RankSum sum, std::vector<std::string> layers);
 
 struct Plan {
   std::vector<Launch> launches;

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <stdexcept>
 
 #include "cudaconv/cuda/kernel_text.h"
 #include "nvmatrix/blas.h"
 #include "nvmatrix/error.h"
+#include "nvmatrix/gpu_group.h"
 #include "nvmatrix/nvtx.h"
 
 namespace cudaconv::cuda {
@@ -45,21 +47,31 @@ nvmatrix::Product product_of(const BlasCall& call, const kernels::Arguments& arg
 }  // namespace
 
 Runner::Runner(Plan plan, std::span<const nvmatrix::Binary> binaries, const Target& target,
-               const nvmatrix::Stream& stream)
-    : plan_(std::move(plan)),
-      target_(target),
-      stream_(stream),
-      blas_is_warm_(std::ranges::none_of(plan_.launches,
-                                         [](const Launch& launch) { return launch.blas.has_value(); })) {
+               const nvmatrix::Stream& stream, const nvmatrix::GpuGroup* gpus)
+    : plan_(std::move(plan)), target_(target), stream_(stream) {
+  if (nvmatrix::Gpu& gpu = stream.gpu(); gpus != nullptr)
+    side_.emplace(SideStream{*gpus, nvmatrix::Stream(gpu), nvmatrix::Event(gpu), nvmatrix::Event(gpu)});
   auto binary = binaries.begin();
   for (const Launch& launch : plan_.launches) {
     std::optional<nvmatrix::Kernel>& kernel = kernels_.emplace_back();
-    if (launch.blas) continue;
+    if (!launch.is_kernel()) continue;
     kernel.emplace(stream.gpu(), *binary++, launch.source.name, launch.threads, launch.shared_bytes);
   }
   if (plan_.tables.empty()) return;
   tables_ = nvmatrix::allocate_device(stream.gpu(), plan_.tables.size());
   stream.copy_to_device(tables_.get(), plan_.tables.data(), plan_.tables.size());
+}
+
+void Runner::sum_over_ranks(const RankSum& sum, const kernels::Arguments& arguments) const {
+  if (!side_) throw std::logic_error("a plan for ranks was given none");
+  auto* values = reinterpret_cast<float*>((sum.in_arena ? arguments.arena : arguments.gradient) + sum.offset);
+  if (arguments.cases == 0) stream_.fill_bytes(values, 0, sum.floats * sizeof(float));
+  stream_.signal(side_->parted);
+  side_->stream.follow(side_->parted);
+  side_->gpus.sum(side_->stream, values, sum.floats);
+  if (sum.overlapped) return;
+  side_->stream.signal(side_->summed);
+  stream_.follow(side_->summed);
 }
 
 void Runner::enqueue(std::size_t index, kernels::Arguments arguments, bool follows_kernel) const {
@@ -68,6 +80,7 @@ void Runner::enqueue(std::size_t index, kernels::Arguments arguments, bool follo
   const nvmatrix::NvtxRange range(joined(launch.layers));
   arguments.tables = static_cast<char*>(tables_.get());
   if (launch.blas) nvmatrix::multiply_on_gpu(stream_, product_of(*launch.blas, arguments));
+  if (launch.sum) sum_over_ranks(*launch.sum, arguments);
   if (!kernel) return;
   const auto blocks = static_cast<unsigned>(launch.blocks);
   stream_.launch(*kernel,
@@ -80,9 +93,11 @@ void Runner::enqueue(std::size_t index, kernels::Arguments arguments, bool follo
 void Runner::launch(kernels::Arguments arguments, int steps, int last_cases, bool checked) const {
   bool follows_kernel = false;
   for (arguments.minibatch = 0; arguments.minibatch < steps; ++arguments.minibatch) {
-    arguments.cases = arguments.minibatch + 1 < steps ? target_.minibatch : last_cases;
+    arguments.all_cases = arguments.minibatch + 1 < steps ? target_.share.minibatch : last_cases;
+    arguments.cases = static_cast<int>(target_.share.of(arguments.all_cases));
     for (std::size_t index = 0; index < kernels_.size(); ++index) {
       const Launch& launch = plan_.launches[index];
+      if (arguments.cases == 0 && !launch.without_cases) continue;
       try {
         enqueue(index, arguments, follows_kernel && !checked);
         if (checked) stream_.wait();
@@ -90,21 +105,22 @@ void Runner::launch(kernels::Arguments arguments, int steps, int last_cases, boo
         throw nvmatrix::DeviceError(
             concat("layer '", joined(launch.layers), "', in ", launch.source.name, ": ", error.what()));
       }
-      follows_kernel = !launch.blas;
+      follows_kernel = launch.is_kernel();
     }
   }
 }
 
-const nvmatrix::Recording& Runner::record(const kernels::Arguments& arguments, int steps, int last_cases) {
-  // cuBLAS sets itself up at its first product, which it cannot do inside a recording. Products write only to
-  // the arena, where nothing lasts from one step to the next.
-  if (!std::exchange(blas_is_warm_, true)) {
-    kernels::Arguments whole = arguments;
-    whole.cases = target_.minibatch;
-    for (std::size_t index = 0; index < kernels_.size(); ++index) {
-      if (!kernels_[index]) enqueue(index, whole, false);
-    }
+// cuBLAS and NCCL set themselves up at their first calls, which a recording is no place for. They write only
+// where nothing lasts from one step to the next.
+void Runner::warm_up(kernels::Arguments arguments) const {
+  arguments.cases = target_.minibatch;
+  for (std::size_t index = 0; index < kernels_.size(); ++index) {
+    if (!kernels_[index]) enqueue(index, arguments, false);
   }
+}
+
+const nvmatrix::Recording& Runner::record(const kernels::Arguments& arguments, int steps, int last_cases) {
+  if (!std::exchange(is_warm_, true)) warm_up(arguments);
   auto found = recordings_.find({steps, last_cases});
   if (found == recordings_.end()) {
     if (recordings_.size() == kMostRecordings) {

@@ -15,14 +15,14 @@ namespace cudaconv::cuda {
 
 class Runner {
  public:
-  // `binaries` has one for each launch that is not cuBLAS's.
+  // `binaries` has one for each launch that is a kernel. `gpus` may be null without ranks.
   Runner(Plan plan, std::span<const nvmatrix::Binary> binaries, const Target& target,
-         const nvmatrix::Stream& stream);
+         const nvmatrix::Stream& stream, const nvmatrix::GpuGroup* gpus);
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
 
-  // Runs `steps` minibatches, of which the last has `last_cases`. Recordings hold the arguments' pointers, so
-  // forget them if one changes.
+  // Runs `steps` minibatches, of which the last has `last_cases` over all the ranks. Recordings hold the
+  // arguments' pointers, so forget them if one changes.
   void replay(const kernels::Arguments& arguments, int steps, int last_cases);
   // Only records them, unless that has been done.
   const nvmatrix::Recording& record(const kernels::Arguments& arguments, int steps, int last_cases);
@@ -34,7 +34,17 @@ class Runner {
   [[nodiscard]] std::vector<KernelProfile> profile(const kernels::Arguments& arguments) const;
 
  private:
+  // Where the sums over the ranks run, beside the kernels.
+  struct SideStream {
+    const nvmatrix::GpuGroup& gpus;
+    nvmatrix::Stream stream;
+    nvmatrix::Event parted;
+    nvmatrix::Event summed;
+  };
+
+  void warm_up(kernels::Arguments arguments) const;
   void enqueue(std::size_t index, kernels::Arguments arguments, bool follows_kernel) const;
+  void sum_over_ranks(const RankSum& sum, const kernels::Arguments& arguments) const;
   [[nodiscard]] double microseconds_alone(std::size_t index, const kernels::Arguments& arguments) const;
   [[nodiscard]] std::vector<long long> stamps_of_steps(kernels::Arguments arguments) const;
 
@@ -44,7 +54,8 @@ class Runner {
   std::vector<std::optional<nvmatrix::Kernel>> kernels_;
   nvmatrix::Handle tables_;
   std::map<std::pair<int, int>, nvmatrix::Recording> recordings_;
-  bool blas_is_warm_;
+  std::optional<SideStream> side_;
+  bool is_warm_ = false;
 };
 
 }  // namespace cudaconv::cuda

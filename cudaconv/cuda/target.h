@@ -16,7 +16,9 @@ inline constexpr int kTeamWarps = 4;
 
 struct Target {
   Target(const Settings& settings, const nvmatrix::GpuProperties& gpu)
-      : minibatch(settings.minibatch),
+      : share(settings.share()),
+        ranks(settings.ranks.has_value()),
+        minibatch(share.largest),
         multiprocessors(gpu.multiprocessors),
         shared_bytes(gpu.shared_bytes),
         bf16(settings.precision == Precision::bf16 && gpu.capability >= 80),
@@ -30,7 +32,9 @@ struct Target {
   }
   [[nodiscard]] bool tensor_cores() const { return bf16 && !plain; }
 
-  int minibatch;
+  RankShare share;
+  bool ranks;
+  int minibatch;  // the most cases that a rank has of one
   int multiprocessors;
   int shared_bytes;
   bool bf16;

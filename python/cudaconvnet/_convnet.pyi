@@ -166,6 +166,17 @@ class Graph:
 
 # cudaconv/engine.h, schedule.h
 
+class Ranks:
+    @staticmethod
+    def on_cpus(rank: int, count: int, sum: Callable[[_Floats], None]) -> Ranks:
+        """`sum` adds up the ranks' arrays in place. It is called on the engine's threads."""
+    @staticmethod
+    def on_gpus(rank: int, count: int, gpu: int, id: bytes) -> Ranks:
+        """Waits until every rank has come with the same id."""
+
+def new_gpu_group_id() -> bytes: ...
+def nccl_version() -> int: ...
+
 class Settings:
     def __init__(
         self,
@@ -176,6 +187,7 @@ class Settings:
         tier: Literal["plain", "mma", "hopper"] = "hopper",
         threads: int = 0,
         debug: bool = False,
+        ranks: Ranks | None = None,
     ) -> None: ...
 
 class Goal:
@@ -207,7 +219,7 @@ class Engine:
     def write(self, param: int, part: _Part, values: _Floats) -> None:
         """Takes any shape of the right size, in logical row-major order."""
     def set_rule(self, param: int, *, rate: float, momentum: float, decay: float) -> None: ...
-    def upload(self, matrices: Sequence[NDArray[Any] | None]) -> Batch:
+    def upload(self, matrices: Sequence[NDArray[Any] | None], *, share_of: int | None = None) -> Batch:
         """Each is (cases, features), uint8 or float32, with any strides: pass a classic matrix's `.T`."""
     def prepare(self, goals: Sequence[Goal]) -> None: ...
     def submit(

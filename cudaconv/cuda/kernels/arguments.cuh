@@ -28,9 +28,11 @@ struct PassState {
   unsigned long long first_step;
   long long first_minibatch;  // of this replay
   long long cases;            // in the whole batch
-  float* results;             // a row of cost values and outputs for each case
+  long long rows;             // in its matrices, which are fewer if they hold only this rank's share
+  float* results;             // a row of cost values and outputs for each of this rank's cases
   unsigned long long batch_number;
   unsigned long long epoch;
+  int only_share;
   int shuffle;
   int has_view;
   int view_top;
@@ -50,7 +52,12 @@ struct Arguments {
   const UpdateRule* rules;
   long long* stamps;  // when profiling: the time at which the kernel began, then one for each stage
   int minibatch;      // counted from the start of the replay
-  int cases;          // in this minibatch
+  int cases;          // this rank's, in this minibatch
+  int all_cases;      // over the ranks
+  // A rank has places [first_item, first_item + share) of a full minibatch, which has `whole`.
+  int first_item;
+  int share;
+  int whole;
 };
 
 }  // namespace cudaconv::kernels

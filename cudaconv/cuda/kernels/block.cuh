@@ -81,17 +81,23 @@ struct Block {
   static constexpr int workers = kThreads * Blocks;
 
   const Arguments& arguments;
-  int item;  // the case's place in the minibatch, or in a kernel that spans cases the block's number
+  int item;  // the case's place in the rank's share, or in a kernel that spans cases the block's number
   unsigned long long seed;
   unsigned long long step;
-  long long first_place;  // of the minibatch in the batch
+  long long earlier;  // minibatches of the batch
 
   CUDACONV_INLINE explicit Block(const Arguments& given)
       : arguments(given),
         item(block_x()),
         seed(given.pass->seed),
         step(given.pass->first_step + given.pass->first_minibatch + given.minibatch),
-        first_place((given.pass->first_minibatch + given.minibatch) * Minibatch) {}
+        earlier(given.pass->first_minibatch + given.minibatch) {}
+
+  // A case's place in the whole minibatch, by which its random draws are keyed.
+  CUDACONV_INLINE int draw_item(int own) const { return arguments.first_item + own; }
+  // Its place in the batch, and among this rank's cases of the batch.
+  CUDACONV_INLINE long long place(int own) const { return earlier * arguments.whole + draw_item(own); }
+  CUDACONV_INLINE long long row(int own) const { return earlier * arguments.share + own; }
 
   CUDACONV_INLINE static int worker() { return thread_index() + (Blocks > 1 ? block_y() * kThreads : 0); }
 

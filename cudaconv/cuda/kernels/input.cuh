@@ -107,21 +107,22 @@ CUDACONV_INLINE void read_input(const B& block) {
   using Stored = typename S::Stored;
   const PassState& pass = *block.arguments.pass;
 
-  long long place = block.first_place + block.item;
+  long long place = block.place(block.item);
   if (pass.shuffle != 0) {
     place = nvmatrix::RandomSequence(pass.seed, pass.first_step, S::shuffle_stream, 0)
                 .permuted(static_cast<unsigned>(place), static_cast<unsigned>(pass.cases));
   }
+  const long long row = pass.only_share != 0 ? block.row(block.item) : place;
   const auto* stored = static_cast<const typename S::Element*>(block.arguments.sources[S::slot]) +
-                       place * (Stored::channels * Stored::pixels);
+                       row * (Stored::channels * Stored::pixels);
 
   // A data batch outgrows the L2 cache, so this asks for the case that the next step reads here.
   constexpr int size = Stored::channels * Stored::pixels;
   const int line = B::worker() * (128 / static_cast<int>(sizeof(*stored)));
-  if (pass.shuffle == 0 && place + B::minibatch < pass.cases && line < size)
-    prefetch(stored + static_cast<long long>(B::minibatch) * size + line);
+  const long long ahead = pass.only_share != 0 ? block.arguments.share : block.arguments.whole;
+  if (pass.shuffle == 0 && row + ahead < pass.rows && line < size) prefetch(stored + ahead * size + line);
 
-  const nvmatrix::RandomSequence draws(block.seed, block.step, S::source, block.item);
+  const nvmatrix::RandomSequence draws(block.seed, block.step, S::source, block.draw_item(block.item));
   const Crop<S> crop(pass, draws, place);
   Tint<S> tint;
   if constexpr (S::tinted && Shape::planes == 1) tint.set(block, draws, 0);

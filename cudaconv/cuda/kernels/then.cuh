@@ -127,7 +127,7 @@ template <class S>
 struct Mask : Link<Mask<S>> {
   template <int N, class B>
   CUDACONV_INLINE static void map(const B& block, const Spot& at, float (&values)[N]) {
-    const nvmatrix::RandomSequence draws(block.seed, block.step, S::stream, at.item);
+    const nvmatrix::RandomSequence draws(block.seed, block.step, S::stream, block.draw_item(at.item));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const bool kept = draws.bits((at.channel() + i) * S::Shape::pixels + at.pixel) >> 8U >= S::threshold;
@@ -141,7 +141,7 @@ template <class S>
 struct Emit : Link<Emit<S>> {
   template <int N, class B>
   CUDACONV_INLINE static void map(const B& block, const Spot& at, float (&values)[N]) {
-    float* row = block.arguments.pass->results + (block.first_place + at.item) * S::row_width + S::column;
+    float* row = block.arguments.pass->results + block.row(at.item) * S::row_width + S::column;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int channel = at.channel() + i;
