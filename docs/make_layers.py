@@ -53,10 +53,8 @@ def _default(key: Key) -> str:
 
 def _own_keys(cls: type[Layer]) -> list[str]:
     families = [family for family in FAMILIES if issubclass(cls, family) and family is not cls]
-    inherited = {name for family in families for name in keys_of(family)}
-    keys = [
-        key for name, key in keys_of(cls).items() if name not in inherited and key.file is not File.STORED
-    ]
+    inherited = [key for family in families for key in keys_of(family).values()]
+    keys = [key for key in keys_of(cls).values() if key not in inherited and key.file is not File.STORED]
     return [_table(["Key", "File", "Value", "Default", "Meaning"], *map(_row, keys))] if keys else []
 
 

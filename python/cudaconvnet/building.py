@@ -38,6 +38,12 @@ def build_layers(drafts: Sequence[Draft], data: DataSpec, seed: int | None = Non
             layer = draft.build(_sources(draft, layers, data))
             if isinstance(layer, WeightLayer):
                 _check_sharing(layer, layers)
+                if layer.initial == "whiten":
+                    source = layers[layer.inputs[0]]
+                    problem = (
+                        f"init=whiten needs a data layer as its input, but {source.name!r} is a {source.type}"
+                    )
+                    require(isinstance(source, Data), "init", problem)
             if isinstance(layer, FilterLayer) and any(layer.sparse) and layer.connections is None:
                 require(seed is not None, "randSparse", "its filterConns are missing")
                 layer = _connect(layer, layers, np.random.default_rng([seed or 0, position, 1 << 16]))
@@ -71,8 +77,14 @@ def warn_of_idle_parts(drafts: Sequence[Draft], layers: Sequence[Layer]) -> None
         keys = keys_of(draft.cls)
         for key in keys.values():
             entry = draft.entries.get(key.name)
-            if key.switch and entry and not entry.inherited and not any(getattr(layer, key.switch)):
+            if not entry or entry.inherited:
+                continue
+            if key.switch and not any(getattr(layer, key.switch)):
                 warn(draft.message(key.name, f"{key.name} has no effect without {keys[key.switch].name}"))
+            if key.trains and not getattr(layer, key.trains) and not entry.place.startswith("--set"):
+                warn(draft.message(key.name, f"{key.name} has no effect with {keys[key.trains].name}=0"))
+            if key.name == "initW" and isinstance(layer, WeightLayer) and layer.initial != "normal":
+                warn(draft.message(key.name, f"initW has no effect with init={layer.initial}"))
 
 
 def _sources(draft: Draft, layers: Mapping[str, Layer], data: DataSpec) -> list[Shape]:

@@ -51,7 +51,7 @@ def from_classic(dicts: Sequence[Mapping[str, Any]]) -> tuple[Net, State]:
                     f"give {layer.shape.size}, so it comes from a fork that changed this kind of layer"
                 )
             known = {*_entries(net, layer), *_ARRAYS, *_LINGERING, "inputs", "inputLayers"}
-            known |= {"weightSourceLayerIndices"}
+            known |= {"weightSourceLayerIndices", "statistics"}
             layers.append(replace(layer, foreign={k: v for k, v in stored.items() if k not in known}))
             if isinstance(layer, types.WeightLayer):
                 state |= _arrays(layer, stored)
@@ -126,14 +126,17 @@ def _item_text(value: Any) -> str:
 
 
 def _arrays(layer: types.WeightLayer, stored: Mapping[str, Any]) -> State:
-    pairs = {layer.bias_key: (stored["biases"], stored["biasesInc"])}
-    for index in range(len(layer.inputs)):
+    pairs = {layer.bias_key: (stored["biases"], stored["biasesInc"])} if layer.biased else {}
+    for index in layer.matrices:
         if not layer.source_of(index):
             pairs[Matrix(layer.name, index).key] = stored["weights"][index], stored["weightsInc"][index]
     return {
         name: np.ascontiguousarray(array, np.float32)
         for key, arrays in pairs.items()
         for name, array in zip((key, increment_key(key)), arrays, strict=True)
+    } | {
+        key: np.ascontiguousarray(stored["statistics"][row], np.float32)
+        for row, key in enumerate(layer.first_statistics())
     }
 
 
@@ -158,9 +161,11 @@ def to_classic(net: Net, state: Mapping[str, NDArray[np.float32]]) -> list[Layer
             entry["weights"] = [arrays[key] for key in keys]
             entry["weightsInc"] = [arrays[increment_key(key)] for key in keys]
             entry["biases"], entry["biasesInc"] = (
-                arrays[layer.bias_key],
-                arrays[increment_key(layer.bias_key)],
+                arrays[key] if layer.biased else np.zeros((0, 0), np.float32)
+                for key in (layer.bias_key, increment_key(layer.bias_key))
             )
+            if statistics := layer.first_statistics():
+                entry["statistics"] = [arrays[key] for key in statistics]
         dicts.append(entry)
     return dicts
 
@@ -198,7 +203,7 @@ def _entries(net: Net, layer: Layer) -> LayerDict:
         entry["numInputs"] = [source.size for source in layer.sources]
         if not isinstance(layer, types.Cost):
             entry["neuron"] = ""
-    if isinstance(layer, types.ImageLayer | types.ColourSpace):
+    if isinstance(layer, types.ImageLayer | types.ColourSpace | types.BatchNorm):
         image = layer.image
         entry |= {"channels": image.channels, "imgSize": _side(image), "imgPixels": _pixels(image)}
     if isinstance(layer, types.WeightLayer):

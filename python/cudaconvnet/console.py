@@ -46,8 +46,9 @@ def format_weights(net: Net, state: State) -> str:
     for layer in net.weight_layers:
         for index, key in enumerate(net.weight_keys(layer.name)):
             lines.append(f"Layer '{layer.name}' weights[{index}]: {sizes(key)}")
-        lines[-1] += " "
-        lines.append(f"Layer '{layer.name}' biases: {sizes(layer.bias_key)} ")
+        lines[-1] = f"{lines[-1].rstrip()} "
+        if layer.biased:
+            lines.append(f"Layer '{layer.name}' biases: {sizes(layer.bias_key)} ")
     return "\n".join(lines)
 
 

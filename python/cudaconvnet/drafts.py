@@ -98,8 +98,12 @@ class Draft:
         """Raises KeyFault for what the layer itself refuses."""
         values: dict[str, Any] = {}
         for attribute, key in keys_of(self.cls, self.dialect).items():
-            switched_off = key.switch and not any(values[key.switch])
-            values[attribute] = None if switched_off else self.value(key)
+            if key.switch and not any(values[key.switch]):
+                values[attribute] = None
+            elif key.required and key.name not in self.entries and not values.get(key.trains, True):
+                values[attribute] = key.parse("0", len(self.inputs), warn)
+            else:
+                values[attribute] = self.value(key)
         return self.cls(
             name=self.name,
             inputs=self.inputs,

@@ -145,16 +145,23 @@ class Lowering:
         geometry = {"y": y, "x": x, "groups": groups, "local": local}
         return self.add("conv", [node], shape, weights=self._params[owner], gradient_scale=share, **geometry)
 
-    def bias(self, layer: WeightLayer, node: int) -> int:
+    def scales(self, layer: WeightLayer) -> int:
+        """The Param of a matrix with one weight for each channel."""
+        key = Matrix(layer.name, 0).key
+        return self._param(key=key, channels=layer.shape.channels, trainable=layer.rates[0] > 0)
+
+    def biases(self, layer: WeightLayer) -> int:
         rows, columns = layer.bias_shape()
         channels = layer.shape.channels
-        biases = self._param(
+        return self._param(
             key=layer.bias_key,
             channels=channels,
             taps=rows * columns // channels,
             trainable=layer.bias_rate > 0,
         )
-        return self.add("bias", [node], biases=biases)
+
+    def statistic(self, key: str, channels: int) -> int:
+        return self._param(key=key, channels=channels, trainable=False)
 
     def _param(self, **fields: Any) -> int:
         self.program.params.append(Param(**fields))

@@ -167,6 +167,8 @@ class Model:
             for index, rule in enumerate(zip(layer.rates, layer.momenta, layer.decays, strict=True)):
                 rules[Matrix(layer.name, index).key] = rule
         for number, param in enumerate(self._program.params):
+            if param.key not in rules:
+                continue
             rate, momentum, decay = rules[param.key]
             scaled = max(rate, 0) * rate_factor
             if scaled > float(np.finfo(np.float32).max):
@@ -254,9 +256,11 @@ class Model:
 
     def _places(self) -> dict[str, tuple[int, Literal["weights", "increments"]]]:
         places: dict[str, tuple[int, Literal["weights", "increments"]]] = {}
+        learnt = self.net.learnt_shapes()
         for number, param in enumerate(self._program.params):
             places[param.key] = number, "weights"
-            places[increment_key(param.key)] = number, "increments"
+            if param.key in learnt:
+                places[increment_key(param.key)] = number, "increments"
         return places
 
     def state(self) -> State:
@@ -296,8 +300,7 @@ class Model:
                 suspects = list(self._values(batch, names, "train", first_step=step).items())
                 state = self.state()
                 for layer in self.net.weight_layers:
-                    keys = [*self.net.weight_keys(layer.name), layer.bias_key]
-                    suspects += [(layer.name, state[key]) for key in keys]
+                    suspects += [(layer.name, state[key]) for key in self.net.arrays_of(layer.name).values()]
                 for name, values in suspects:
                     if not np.isfinite(values).all():
                         return name

@@ -24,7 +24,8 @@ from .layers.keys import File, KeyFault, suggestion
 
 JSON_VERSION = 1
 
-# Weights, biases and their increments, in the original's shapes. A shared matrix is there once.
+# Weights, biases and their increments, in the original's shapes, and the running averages of batch norms.
+# A shared matrix is there once.
 State = dict[str, NDArray[np.float32]]
 
 
@@ -253,22 +254,27 @@ class Net:
 
     def weight_keys(self, name: str) -> list[str]:
         """For each input of a layer, where a state holds its matrix, be it its own or borrowed."""
-        return [self.owner(Matrix(name, index)).key for index in range(len(self.weight_layer(name).inputs))]
+        return [self.owner(Matrix(name, index)).key for index in self.weight_layer(name).matrices]
+
+    def arrays_of(self, name: str) -> dict[str, str]:
+        """Where a state holds each array that a layer uses, by the key that it would have unshared."""
+        layer = self.weight_layer(name)
+        arrays = {Matrix(name, index).key: key for index, key in enumerate(self.weight_keys(name))}
+        return arrays | {key: key for key in (*layer.own_shapes(), *layer.first_statistics())}
 
     def learnt_shapes(self) -> dict[str, tuple[int, int]]:
         """Of the weights and biases in a state, in layer order."""
-        shapes = {}
-        for layer in self.weight_layers:
-            for index in range(len(layer.inputs)):
-                if not layer.source_of(index):
-                    shapes[Matrix(layer.name, index).key] = layer.weight_shape(index)
-            shapes[layer.bias_key] = layer.bias_shape()
-        return shapes
+        return {key: shape for layer in self.weight_layers for key, shape in layer.own_shapes().items()}
+
+    def statistic_shapes(self) -> dict[str, tuple[int, int]]:
+        """Of the batch norms' running averages, which have no increments."""
+        return {key: layer.bias_shape() for layer in self.weight_layers for key in layer.first_statistics()}
 
     def state_shapes(self) -> dict[str, tuple[int, int]]:
+        learnt = self.learnt_shapes().items()
         return {
-            name: shape for key, shape in self.learnt_shapes().items() for name in (key, increment_key(key))
-        }
+            name: shape for key, shape in learnt for name in (key, increment_key(key))
+        } | self.statistic_shapes()
 
     def check_state(self, state: Mapping[str, NDArray[Any]], *, partial: bool = False) -> None:
         shapes = self.state_shapes()
@@ -288,23 +294,25 @@ class Net:
                     state |= _first_values(layer, [seed, position])
                 except KeyFault as fault:
                     raise ConvnetError(f"layer {layer.name!r}: {fault}") from fault.__cause__
-        return state | {
-            increment_key(key): np.zeros(values.shape, np.float32) for key, values in state.items()
-        }
+        state |= {increment_key(key): np.zeros(values.shape, np.float32) for key, values in state.items()}
+        for layer in self.weight_layers:
+            state |= layer.first_statistics()
+        return state
 
 
 def _first_values(layer: WeightLayer, entropy: list[int]) -> State:
     state = {}
-    for index, deviation in enumerate(layer.weight_deviation):
+    for index in layer.matrices:
         shape = layer.weight_shape(index)
         if layer.weight_function:
             # Also for a borrowed matrix, as in the original: the function may count its calls.
             weights = _call(layer.weight_function, "initWFunc", shape, layer.name, index)
         elif not layer.source_of(index):
-            weights = np.random.default_rng([*entropy, index]).standard_normal(shape, np.float32)
-            weights *= deviation
+            weights = layer.first_weights(index, np.random.default_rng([*entropy, index]))
         if not layer.source_of(index):
             state[Matrix(layer.name, index).key] = weights
+    if not layer.biased:
+        return state
     if layer.bias_function:
         state[layer.bias_key] = _call(layer.bias_function, "initBFunc", layer.bias_shape(), layer.name)
     else:

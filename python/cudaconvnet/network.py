@@ -172,7 +172,8 @@ class Network:
 
     def get_weights(self) -> dict[str, Floats]:
         """Copies in the original's layouts, under keys such as "conv1/weights/0" and "conv1/biases"."""
-        return {key: self._run.state[key].copy() for key in self._run.net.learnt_shapes()}
+        net = self._run.net
+        return {key: self._run.state[key].copy() for key in net.learnt_shapes() | net.statistic_shapes()}
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Takes any of the keys of `get_weights`. Momentum stays as it is."""

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
 from .errors import ConvnetError
+from .folding import fold_batch_norms, scale_and_shift
 from .inputs import Shape
 from .layers import Cost, Softmax
 from .layers.base import is_image
@@ -31,9 +32,10 @@ def to_onnx(net: Net, state: Mapping[str, NDArray[np.float32]], layer: str) -> o
     if not net[layer].inputs:
         raise ConvnetError(f"layer {layer!r} is a data layer, so there is nothing to compute")
     program = lower(net)
-    writer = _Writer(program, state)
     last = program.outputs[layer]
-    for number in _ancestors(program, last):
+    needed = _ancestors(program, last)
+    writer = _Writer(*fold_batch_norms(program, state, needed))
+    for number in needed:
         writer.write(number)
     writer.nodes.append(helper.make_node("Identity", [writer.flat(writer.values[last])], [layer]))
     if sum(tensor.ByteSize() for tensor in writer.constants) > _MAX_BYTES:
@@ -163,7 +165,8 @@ class _Writer:
         if options["local"]:
             return self._local(node, x)
         filters = weights.T.reshape(node.shape.channels, -1, *sizes)
-        name = self.add("Conv", self.image(x), filters, group=groups, pads=margins, strides=strides)
+        pads = [max(0, margin) for margin in margins]  # ONNX rounds down, which leaves the same pixels out
+        name = self.add("Conv", self.image(x), filters, group=groups, pads=pads, strides=strides)
         return _Value(name, node.shape)
 
     def _local(self, node: Node, x: _Value) -> _Value:
@@ -193,6 +196,10 @@ class _Writer:
         if biases.size == x.shape.size:
             return x._replace(name=self.add("Add", x.name, biases.reshape(x.extents)))
         return _Value(self.add("Add", self.image(x), biases.reshape(-1, 1, 1)), x.shape)
+
+    def _batch_norm(self, node: Node, x: _Value) -> _Value:
+        scale, shift = (part.reshape(-1, 1, 1) for part in scale_and_shift(self._program, self._state, node))
+        return _Value(self.add("Add", self.add("Mul", self.image(x), scale), shift), x.shape)
 
     def _neuron(self, node: Node, x: _Value) -> _Value:
         a, b = (float(node.attributes.get(letter, 0)) for letter in "ab")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .checkpoint import Checkpoint
 from .errors import ConvnetError, warn
 from .history import History
-from .layers import FilterLayer, LogisticCost
+from .layers import BatchNorm, FilterLayer, LogisticCost
 from .layers.base import is_image
 from .schedule import Schedule
 
@@ -108,6 +108,8 @@ def filters_of(
 ) -> tuple[Floats, int]:
     """As (filters, channels, height, width), and the first one's number. A `local` layer starts anywhere."""
     layer = run.net.weight_layer(name)
+    if isinstance(layer, BatchNorm):
+        raise ConvnetError(f"layer {name!r} is a batchnorm layer, which has no filters")
     if not 0 <= index < len(layer.inputs):
         raise ConvnetError(f"--input-idx must be from 0 to {len(layer.inputs) - 1} for {name!r}, not {index}")
     weights, source = run.state[run.net.weight_keys(name)[index]], layer.sources[index]

@@ -174,15 +174,16 @@ def as_trained(data: DataSpec, resumed: Checkpoint) -> DataSpec:
 
 def _matching_weights(net: Net, donor: Checkpoint) -> State:
     """Of the layers whose every array has a twin of the same name and shape. Momentum starts from rest."""
-    shapes = net.learnt_shapes()
+    shapes, donors = net.state_shapes(), {layer.name for layer in donor.net.weight_layers}
     weights: State = {}
     copied, left = [], []
     for layer in net.weight_layers:
-        theirs = [other for other in donor.net.weight_layers if other.name == layer.name]
-        keys = [*net.weight_keys(layer.name), layer.bias_key]
-        arrays = [donor.state[k] for t in theirs for k in (*donor.net.weight_keys(t.name), t.bias_key)]
-        if [array.shape for array in arrays] == [shapes[key] for key in keys]:
-            weights = dict(zip(keys, arrays, strict=True)) | weights
+        ours = net.arrays_of(layer.name)
+        theirs = donor.net.arrays_of(layer.name) if layer.name in donors else {}
+        if {use: donor.state[key].shape for use, key in theirs.items()} == {
+            use: shapes[key] for use, key in ours.items()
+        }:
+            weights = {key: donor.state[theirs[use]] for use, key in ours.items()} | weights
             copied.append(layer.name)
         else:
             left.append(layer.name)

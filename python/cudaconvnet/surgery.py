@@ -24,7 +24,9 @@ def conv_to_local(net: Net, state: State, names: Sequence[str]) -> tuple[Net, St
         if name not in chosen:
             continue
         try:
-            layers[name] = Local(**{field.name: getattr(conv, field.name) for field in fields(Local)})
+            kept = {field.name: getattr(conv, field.name) for field in fields(Local)}
+            kept["initial"] = "normal"  # some ways are for conv alone, and the weights exist by now
+            layers[name] = Local(**kept)
         except KeyFault as fault:
             raise ConvnetError(f"--conv-to-local: layer {name!r}: {fault}") from None
         for index in range(len(conv.inputs)):
@@ -36,7 +38,7 @@ def conv_to_local(net: Net, state: State, names: Sequence[str]) -> tuple[Net, St
                 )
             if not conv.source_of(index):
                 grown[owner.key] = np.tile(state[owner.key], (conv.positions, 1))
-        if conv.shared_biases:
+        if conv.biased and conv.shared_biases:
             grown[conv.bias_key] = np.repeat(state[conv.bias_key], conv.positions, axis=0)
     return replace(net, layers=tuple(layers.values())), _at_rest(state, grown)
 
@@ -57,7 +59,8 @@ def unshare_weights(net: Net, state: State, names: Sequence[str]) -> tuple[Net, 
         borrowed = tuple(
             None if matrix.key in copies else layer.source_of(matrix.input) for matrix in sources
         )
-        layers[layer.name] = replace(layer, borrowed=borrowed if any(borrowed) else None)
+        if layer.borrowed:
+            layers[layer.name] = replace(layer, borrowed=borrowed if any(borrowed) else None)
     return replace(net, layers=tuple(layers.values())), _at_rest(state, copies)
 
 

@@ -81,10 +81,7 @@ def main(argv: Sequence[str]) -> int:
 
 def parameter_count(layer: Layer) -> int:
     """A shared matrix counts for its owner."""
-    if not isinstance(layer, WeightLayer):
-        return 0
-    owned = [layer.weight_shape(index) for index in range(len(layer.inputs)) if not layer.source_of(index)]
-    return sum(map(math.prod, [*owned, layer.bias_shape()]))
+    return sum(map(math.prod, layer.own_shapes().values())) if isinstance(layer, WeightLayer) else 0
 
 
 def table(net: Net, minibatch: int) -> list[str]:

@@ -1,6 +1,7 @@
 """The layer types. Each is declared once; parsing, messages and docs/layers.md derive from that."""
 
 from .base import LAYER_TYPES, ImageLayer, Layer, keys_of
+from .batch_norm import BatchNorm
 from .channels import Concatenation, CrossMapPool, PassThrough, SplitFullyConnected
 from .costs import Cost, LogisticCost, SquareCost
 from .dropouts import InvertedDropout, PlainDropout
@@ -9,11 +10,12 @@ from .framing import Crop, Mirror, RandomScale
 from .imaging import Blur, ColourSpace, Nailbed, Resize, RgbToLab, RgbToYuv
 from .target_costs import BinaryCost, CrossEntropyCost, DetectionCost
 from .weighted import Convolution, FilterLayer, FullyConnected, Local, Matrix, WeightLayer
-from .windows import ContrastNorm, CrossMapNorm, Norm, Pool, ResponseNorm
+from .windows import ContrastNorm, CrossMapNorm, GlobalPool, Norm, Pool, ResponseNorm
 
 __all__ = [
     "LAYER_TYPES",
     "Activation",
+    "BatchNorm",
     "BinaryCost",
     "Blur",
     "ColourSpace",
@@ -31,6 +33,7 @@ __all__ = [
     "ElementSum",
     "FilterLayer",
     "FullyConnected",
+    "GlobalPool",
     "ImageLayer",
     "InvertedDropout",
     "Layer",

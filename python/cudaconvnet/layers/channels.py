@@ -62,6 +62,9 @@ class SplitFullyConnected(FullyConnected):
     def weight_layout(self, index: int) -> str:
         return f"{super().weight_layout(index)} in {self.parts} parts"
 
+    def fan_in(self) -> int:
+        return super().fan_in() // self.parts
+
     def bias_shape(self) -> tuple[int, int]:
         return 1, self.shape.size
 

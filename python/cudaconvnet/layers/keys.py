@@ -132,6 +132,9 @@ def choice(noun: str, *words: str) -> Kind:
     return Kind(" or ".join(f"`{word}`" for word in words), parse)
 
 
+ROUNDING = choice("rounding", "up", "down")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Key:
     name: str
@@ -145,6 +148,7 @@ class Key:
     repeats: bool = True  # one value may stand for all inputs
     surplus: bool = False  # values beyond the last input are ignored
     switch: str = ""  # the field of an earlier key, without which this one is not even read
+    trains: str = ""  # the field of an earlier bool; where that is false, this key may be left out for 0
     former_name: str = ""  # what releases before June 2012 called it
     former_file: File | None = None  # and where they read it
     only_in: Dialect | None = None  # the other dialect ignores the key, so the layer gets its default

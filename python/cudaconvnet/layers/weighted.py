@@ -1,11 +1,15 @@
 """Layers that learn: a matrix for each input, whose results are summed, and one set of biases."""
 
 import math
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..inputs import Shape
 from .base import (
@@ -19,7 +23,21 @@ from .base import (
     require_remappable,
 )
 from .functions import FUNCTION, UserFunction
-from .keys import BOOL, FLOAT, INT, INT_LIMIT, PAIR, File, Kind, Pair, key, parameter, parse_int
+from .keys import (
+    BOOL,
+    FLOAT,
+    INT,
+    INT_LIMIT,
+    PAIR,
+    ROUNDING,
+    File,
+    Kind,
+    Pair,
+    choice,
+    key,
+    parameter,
+    parse_int,
+)
 
 if TYPE_CHECKING:
     from ..lowering import Lowering
@@ -65,11 +83,20 @@ _STRICTLY_TRUE = Kind(
 class WeightLayer(Layer):
     input_counts: ClassVar[tuple[int, float]] = (1, math.inf)
     can_be_overwritten: ClassVar[bool] = True
+    slides: ClassVar[bool] = False  # whether one set of filters serves every position
 
-    weight_deviation: tuple[float, ...] = key(
-        "initW", FLOAT, "Standard deviation of the first weights.", default=0.01, per_input=True
+    weighted: bool = True  # only a batch norm can do without
+    biased: bool = key("bias", BOOL, "0 leaves out the biases, and the keys that train them.", default=True)
+    initial: str = key(
+        "init",
+        choice("initialisation", "normal", "he", "uniform", "identity", "whiten"),
+        "How the [first weights](modern-nets.md#first-weights) are chosen.",
+        default="normal",
     )
-    first_bias: float = key("initB", FLOAT, "First value of every bias.", default=0.0)
+    weight_deviation: tuple[float, ...] = key(
+        "initW", FLOAT, "Standard deviation of `init=normal`.", default=0.01, per_input=True
+    )
+    first_bias: float = key("initB", FLOAT, "First value of every bias.", default=0.0, trains="biased")
     weight_function: UserFunction | None = key(
         "initWFunc", FUNCTION, "Gives the first weights.", default=None
     )
@@ -83,16 +110,45 @@ class WeightLayer(Layer):
         repeats=False,
     )
     rates: tuple[float, ...] = parameter(
-        "epsW", FLOAT, "Learning rate; 0 freezes the weights.", per_input=True
+        "epsW", FLOAT, "Learning rate; 0 freezes the weights.", per_input=True, trains="weighted"
     )
-    momenta: tuple[float, ...] = parameter("momW", FLOAT, "Momentum.", per_input=True)
-    decays: tuple[float, ...] = parameter("wc", FLOAT, "Weight decay.", per_input=True)
-    bias_rate: float = parameter("epsB", FLOAT, "Learning rate of the biases.")
-    bias_momentum: float = parameter("momB", FLOAT, "Momentum of the biases.")
+    momenta: tuple[float, ...] = parameter("momW", FLOAT, "Momentum.", per_input=True, trains="weighted")
+    decays: tuple[float, ...] = parameter("wc", FLOAT, "Weight decay.", per_input=True, trains="weighted")
+    bias_rate: float = parameter("epsB", FLOAT, "Learning rate of the biases.", trains="biased")
+    bias_momentum: float = parameter("momB", FLOAT, "Momentum of the biases.", trains="biased")
 
     def check(self) -> None:
         most = max(math.prod(self.weight_shape(i)) for i in range(len(self.inputs)))
         require(most <= INT_LIMIT, "", f"a matrix of {most} weights exceeds the limit of {INT_LIMIT}")
+        needs_filters = self.initial in {"identity", "whiten"}
+        require(self.slides or not needs_filters, "init", f"init={self.initial} is for conv layers")
+
+    @property
+    def matrices(self) -> range:
+        """The inputs that have weights, be they borrowed."""
+        return range(len(self.inputs) if self.weighted else 0)
+
+    def own_shapes(self) -> dict[str, tuple[int, int]]:
+        """Of the weights and biases that a state holds in its name."""
+        owned = (index for index in self.matrices if not self.source_of(index))
+        shapes = {Matrix(self.name, index).key: self.weight_shape(index) for index in owned}
+        return shapes | ({self.bias_key: self.bias_shape()} if self.biased else {})
+
+    def fan_in(self) -> int:
+        """How many weights add to each output."""
+        return sum(self.weight_shape(index)[0] for index in self.matrices)
+
+    def first_weights(self, index: int, random: np.random.Generator) -> NDArray[np.float32]:
+        shape = self.weight_shape(index)
+        if self.initial in {"uniform", "identity"}:
+            return (2 * random.random(shape, np.float32) - 1) / np.float32(math.sqrt(self.fan_in()))
+        weights = random.standard_normal(shape, np.float32)
+        weights *= math.sqrt(2 / self.fan_in()) if self.initial == "he" else self.weight_deviation[index]
+        return weights
+
+    def first_statistics(self) -> dict[str, NDArray[np.float32]]:
+        """Arrays of a state that follow the data, not a gradient."""
+        return {}
 
     def source_of(self, index: int) -> Matrix | None:
         return self.borrowed[index] if self.borrowed else None
@@ -118,7 +174,7 @@ class WeightLayer(Layer):
     def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
         terms = [self.lower_product(ops, index, node) for index, node in enumerate(inputs)]
         total = ops.add("sum", terms, coefficients=(1.0,) * len(terms)) if len(terms) > 1 else terms[0]
-        return ops.bias(self, total)
+        return ops.add("bias", [total], biases=ops.biases(self)) if self.biased else total
 
 
 @layer_type("fc", "fully-connected")
@@ -146,7 +202,7 @@ class FullyConnected(WeightLayer):
         return ops.product(self, index, node, y=(height, 1, 0), x=(width, 1, 0))
 
     def flops(self) -> int:
-        return (2 * sum(source.size for source in self.sources) + 1) * self.outputs
+        return (2 * sum(source.size for source in self.sources) + self.biased) * self.outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +229,9 @@ class FilterLayer(WeightLayer):
         default=1,
         per_input=True,
         at_least=1,
+    )
+    rounding: str = key(
+        "round", ROUNDING, "`down` leaves out positions that overhang the padding.", default="up"
     )
     forced_side: Pair = key(
         "modulesX", PAIR, "Side of the output; 0 is the usual one.", default=Pair(0, 0), at_least=0, only_in=2
@@ -272,7 +331,7 @@ class FilterLayer(WeightLayer):
             )
             return forced
         padded = side + 2 * padding
-        positions = 1 + ceil_div(padded - size, stride)
+        positions = 1 + (ceil_div if self.rounding == "up" else operator.floordiv)(padded - size, stride)
         fits = size <= padded if self.dialect == 1 else positions > 0
         require(fits, "filterSize", f"filterSize {size} exceeds the padded input's side, {padded}")
         return positions
@@ -286,6 +345,9 @@ class FilterLayer(WeightLayer):
 
     def filter_weights(self, index: int) -> int:
         return self.filter_channels(index) * self.sizes[index].y * self.sizes[index].x
+
+    def fan_in(self) -> int:
+        return sum(map(self.filter_weights, self.matrices))
 
     def weight_shape(self, index: int) -> tuple[int, int]:
         return (self.positions if self.local else 1) * self.filter_weights(index), self.shape.channels
@@ -305,7 +367,7 @@ class FilterLayer(WeightLayer):
         return ops.product(self, index, node, y=y, x=x, groups=self.groups[index], local=self.local)
 
     def flops(self) -> int:
-        return (2 * sum(map(self.filter_weights, range(len(self.inputs)))) + 1) * self.shape.size
+        return (2 * self.fan_in() + self.biased) * self.shape.size
 
     def startup_line(self) -> str:
         return image_startup_line(self, self.title)
@@ -321,6 +383,7 @@ class Convolution(FilterLayer):
     """
 
     local: ClassVar[bool] = False
+    slides: ClassVar[bool] = True
 
     shared_biases: bool = key(
         "sharedBiases", BOOL, "One bias for each filter, not for each filter and position.", default=True
@@ -329,6 +392,37 @@ class Convolution(FilterLayer):
         "partialSum", INT, "Tuned the original's kernels. Has no effect.", default=0, only_in=1
     )
     sum_width: int = key("sumWidth", INT, "The same in cuda-convnet2.", default=0, only_in=2)
+    whitening_images: int = key(
+        "whitenImages", INT, "Training images that `init=whiten` looks at.", default=1000, at_least=1
+    )
+    whitening_epsilon: float = key(
+        "whitenEpsilon", FLOAT, "What it adds to each eigenvalue.", default=0.0005, at_least=1e-30
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.initial == "whiten":
+            plain = len(self.inputs) == 1 and self.groups[0] == 1
+            require(plain, "init", "init=whiten takes one input, and no groups")
+            values = self.fan_in()
+            require(
+                self.shape.channels in {values, 2 * values},
+                "filters",
+                f"a patch has {values} values, so init=whiten gives {values} filters, "
+                f"or {2 * values} with their negatives",
+            )
+
+    def first_weights(self, index: int, random: np.random.Generator) -> NDArray[np.float32]:
+        if self.initial == "whiten":  # until the data comes; see whitening.py
+            return np.zeros(self.weight_shape(index), np.float32)
+        weights = super().first_weights(index, random)
+        if self.initial == "identity":
+            channels, (height, width) = self.filter_channels(index), self.sizes[index]
+            filters = weights.reshape(channels, height, width, self.groups[index], -1)
+            copies = np.arange(min(channels, self.filters[index]))
+            filters[..., copies] = 0
+            filters[copies, height // 2, width // 2, :, copies] = 1
+        return weights
 
     def bias_shape(self) -> tuple[int, int]:
         return (self.shape.channels, 1) if self.shared_biases else super().bias_shape()

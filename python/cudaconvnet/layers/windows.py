@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..inputs import Shape
 from .base import ImageLayer, ceil_div, image_startup_line, layer_type, require, require_remappable
-from .keys import BOOL, FLOAT, INT, PAIR, File, Pair, choice, key, parameter
+from .keys import BOOL, FLOAT, INT, PAIR, ROUNDING, File, Pair, choice, key, parameter
 
 if TYPE_CHECKING:
     from ..lowering import Lowering
@@ -35,6 +35,12 @@ class Pool(ImageLayer):
     outputs: Pair = key(
         "outputsX", PAIR, "Side of the output; 0 covers the image.", default=Pair(0, 0), at_least=0
     )
+    rounding: str = key(
+        "round",
+        ROUNDING,
+        "`down` leaves out windows that overhang the far edge by more than the first does the near one.",
+        default="up",
+    )
     summed: bool = key("sum", BOOL, "`avg` does not divide.", default=False, only_in=2)
 
     def _side(self, axis: int) -> int:
@@ -46,6 +52,10 @@ class Pool(ImageLayer):
             "outputsX",
             f"only {most} windows touch the image, of side {side}; the others would be empty",
         )
+        if self.rounding == "down" and not self.outputs[axis]:
+            room = side - start - min(start, 0)
+            require(size <= room, "sizeX", f"with round=down no window fits the image, of side {side}")
+            return 1 + (room - size) // stride
         return self.outputs[axis] or max(1, min(most, 1 + ceil_div(side - start - size, stride)))
 
     def output_shape(self) -> Shape:
@@ -64,6 +74,23 @@ class Pool(ImageLayer):
 
     def startup_line(self) -> str:
         return image_startup_line(self, f"{self.mode}-{self.title}")
+
+
+@layer_type("globalpool", "global pooling")
+@dataclass(frozen=True, kw_only=True)
+class GlobalPool(ImageLayer):
+    """The maximum or mean of each whole channel."""
+
+    mode: str = key("pool", choice("pooling", "max", "avg"), "What to take of each channel.")
+
+    def output_shape(self) -> Shape:
+        return Shape(self.image.channels, 1, 1)
+
+    def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
+        y, x = ((side, side, 0) for side in self.image[1:])
+        return ops.add(
+            "pool", inputs, self.shape, pooling="max" if self.mode == "max" else "average", y=y, x=x
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checkpoint import Checkpoint
-from ..layers import Data, FilterLayer
+from ..layers import BatchNorm, Data, FilterLayer
 from ..layers.base import is_image
 
 _MOST_FILTERS = 128
@@ -18,10 +18,11 @@ def filter_pictures(run: Checkpoint) -> Iterator[tuple[str, NDArray[np.uint8]]]:
     """Each comes with its layer's name. A `local` layer shows the filters of its middle position."""
     net = run.net
     sees_data = {layer.name for layer in net.layers if isinstance(layer, Data)}
+    with_filters = [layer for layer in net.weight_layers if not isinstance(layer, BatchNorm)]
     for layer in net.layers:
-        if layer not in net.weight_layers and sees_data.intersection(layer.inputs):
+        if layer not in with_filters and sees_data.intersection(layer.inputs):
             sees_data.add(layer.name)
-    for layer in net.weight_layers:
+    for layer in with_filters:
         for index, (source, key) in enumerate(zip(layer.inputs, net.weight_keys(layer.name), strict=True)):
             if source in sees_data and isinstance(layer, FilterLayer):
                 shape = layer.filter_channels(index), *layer.sizes[index]

@@ -107,7 +107,7 @@ class Library:
     def syncWithHost(self) -> None:
         for layer, fresh in zip(self._layers, to_classic(self.model.net, self.model.state()), strict=True):
             if "weights" in fresh:
-                for name in ("weights", "weightsInc"):
+                for name in fresh.keys() & {"weights", "weightsInc", "statistics"}:
                     for array, values in zip(layer[name], fresh[name], strict=True):
                         array[...] = values
                 for name in ("biases", "biasesInc"):
