@@ -63,7 +63,7 @@ class CroppedCIFARDataProvider(_Images):
 
     def _spec(self) -> DataSpec:
         pixels = InputSpec(shape=self._shape(), stored=super()._shape(), random_mirror=True)
-        return DataSpec(inputs={0: pixels}, views=corner_views(self.border_size))
+        return DataSpec(inputs={0: pixels}, views=corner_views(2 * self.border_size, 2 * self.border_size))
 
     def get_next_batch(self) -> tuple[int, int, list[Matrix]]:
         epoch, number, batch = super().get_next_batch()

@@ -190,7 +190,7 @@ class IGPUModel:
         """Turns the sums into means, in place."""
         costs, cases = cost_outputs[:2]
         costs.update({name: [value / cases for value in values] for name, values in costs.items()})
-        print(console.format_costs(costs), end=" ")
+        print(console.format_costs(costs, self.libmodel.model.net), end=" ")
         # The package's loop goes on to find the cause.
         if (name := training.first_non_finite(costs.items())) and self._run.trainer is None:
             print()

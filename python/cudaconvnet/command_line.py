@@ -1,6 +1,7 @@
 """The original's flag syntax, and how a command line combines with a checkpoint's options."""
 
 import difflib
+import os
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ _WAIVED_BY_GRADIENT_CHECK = {
     "train_batch_range": (0,),
     "test_batch_range": (0,),
 }
+_VERSION_2_DEFAULTS = {"testing_freq": 57}
 
 
 def wants_help(argv: Sequence[str]) -> bool:
@@ -42,13 +44,21 @@ def parse(argv: Sequence[str], flags: Collection[Flag] = FLAGS.values()) -> dict
 
 def new_options(given: Mapping[str, Any]) -> Options:
     _check(given)
+    if folder := given.get("save_file_override"):
+        given = {"save_path": os.path.dirname(os.path.normpath(folder)), **given}
     if given.get("check_grads"):
         given = {**_WAIVED_BY_GRADIENT_CHECK, **given}
     elif given.get("profile") or given.get("test_only"):
         given = {"save_path": "", **given}
     if missing := [flag.flag for name, flag in FLAGS.items() if flag.required and name not in given]:
         raise ConvnetError(f"a new run needs {', '.join(missing)} (or -f to resume one); see --help")
-    return Options(**given)
+    return _consistent(Options(**given))
+
+
+def with_dialects_defaults(options: Options, given: Collection[str]) -> Options:
+    """For a new run, once its dialect is known."""
+    defaults: dict[str, Any] = _VERSION_2_DEFAULTS if options.dialect == 2 else {}
+    return replace(options, **{name: value for name, value in defaults.items() if name not in given})
 
 
 def resumed_options(given: Mapping[str, Any], stored: Options) -> Options:
@@ -59,7 +69,10 @@ def resumed_options(given: Mapping[str, Any], stored: Options) -> Options:
     for name in given:
         flag = FLAGS[name]
         if flag.fixed and changes.pop(name) != getattr(stored, name):
-            warn(f"{flag.flag} cannot change when a run is resumed; it stays {getattr(stored, name)}")
+            problem = f"{flag.flag} cannot change when a run is resumed"
+            if flag.version_2:
+                raise ConvnetError(f"{problem}; it is {getattr(stored, name)}")
+            warn(f"{problem}; it stays {getattr(stored, name)}")
     if "overrides" in changes:
         changes["overrides"] = (
             tuple(o for o in stored.overrides if o not in given["overrides"]) + given["overrides"]
@@ -75,7 +88,7 @@ def resumed_options(given: Mapping[str, Any], stored: Options) -> Options:
         raise ConvnetError(
             "the checkpoint names no data, so give --data-provider, --data-path and both ranges"
         )
-    return options
+    return _consistent(options)
 
 
 def describe(flags: Iterable[Flag]) -> str:
@@ -85,6 +98,7 @@ def describe(flags: Iterable[Flag]) -> str:
         usage = f"{flag.flag}{'=' if flag.flag.startswith('--') else ' '}{flag.kind.name}"
         default = "" if flag.default is None else flag.kind.write(flag.default)
         note = " (required)" if flag.required else f" [{default}]" if default else ""
+        note += f"; also {flag.alias}" if flag.alias else ""
         rows.append(f"  {flag.flag if _is_switch(flag) else usage:<30}{flag.help}{note}")
     return "\n".join(rows)
 
@@ -95,6 +109,16 @@ def _check(given: Mapping[str, Any]) -> None:
             raise ConvnetError(f"{FLAGS[name].flag} is empty, and must name a cfg file")
     if len(given.get("gpu", ())) > 1 or given.get("num_gpus", 1) > 1:
         warn("a run uses one GPU, so --num-gpus and any further entries of --gpu have no effect")
+
+
+def _consistent(options: Options) -> Options:
+    if options.write_features and not (options.test_only and options.feature_path):
+        raise ConvnetError("--write-features needs --test-only=1 and --feature-path")
+    if options.feature_path and not options.write_features:
+        warn("--feature-path has no effect without --write-features")
+    if options.test_out and not options.multiview_test:
+        raise ConvnetError("--test-out needs --multiview-test=1")
+    return options
 
 
 def _is_switch(flag: Flag) -> bool:
@@ -109,9 +133,12 @@ def _split(word: str) -> tuple[str, str | None]:
 
 
 def _find(spelling: str, flags: Collection[Flag]) -> Flag:
-    # Only the original's flags may be shortened, so no flag added later can change what a command means.
+    # The older a flag, the stronger its claim to a prefix, so none added later changes what a command means.
     matches = [flag for flag in flags if flag.flag == spelling]
     matches = matches or [flag for flag in flags if flag.classic and flag.flag.startswith(spelling)]
+    matches = matches or [
+        flag for flag in flags if (flag.flag if flag.version_2 else flag.alias).startswith(spelling)
+    ]
     if len(matches) == 1:
         return matches[0]
     if matches:

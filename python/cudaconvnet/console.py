@@ -11,41 +11,64 @@ import numpy as np
 
 from .callbacks import Callback
 from .history import Record
+from .layers.costs import format_values
+from .model import Costs
 from .native import Device
 from .net import Net, State, increment_key
 from .options import FLAGS, Options
-from .training import Trainer
+from .training import Trainer, record_of, total
 
 RULE = "=" * 25
 TEST_HEADING = f"{'=' * 22}Test output{'=' * 22}"
+AVERAGES_HEADING = f"{'-' * 22}Averages{'-' * 25}"
 _THIN_RULE = "-" * 55
 _THICK_RULE = "=" * 55
 
 
-def format_costs(means: Mapping[str, Sequence[float]]) -> str:
-    parts = []
+def format_batch(trainer: Trainer, epoch: int, batch: int) -> str:
+    if trainer.model.net.dialect == 1:
+        return f"{epoch}.{batch}..."
+    return f"{epoch}.{batch} ({trainer.schedule.progress(epoch, batch, trainer.options.num_epochs):.2%})..."
+
+
+def format_costs(means: Mapping[str, Sequence[float]], net: Net) -> str:
+    parts, costs = [], {cost.name: cost for cost in net.costs}
     for name, values in means.items():
-        parts.append(f"{name}:  {', '.join(f'{value:f}' for value in values)}")
+        text = costs[name].format(values, net.data.label_names) if name in costs else format_values(values)
+        parts.append(f"{name}:  {text}")
         if not all(map(math.isfinite, values)):
-            parts.append("^ got nan or inf!")
+            parts.append("^ got nan or inf!" if net.dialect == 1 else "<- error nan or inf!")
             break
     return " ".join(parts)
 
 
-def format_test(means: Mapping[str, Sequence[float]], net: Net, state: State) -> str:
-    """From the line break before `Test output` to the last `Layer` line, which it does not end."""
-    return f"\n{TEST_HEADING}\n{format_costs(means)} \n{format_weights(net, state)}"
+def format_test(
+    means: Mapping[str, Sequence[float]], net: Net, state: State, recent: Sequence[Record] = ()
+) -> str:
+    """From the line break before `Test output` to the last `Layer` line, which it does not end.
+
+    Dialect 2 also gives the average of the `recent` tests.
+    """
+    lines = ["", TEST_HEADING, f"{format_costs(means, net)} "]
+    if net.dialect == 2 and recent:
+        sums = [
+            Costs({name: [v * test.cases for v in test.costs[name]] for name in means}, test.cases)
+            for test in recent
+        ]
+        lines += [AVERAGES_HEADING, f"{format_costs(record_of(0, 0, total(sums)).costs, net)} "]
+    return "\n".join([*lines, format_weights(net, state)])
 
 
 def format_weights(net: Net, state: State) -> str:
     lines = [f"{_THIN_RULE} "]
 
-    def sizes(key: str) -> str:
-        return f"{np.abs(state[key]).mean():e} [{np.abs(state[increment_key(key)]).mean():e}]"
+    def sizes(key: str, with_ratio: bool = False) -> str:
+        size, step = np.abs(state[key]).mean(), np.abs(state[increment_key(key)]).mean()
+        return f"{size:e} [{step:e}]" + (f" [{step / size if size else 0:e}]" if with_ratio else "")
 
     for layer in net.weight_layers:
         for index, key in enumerate(net.weight_keys(layer.name)):
-            lines.append(f"Layer '{layer.name}' weights[{index}]: {sizes(key)}")
+            lines.append(f"Layer '{layer.name}' weights[{index}]: {sizes(key, net.dialect == 2)}")
         lines[-1] = f"{lines[-1].rstrip()} "
         if layer.biased:
             lines.append(f"Layer '{layer.name}' biases: {sizes(layer.bias_key)} ")
@@ -60,7 +83,7 @@ def format_options(options: Options, given: Collection[str]) -> str:
     rows = {}
     for name, flag in FLAGS.items():
         value = getattr(options, name)
-        is_default = value == flag.default and name not in given
+        is_default = name not in given and (value == flag.default or (name, value) == ("dialect", 1))
         if flag.classic or not is_default:
             text = "" if value is None else flag.kind.write(value)
             rows[flag.help.partition(";")[0]] = f"{text} [DEFAULT]".lstrip() if is_default else text
@@ -98,13 +121,14 @@ class Console(Callback):
         self.write("\n".join([*lines, RULE, ""]))
 
     def batch_started(self, trainer: Trainer, epoch: int, batch: int) -> None:
-        self.write(f"{epoch}.{batch}...")
+        self.write(format_batch(trainer, epoch, batch))
 
     def batch_finished(self, trainer: Trainer, record: Record) -> None:
-        self.write(f" {format_costs(record.costs)} ")
+        self.write(f" {format_costs(record.costs, trainer.model.net)} ")
 
     def tested(self, trainer: Trainer, record: Record) -> None:
-        self.write(format_test(record.costs, trainer.snapshot.net, trainer.snapshot.state))
+        recent = trainer.test_history[-len(trainer.options.test_batch_range) :]
+        self.write(format_test(record.costs, trainer.snapshot.net, trainer.snapshot.state, recent))
 
     def saved(self, trainer: Trainer, writing: Future[None]) -> None:
         assert trainer.folder is not None

@@ -19,16 +19,16 @@ _SCHEDULE = re.compile(r"^[ \t]*eps[WB][ \t]*[=:].*\[", re.IGNORECASE | re.MULTI
 def recognise(definition: CfgFile, parameters: CfgFile, provider: str = "") -> Dialect:
     """Version 2 requires `gpu` and `sumWidth`, and version 1 `partialSum`. Each ignores the other's keys."""
     defined, tuned = _keys(definition), _keys(parameters)
-    if "partialsum" not in defined:
-        return 2 if defined & {"gpu", "sumwidth"} else 1
-    if "gpu" not in defined:
-        return 1
     hinted = bool(
         tuned & _PARAMETERS_OF_VERSION_2
         or _SCHEDULE.search(parameters.text)
         or provider == "image"
         or provider.startswith("dummy-lr-")
     )
+    if "gpu" not in defined:
+        return 2 if hinted and "sumwidth" in defined and "partialsum" not in defined else 1
+    if "partialsum" not in defined:
+        return 2
     hinted_otherwise = "dropout" in tuned or provider == "cifar-cropped" or provider.startswith("dummy-cn-")
     if hinted != hinted_otherwise:
         return 2 if hinted else 1

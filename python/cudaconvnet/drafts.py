@@ -133,7 +133,7 @@ class Draft:
             return f"it belongs in the {keys[folded].file.value} file{where}"
         for key in keys_of(self.cls).values():
             if key.name.lower() == folded and key.only_in:
-                return f"only {PROGRAMS[key.only_in]} reads it, and this net is in dialect {self.dialect}"
+                return f"only {PROGRAMS[key.only_in]} reads it; see --dialect"
         if folded in _VERSION_2_KEYS.split():
             return "it is a key of cuda-convnet2"
         return (

@@ -18,17 +18,23 @@ class Flag:
     kind: kinds.Kind
     help: str
     classic: bool = False  # the original had it, so it may be shortened and always takes a value
+    version_2: bool = False  # cuda-convnet2 had it; it may be shortened where no classic flag fits
     required: bool = False  # for a new run
     fixed: bool = False  # a resumed run keeps the stored value
     once: bool = False  # holds for one command, and is not stored
+    alias: str = ""  # what cuda-convnet2 calls it
 
 
-def _new(flag: str, kind: kinds.Kind, default: Any, help: str, **traits: bool) -> Any:
+def _new(flag: str, kind: kinds.Kind, default: Any, help: str, **traits: Any) -> Any:
     return field(default=default, metadata={"flag": flag, "kind": kind, "help": help, **traits})
 
 
-def _old(flag: str, kind: kinds.Kind, default: Any, help: str, **traits: bool) -> Any:
+def _old(flag: str, kind: kinds.Kind, default: Any, help: str, **traits: Any) -> Any:
     return _new(flag, kind, default, help, classic=True, **traits)
+
+
+def _second(flag: str, kind: kinds.Kind, default: Any, help: str, **traits: Any) -> Any:
+    return _new(flag, kind, default, help, version_2=True, **traits)
 
 
 _FILE, _FOLDER, _NAME = kinds.text("FILE"), kinds.text("FOLDER"), kinds.text("NAME")
@@ -39,7 +45,9 @@ _COUNT, _POSITIVE, _BOOLEAN = kinds.integer(0), kinds.integer(1), kinds.BOOLEAN
 class Options:
     """The fields carry the names that the original stores in its checkpoints."""
 
-    load_file: str = _old("-f", kinds.text("PATH"), "", "Checkpoint or run folder to resume", once=True)
+    load_file: str = _old(
+        "-f", kinds.text("PATH"), "", "Checkpoint or run folder to resume", once=True, alias="--load-file"
+    )
     data_path: str = _old("--data-path", _FOLDER, "", "Folder of data batches", required=True)
     save_path: str = _old("--save-path", _FOLDER, "", "Parent of the run folder", required=True)
     train_batch_range: tuple[int, ...] = _old(
@@ -72,12 +80,22 @@ class Options:
     )
     conserve_mem: bool = _old("--conserve-mem", _BOOLEAN, False, "Conserve memory; without effect")
 
+    inner_size: int = _second("--inner-size", _COUNT, 0, "Side of the crops; 0 sets none", fixed=True)
+    scalar_mean: float = _second("--scalar-mean", kinds.real(), -1.0, "Number to subtract from every pixel")
+    layer_path: str = _second("--layer-path", _FOLDER, "", "Folder of both cfg files")
+    save_file_override: str = _second(
+        "--save-file", _FOLDER, "", "The run folder itself; resumed if it holds a run", once=True
+    )
+    force_save: bool = _second("--force-save", _BOOLEAN, False, "Save even if nothing is trained", once=True)
+    test_out: str = _second("--test-out", _FOLDER, "", "Write multiview probabilities here", once=True)
+    write_features: str = _second(
+        "--write-features", _NAME, "", "Write this layer's outputs in a test", once=True
+    )
+    feature_path: str = _second("--feature-path", _FOLDER, "", "Folder to write them to", once=True)
+
     dialect: Literal[1, 2] | None = _new(
         "--dialect", kinds.DIALECT, None, "Version of cuda-convnet to follow; told from the cfg", fixed=True
     )
-    inner_size: int = _new("--inner-size", _COUNT, 0, "Side of the crops; 0 sets none", fixed=True)
-    scalar_mean: float = _new("--scalar-mean", kinds.real(), -1.0, "Number to subtract from every pixel")
-
     device: Literal["auto", "cpu", "cuda"] = _new(
         "--device", kinds.choice("auto", "cpu", "cuda"), "auto", "Where to run"
     )
@@ -126,6 +144,14 @@ class Options:
 
     def stored(self) -> dict[str, Any]:
         return {**self.extra, **{name: getattr(self, name) for name, flag in FLAGS.items() if not flag.once}}
+
+    @property
+    def definition_path(self) -> str:
+        return self.layer_def and os.path.join(self.layer_path, self.layer_def)
+
+    @property
+    def parameters_path(self) -> str:
+        return self.layer_params and os.path.join(self.layer_path, self.layer_params)
 
     def rate_factor(self, epoch: int) -> float:
         return next((factor for after, factor in reversed(self.lr_steps) if epoch > after), 1.0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .console import Console, format_costs
+from .console import Console, format_batch, format_costs
 from .history import Record
 from .training import Trainer, first_non_finite
 
@@ -50,11 +50,12 @@ class ProgressConsole(Console):
         self._bar.set_description_str(f"epoch {epoch}/{trainer.options.num_epochs}", refresh=not self._cases)
 
     def batch_finished(self, trainer: Trainer, record: Record) -> None:
-        self._batch_line = f"{record.epoch}.{record.batch}... {format_costs(record.costs)} "
+        start = format_batch(trainer, record.epoch, record.batch)
+        self._batch_line = f"{start} {format_costs(record.costs, trainer.model.net)} "
         self._cases += record.cases
         # Few digits, so that 80 columns leave room for the bar.
         speed = tqdm.format_sizeof(self._cases / (time.perf_counter() - self._started))
-        costs = [" ".join([name, *map("{:.3f}".format, values)]) for name, values in record.costs.items()]
+        costs = [" ".join([name, *map("{:.3f}".format, values[:3])]) for name, values in record.costs.items()]
         self._bar.set_postfix_str(", ".join([f"{speed} cases/s", *costs]), refresh=False)
         self._bar.update()
         self.write(self._batch_line if first_non_finite(record.costs.items()) else "")

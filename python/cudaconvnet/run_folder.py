@@ -63,7 +63,7 @@ class RunFolder:
         """The checkpoint's own folder, unless going on there would overwrite or hide another file."""
         file = resumed.path
         number = checkpoint.number_of(file.name) if file else None
-        if file is None or number is None or resumed.classic:
+        if file is None or number is None or (resumed.classic and resumed.net.dialect == 1):
             return cls.create(save_path)
         if not os.access(file.parent, os.W_OK):
             warn(f"{file.parent} is read-only, so the run continues in a new folder")

@@ -50,6 +50,8 @@ def settle(
         options.check_grads or (options.test_only and resumed and resumed.classic)
     ):
         options = replace(options, precision="fp32")
+    if options.dialect == 2 and options.test_only:
+        options = replace(options, test_one=False)
     if (options.keep_best or options.patience) and not options.test_only:
         options = replace(options, test_one=False)  # only tests on the same cases can be ranked
     return options
@@ -100,7 +102,10 @@ def starting_point(
 
 
 def read_cfg_files(options: Options) -> dict[str, CfgFile]:
-    return {"definition": CfgFile.read(options.layer_def), "parameters": CfgFile.read(options.layer_params)}
+    return {
+        "definition": CfgFile.read(options.definition_path),
+        "parameters": CfgFile.read(options.parameters_path),
+    }
 
 
 def _new_run(options: Options, data: DataSpec, cfg_files: Mapping[str, CfgFile]) -> Checkpoint:
@@ -130,10 +135,11 @@ def _new_run(options: Options, data: DataSpec, cfg_files: Mapping[str, CfgFile])
 def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Checkpoint:
     stored = resumed.options
     cfg_files, parameters = dict(resumed.cfg_files), None
-    if options.layer_params != stored.layer_params or Path(options.layer_params).is_file():
-        cfg_files["parameters"] = parameters = CfgFile.read(options.layer_params)
-    elif options.layer_params:
-        warn(f"the parameter file {options.layer_params} is gone, so the checkpoint's values hold")
+    path = options.parameters_path
+    if path != stored.parameters_path or Path(path).is_file():
+        cfg_files["parameters"] = parameters = CfgFile.read(path)
+    elif path:
+        warn(f"the parameter file {path} is gone, so the checkpoint's values hold")
     # Stored overrides of the definition are part of the net by now.
     drafts = list(map(Draft.of, resumed.net.layers))
     overrides = [
@@ -195,7 +201,7 @@ def _matching_weights(net: Net, donor: Checkpoint) -> State:
 
 def logreg_name(net: Net, options: Options) -> str:
     names = [cost.name for cost in net.costs if isinstance(cost, LogisticCost)]
-    if options.multiview_test and not options.logreg_name and len(names) == 1:
+    if options.multiview_test and not options.logreg_name and names and (len(names) == 1 or net.dialect == 2):
         return names[0]
     if (options.logreg_name or options.multiview_test) and options.logreg_name not in names:
         raise ConvnetError(
@@ -273,7 +279,10 @@ def _batches_in_order(start: Checkpoint, feed: Feed) -> list[tuple[bool, int]]:
 
 def open_folder(start: Checkpoint) -> RunFolder:
     save_path = Path(start.options.save_path)
-    folder = RunFolder.create(save_path) if start.path is None else RunFolder.resume(start, save_path)
+    if start.options.save_file_override:
+        folder = RunFolder(Path(start.options.save_file_override))
+    else:
+        folder = RunFolder.create(save_path) if start.path is None else RunFolder.resume(start, save_path)
     require_space(folder, start)
     return folder
 
@@ -296,6 +305,11 @@ def open_trainer(
     """With a run folder, and what records the run there."""
     callbacks = [*recorders(start.options), *callbacks]
     folder = open_folder(start)
+    return kind(as_saved_in(folder, start), model, feed, folder, callbacks)
+
+
+def as_saved_in(folder: RunFolder, start: Checkpoint) -> Checkpoint:
+    """In another folder it is another run."""
     if start.path is None or not folder.path.samefile(start.path.parent):
-        start = replace(start, run=checkpoint.new_run_id(), best=None)
-    return kind(start, model, feed, folder, callbacks)
+        return replace(start, run=checkpoint.new_run_id(), best=None)
+    return start

@@ -1,45 +1,69 @@
 """What the training command does once its flags are read."""
 
 import signal
+import time
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from . import checkpoint, command_line, console, session
+from . import checkpoint, command_line, console, replicas, session
 from .checkpoint import Checkpoint
 from .errors import ConvnetError
 from .feed import Feed
 from .model import Model
 from .options import Options
+from .output_files import FeatureFolder, WritingTrainer
 from .run_folder import BEST_FILE
 from .stop_signals import answering_ctrl_c
 from .training import Trainer, first_non_finite, record_of, total
 
 
 def run(given: Mapping[str, Any]) -> int:
+    given = with_save_file(given)
     resumed = checkpoint.load(given["load_file"]) if given.get("load_file") else None
     options = _options(given, resumed)
     cfg_files = None if resumed else session.read_cfg_files(options)
+    tests_one = options.test_one
     options = session.settle(options, resumed, cfg_files)
+    if resumed is None:
+        options = command_line.with_dialects_defaults(options, given)
 
     test = None if options.check_grads or options.profile else session.open_data(options, test=True)
     training = test if test and options.test_only else session.open_data(options, test=False, resumed=resumed)
     start = session.starting_point(options, training.spec, resumed, cfg_files)
     if resumed is None:
         print("\n".join(start.net.startup_lines()))
-    print(f"{console.RULE}\nImporting _convnet C++ module", flush=True)
+    print(
+        *replicas.notes(start.net.layers), console.RULE, "Importing _convnet C++ module", sep="\n", flush=True
+    )
 
     feed = Feed(training, test)
     if options.check_grads:
         return _check_gradients(start, feed)
     if test and not options.test_only and (reason := session.why_finished(start, feed)):
         print(f"Nothing to train: {reason}.")
-        return 0
+        return _force_save(start)
     model = session.open_engine(start, feed, resumed is not None and not given.keys() & {"device", "gpu"})
     if options.profile:
         return _profile(model, feed, options)
     if options.test_only:
-        return _test(start, model, feed)
-    return train(session.open_trainer(start, model, feed, [console.open_console(given)]))
+        _test(start, model, feed)
+        return _force_save(replace(start, options=replace(start.options, test_one=tests_one)))
+    return train(session.open_trainer(start, model, feed, [console.open_console(given)], WritingTrainer))
+
+
+def with_save_file(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A run that --save-file holds is resumed, so that the command which began it can be repeated."""
+    folder = Path(given.get("save_file_override", ""))
+    if not (given.get("save_file_override") and folder.exists()):
+        return given
+    if not folder.is_dir():
+        raise ConvnetError(f"--save-file names the run's folder, but {folder} is a file")
+    if not checkpoint.numbered_files(folder):
+        return given
+    return {name: value for name, value in given.items() if name != "init_from"} | {"load_file": str(folder)}
 
 
 def _options(given: Mapping[str, Any], resumed: Checkpoint | None) -> Options:
@@ -64,16 +88,31 @@ def train(trainer: Trainer) -> int:
     return 0
 
 
-def _test(start: Checkpoint, model: Model, feed: Feed) -> int:
+def _test(start: Checkpoint, model: Model, feed: Feed) -> None:
     print(console.format_device(model.device))
-    parts = []
-    for batch, costs in Trainer(start, model, feed).test_batches():
-        print(f"batch {batch}: {tuple(costs)!r}", flush=True)
+    options, tester = start.options, WritingTrainer(start, model, feed)
+    if options.write_features:
+        tester.features = FeatureFolder(options.feature_path, options.data_path)
+    parts, clock = [], time.perf_counter()
+    for batch, costs in tester.test_batches():
+        previous, clock = clock, time.perf_counter()
+        ending = f" ({clock - previous:.3f} sec)" if start.net.dialect == 2 else ""
+        print(f"batch {batch}: {tuple(costs)!r}{ending}", flush=True)
         parts.append(costs)
+    if tester.features:
+        tester.features.write_meta(options.load_file, start.net[options.write_features].shape.size)
     means = record_of(0, 0, total(parts)).costs
     print(console.format_test(means, start.net, start.state))
     if cost := first_non_finite(means.items()):
         raise ConvnetError(f"the cost {cost!r} is not finite on the test data")
+
+
+def _force_save(start: Checkpoint) -> int:
+    """Training always ends with a save, so the flag matters only where there was none."""
+    if start.options.force_save:
+        with closing(session.open_folder(start)) as folder:
+            folder.save(session.as_saved_in(folder, start)).result()
+        print(f"Saved checkpoint to {folder.path}")
     return 0
 
 

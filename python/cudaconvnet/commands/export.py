@@ -78,7 +78,12 @@ def _data(run: Checkpoint, path: str | None, provider: str | None) -> DataSpec:
             f"only a built-in provider's mean can be exported, and {name!r} is not one; "
             "add --data-provider with one that prepares images alike, or leave out --data-path"
         )
-    settings = providers.ProviderOptions(crop_border=options.crop_border)
+    settings = providers.ProviderOptions(
+        dialect=run.net.dialect,
+        crop_border=options.crop_border,
+        inner_size=options.inner_size,
+        scalar_mean=options.scalar_mean,
+    )
     data = providers.open_provider(name, path, options.test_batch_range, True, settings).spec
     if any(spec.mean_computed for spec in data.inputs.values()):
         warn(

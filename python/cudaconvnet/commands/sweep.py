@@ -29,7 +29,8 @@ _OWN_FLAGS = [
     Flag("grid", (), "--grid", kinds.OVERRIDES, "Values to try, as in *.epsW=0.01,0.001; may be repeated"),
     Flag("seeds", (), "--seeds", kinds.SEEDS, "Seeds for each setting, as in 1-3 or 1,5,9"),
 ]
-_LEFT_OUT = ("load_file", "test_only", "check_grads", "profile", "conv_to_local", "unshare_weights")
+_LEFT_OUT = {"load_file", "test_only", "check_grads", "profile", "conv_to_local", "unshare_weights"}
+_LEFT_OUT |= {name for name, flag in FLAGS.items() if flag.version_2 and flag.once}
 _FLAGS = [*_OWN_FLAGS, *(flag for name, flag in FLAGS.items() if name not in _LEFT_OUT)]
 # What a resumed sweep may change without making its trials unlike each other.
 _FREE = (
@@ -86,6 +87,7 @@ def _new_plan(given: Mapping[str, Any]) -> Plan:
         raise ConvnetError("a sweep needs --epochs of 1 or more, or --patience, so that its trials end")
     cfg_files = session.read_cfg_files(options)
     options = replace(session.settle(options, None, cfg_files), test_one=False)
+    options = command_line.with_dialects_defaults(options, given)
     seeds = given.get("seeds", (options.seed,))
     return Plan(options, given.get("grid", ()), seeds, cfg_files)
 

@@ -24,8 +24,8 @@ def main(argv: Sequence[str]) -> int:
 
 def wake_gpu(given: Mapping[str, Any]) -> None:
     """Opens the GPU while the rest of the package is imported and the data is opened, which take as long."""
-    if given.get("device") == "cpu" or given.get("load_file"):  # a stored run may name another device
-        return
+    if given.get("device") == "cpu" or given.get("load_file") or given.get("save_file_override"):
+        return  # a stored run may name another device
     engine, gpu = native.load(), (*given.get("gpu", ()), -1)[0]
 
     def wake() -> None:

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from ..lowering import Lowering
 
 
+def format_values(values: Sequence[float]) -> str:
+    return ", ".join(f"{value:f}" for value in values)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cost(Layer):
     coefficient: float = parameter(
@@ -35,7 +39,7 @@ class Cost(Layer):
         return self.shape.size
 
     def format(self, means: Sequence[float], label_names: Sequence[str]) -> str:
-        return ", ".join(f"{value:f}" for value in means)
+        return format_values(means)
 
     def startup_line(self) -> str:
         return f"Initialized {self.title} cost '{self.name}'"

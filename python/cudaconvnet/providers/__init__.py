@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from cudaconvnet.errors import ConvnetError
+from cudaconvnet.errors import ConvnetError, warn
 from cudaconvnet.providers import checks, user
 from cudaconvnet.providers.base import Matrix, Provider, ProviderOptions
-from cudaconvnet.providers.dummy import Dummy
+from cudaconvnet.providers.dummy import Dummy, FixedDummy
 from cudaconvnet.providers.folder import META_FILE, read_meta
 from cudaconvnet.providers.image_batches import open_cifar, open_image_set
 from cudaconvnet.providers.mnist import Mnist
@@ -23,8 +23,9 @@ BUILT_IN = {
     "image-set-cropped": "the same, cropped and mirrored at random",
     "mnist": "MNIST or a look-alike, as IDX files",
     "dummy-cn-n": "random cases of n values, as in dummy-cn-192",
+    "dummy-lr-n": "the same seven random cases in every batch",
 }
-_DUMMIES = ("dummy-cn-n", "dummy-labeled-n", "dummy-n")
+_DUMMIES = ("dummy-cn-n", "dummy-labeled-n", "dummy-n", "dummy-lr-n")
 
 
 def open_provider(
@@ -82,13 +83,15 @@ def _choose(
 ) -> Provider:
     border = options.crop_border if key.endswith("-cropped") else None
     if key in ("cifar", "cifar-cropped"):
-        return open_cifar(path, batch_range, border)
+        return open_cifar(path, batch_range, border, options)
     if key in ("image-set", "image-set-cropped"):
-        return open_image_set(path, batch_range, border)
+        return open_image_set(path, batch_range, border, options)
+    if key in ("mnist", *_DUMMIES) and (options.inner_size or options.scalar_mean >= 0):
+        warn(f"--inner-size and --scalar-mean have no effect on the data provider {key}")
     if key == "mnist":
         return Mnist(path, batch_range)
     if key in _DUMMIES and size is not None:
-        return Dummy(size, test, options.seed)
+        return (FixedDummy if key == "dummy-lr-n" else Dummy)(size, test, options.seed)
     if key in _DUMMIES:
         raise ConvnetError(f"the n in the data provider {key!r} stands for a size, as in {key[:-1]}192")
     known = sorted({*BUILT_IN, *user.registered})

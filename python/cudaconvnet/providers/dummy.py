@@ -7,6 +7,7 @@ from cudaconvnet.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.providers.base import Matrix
 
 _CASES = 512
+_FIXED_CASES = 7
 _CLASSES = 10
 _MAX_FEATURES = (1 << 31) // _CASES - 1
 
@@ -14,6 +15,7 @@ _MAX_FEATURES = (1 << 31) // _CASES - 1
 class Dummy:
     static = False
     batch_range = (1,)
+    cases = _CASES
 
     def __init__(self, features: int, test: bool, seed: int) -> None:
         if not 1 <= features <= _MAX_FEATURES:
@@ -27,5 +29,15 @@ class Dummy:
 
     def load(self, epoch: int, batch_number: int) -> list[Matrix]:
         random = np.random.default_rng([*self._key, epoch, batch_number])
-        data = random.random((_CASES, self._features), np.float32)
-        return [data, random.integers(_CLASSES, size=(_CASES, 1)).astype(np.float32)]
+        data = random.random((self.cases, self._features), np.float32)
+        return [data, random.integers(_CLASSES, size=(self.cases, 1)).astype(np.float32)]
+
+
+class FixedDummy(Dummy):
+    """cuda-convnet2's: a few cases, and always the same."""
+
+    static = True
+    cases = _FIXED_CASES
+
+    def load(self, epoch: int, batch_number: int) -> list[Matrix]:
+        return super().load(1, 1)

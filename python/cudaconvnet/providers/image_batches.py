@@ -10,7 +10,7 @@ import numpy as np
 from cudaconvnet.errors import ConvnetError
 from cudaconvnet.inputs import DataSpec, Fit, InputSpec, Shape, View
 from cudaconvnet.providers import checks
-from cudaconvnet.providers.base import Matrix
+from cudaconvnet.providers.base import Matrix, ProviderOptions
 from cudaconvnet.providers.folder import META_FILE, BatchFolder, read_meta
 
 CIFAR_SHAPE = Shape(3, 32, 32)
@@ -24,6 +24,7 @@ class ImageBatches:
         self,
         folder: BatchFolder,
         batch_range: Sequence[int],
+        options: ProviderOptions,
         *,
         border: int | None,
         mirror: bool = True,
@@ -33,17 +34,20 @@ class ImageBatches:
         folder.require(batch_range)
         self._folder, self.batch_range = folder, batch_range
         mean, computed = folder.mean()
+        if options.scalar_mean >= 0:
+            mean, computed = np.full_like(mean, options.scalar_mean), False
         pixels = InputSpec(
             shape=Shape(*mean.shape), element=folder.element(), mean=mean, mean_computed=computed, fit=fit
         )
+        slack = _slack(pixels.shape, border, options.inner_size)
         self.spec = DataSpec(
             inputs={
-                0: pixels if border is None else _cropped(pixels, border, mirror),
+                0: _cropped(pixels, *slack, mirror) if slack else pixels,
                 1: InputSpec(shape=Shape(1, 1, 1)),
             },
             classes=len(folder.label_names),
             label_names=folder.label_names,
-            views=() if border is None else corner_views(border, mirror),
+            views=corner_views(*slack, mirror) if slack else (),
             shuffle=shuffle,
         )
 
@@ -61,35 +65,67 @@ class ImageBatches:
         return [converted, labels]
 
 
-def corner_views(border: int, mirror: bool = True) -> tuple[View, ...]:
-    far = 2 * border
-    offsets = (0, 0), (0, far), (border, border), (far, 0), (far, far)
+def corner_views(rows: int, columns: int, mirror: bool = True) -> tuple[View, ...]:
+    """For crops that leave out so many rows and columns."""
+    offsets = (0, 0), (0, columns), (rows // 2, columns // 2), (rows, 0), (rows, columns)
     return tuple(View(*offset, flip) for flip in ([False, True] if mirror else [False]) for offset in offsets)
 
 
-def _cropped(whole: InputSpec, border: int, mirror: bool) -> InputSpec:
-    channels, height, width = whole.shape
+def _slack(image: Shape, border: int | None, inner_size: int) -> tuple[int, int] | None:
+    """The rows and columns that a crop leaves out, if there is one."""
+    _, height, width = image
+    if not 0 <= inner_size <= min(height, width):
+        raise ConvnetError(f"--inner-size={inner_size} does not suit images of {width}x{height} pixels")
+    if inner_size:
+        return height - inner_size, width - inner_size
+    if border is None:
+        return None
     if not 0 <= 2 * border < min(height, width):
         raise ConvnetError(
             f"--crop-border={border} does not suit images of {width}x{height} pixels: "
             f"it must be from 0 to {(min(height, width) - 1) // 2}"
         )
+    return 2 * border, 2 * border
+
+
+def _cropped(whole: InputSpec, rows: int, columns: int, mirror: bool) -> InputSpec:
     assert whole.mean is not None
+    shape = whole.shape._replace(height=whole.shape.height - rows, width=whole.shape.width - columns)
     return replace(
         whole,
-        shape=Shape(channels, height - 2 * border, width - 2 * border),
+        shape=shape,
         stored=whole.shape,
-        mean=whole.mean[:, border : height - border, border : width - border].copy(),
+        mean=whole.mean[:, rows // 2 :, columns // 2 :][:, : shape.height, : shape.width].copy(),
         random_crop=True,
         random_mirror=mirror,
     )
 
 
-def open_cifar(path: Path, batch_range: Sequence[int], border: int | None) -> ImageBatches:
-    return ImageBatches(BatchFolder(path, read_meta(path), CIFAR_SHAPE), batch_range, border=border)
+def grid_views(border: int) -> tuple[View, ...]:
+    return tuple(View(row * border, column * border, False) for row in range(3) for column in range(3))
 
 
-def open_image_set(path: Path, batch_range: Sequence[int], border: int | None) -> ImageBatches:
+def open_cifar(
+    path: Path, batch_range: Sequence[int], border: int | None, options: ProviderOptions
+) -> ImageBatches:
+    meta = read_meta(path)
+    folder = BatchFolder(path, meta, CIFAR_SHAPE)
+    if options.dialect == 1 or border is not None:
+        return ImageBatches(folder, batch_range, options, border=border)
+    stated = checks.numbers(meta.get("img_size", CIFAR_SHAPE.width), f"{path / META_FILE}: 'img_size'")
+    side = options.inner_size or int(stated.max(initial=0)) or CIFAR_SHAPE.width
+    batches = ImageBatches(folder, batch_range, ProviderOptions(inner_size=side), border=0)
+    # cuda-convnet2 subtracts the scalar as well as the mean, its default of -1 included.
+    pixels = batches.spec.inputs[0]
+    assert pixels.mean is not None
+    inputs = batches.spec.inputs | {0: replace(pixels, mean=pixels.mean + np.float32(options.scalar_mean))}
+    batches.spec = replace(batches.spec, inputs=inputs, views=grid_views((CIFAR_SHAPE.width - side) // 2))
+    return batches
+
+
+def open_image_set(
+    path: Path, batch_range: Sequence[int], border: int | None, options: ProviderOptions
+) -> ImageBatches:
     """Batches from `convnet make-data`, whose meta file states their geometry."""
     meta, where = read_meta(path), str(path / META_FILE)
     shape = checks.numbers(checks.entry(meta, "image_shape", where), f"{where}: 'image_shape'")
@@ -100,4 +136,4 @@ def open_image_set(path: Path, batch_range: Sequence[int], border: int | None) -
         raise ConvnetError(f"{where}: a newer cudaconvnet wrote it (version {version}, fit {fit!r}); upgrade")
     folder = BatchFolder(path, meta, Shape(*shape.tolist()))
     mirror = meta.get("mirror") is not False
-    return ImageBatches(folder, batch_range, border=border, mirror=mirror, shuffle=True, fit=fit)
+    return ImageBatches(folder, batch_range, options, border=border, mirror=mirror, shuffle=True, fit=fit)
