@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <span>
 
 namespace cudaconv::cpu {
 namespace {
@@ -66,14 +67,16 @@ Work BatchNormWorks::case_moments(TensorId x) const {
 
 Work BatchNormWorks::statistics(TensorId moments) const {
   const auto run = [*this](const Frame& f) {
-    const auto cases = static_cast<double>(f.minibatch.cases);
+    const auto cases = static_cast<double>(f.minibatch.all_cases);
     const auto pixels = static_cast<double>(pixels_);
     float* mean = row(f, kMean);
     add_up_cases(f, mean, channels_, [&](const float* own, Index c) { return own[c] / cases; });
+    f.minibatch.sum_over_ranks(std::span(mean, channels_));
     add_up_cases(f, row(f, kVariance), channels_, [&](const float* own, Index c) {
       const double apart = double{own[c]} - mean[c];
       return (own[channels_ + c] / pixels + apart * apart) / cases;
     });
+    f.minibatch.sum_over_ranks(std::span(row(f, kVariance), channels_));
     if (f.minibatch.pass.goal.mode == Mode::train && !f.minibatch.profiling)
       move_statistics(f, cases * pixels);
   };
@@ -126,7 +129,9 @@ Work BatchNormWorks::gradient_means(TensorId case_sums, std::optional<GradientSu
       if (bias) bias->of(f, 0)[c] += sums[c];
       if (scale) scale->of(f, 0)[c] += sums[channels_ + c] / std::sqrt(row(f, kVariance)[c] + op_.epsilon);
     }
-    const auto values = static_cast<float>(f.minibatch.cases * pixels_);
+    // Only now, because the Params' gradients are summed over the ranks with all the others.
+    f.minibatch.sum_over_ranks(std::span(sums, 2 * channels_));
+    const auto values = static_cast<float>(f.minibatch.all_cases * pixels_);
     for (Index c = 0; c < 2 * channels_; ++c) sums[c] /= values;
   };
   return as_one_task({"batch norm gradient means", {case_sums}, run});
