@@ -18,6 +18,7 @@ from .history import History
 from .inputs import DataSpec, Fit, InputSpec, Shape, View
 from .net import Net, State
 from .options import Options
+from .schedule import Unfinished
 
 __all__ = ["Best", "Checkpoint", "Position", "is_new_format", "load", "number_of", "numbered_files", "write"]
 
@@ -51,6 +52,7 @@ class Checkpoint:
     state: State
     options: Options = field(default_factory=Options)
     position: Position = field(default_factory=Position)
+    unfinished: Unfinished | None = None  # if the batch of `position` is
     train_history: History = field(default_factory=History)
     test_history: History = field(default_factory=History)
     best: Best | None = None
@@ -142,6 +144,7 @@ def write(saved: Checkpoint, path: str | os.PathLike[str]) -> None:
         "data": _data_to_json(saved.data, tensors),
         "options": replace(saved.options, extra={}).stored(),
         "position": saved.position._asdict(),
+        "unfinished": saved.unfinished and saved.unfinished._asdict(),
         "best": saved.best and saved.best._asdict(),
         "history": {name: history.widths for name, history in histories.items()},
         "cfg": {role: {"name": file.name, "text": file.text} for role, file in saved.cfg_files.items()},
@@ -168,6 +171,7 @@ def _from_document(
         state=state,
         options=replace(options, extra=extra_options),
         position=Position(*(_count(document["position"][name]) for name in Position._fields)),
+        unfinished=_unfinished(document.get("unfinished")),
         train_history=train,
         test_history=test,
         best=Best(float(best["score"]), *(_count(best[name]) for name in Best._fields[1:])) if best else None,
@@ -178,6 +182,15 @@ def _from_document(
         run=str(document["run"]),
         path=path,
     )
+
+
+def _unfinished(stored: Mapping[str, Any] | None) -> Unfinished | None:
+    if stored is None:
+        return None
+    done, steps = (_count(stored[name]) for name in Unfinished._fields)
+    if done >= steps:
+        raise ValueError(f"a batch of {steps} minibatches is not unfinished after {done}")
+    return Unfinished(done, steps)
 
 
 def _data_to_json(data: DataSpec, tensors: dict[str, NDArray[Any]]) -> dict[str, Any]:
@@ -200,6 +213,8 @@ def _data_from_json(stored: Mapping[str, Any], tensors: Mapping[str, NDArray[Any
             raise ValueError(f"input {index} has an unknown element type or fit")
         known = {
             "scale": float(spec["scale"]),
+            "colour_noise": float(spec.get("colour_noise", 0)),
+            "colour_axes": tuple(map(float, spec.get("colour_axes", ()))),
             "mean": None if mean is None else mean.reshape(shapes["shape"]),
         }
         inputs[int(index)] = InputSpec(**(spec | shapes | known))

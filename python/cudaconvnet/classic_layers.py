@@ -24,6 +24,7 @@ from .net import Net, State, increment_key
 LayerDict = dict[str, Any]
 
 _ARRAYS = ("weights", "weightsInc", "biases", "biasesInc")
+_DATA_ENTRIES = ("dataIdx", "dropout", "start", "end")
 # Left behind on a conv layer that became a local one.
 _LINGERING = ("partialSum", "sharedBiases")
 
@@ -198,6 +199,11 @@ def _entries(net: Net, layer: Layer) -> LayerDict:
         for attribute, key in keys_of(type(layer)).items()
         if key.file is not File.STORED and key.is_read_in(layer.dialect)
     }
+    if isinstance(layer, types.Data):  # the original's had no more, so ours are there only where they are set
+        plain = Draft.stored(layer.name, layer.type, (), {"dataIdx": "0"}, layer.dialect).build(layer.sources)
+        defaults = plain.settings(*File).items()
+        entry = {name: value for name, value in entry.items() if name in _DATA_ENTRIES}
+        entry = dict(item for item in layer.settings(*File).items() if item not in defaults) | entry
     entry |= {"name": layer.name, "type": layer.type, "outputs": layer.shape.size} | _bookkeeping(net, layer)
     if layer.inputs:
         entry["numInputs"] = [source.size for source in layer.sources]

@@ -11,12 +11,13 @@ import numpy as np
 
 from .callbacks import Callback
 from .history import Record
+from .layers import LogisticCost
 from .layers.costs import format_values
 from .model import Costs
 from .native import Device
 from .net import Net, State, increment_key
 from .options import FLAGS, Options
-from .training import Trainer, record_of, total
+from .training import Trainer, record_of, score, total
 
 RULE = "=" * 25
 TEST_HEADING = f"{'=' * 22}Test output{'=' * 22}"
@@ -95,6 +96,14 @@ def format_device(device: Device) -> str:
     if device.gpu < 0:
         return f"Running on {device.description}"
     return f"Running on CUDA device(s) {device.gpu}\nUsing {device.description}"
+
+
+def format_clock(trainer: Trainer) -> str:
+    net, test = trainer.model.net, trainer.test_history[-1]
+    value = score(net, test, trainer.options.logreg_name)
+    classifies = any(isinstance(cost, LogisticCost) for cost in net.costs)
+    result = f"accuracy {1 - value:.2%}" if classifies else f"cost {value:f}"
+    return f"Test {result} on {test.cases} cases, after {trainer.seconds:.3f} sec"
 
 
 def open_console(given: Collection[str] = ()) -> "Console":

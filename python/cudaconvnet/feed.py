@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from . import normalisation
 from .layers import Data, LogisticCost
 from .net import Net
 from .providers import Matrix, Provider, checks
+from .providers.joined import Joined
 
 if TYPE_CHECKING:
     from ._convnet import Batch
@@ -31,6 +33,47 @@ class Feed:
         self.room = 0  # bytes that more resident batches may take
         self._resident: dict[tuple[bool, int], Batch] = {}
         self._read_early: dict[tuple[bool, int], list[Matrix]] = {}
+        self._parts = train
+        self._cases: dict[int, int] = {}  # of the training batches that never change
+        self._statistics: dict[tuple[int, int], normalisation.Statistics] = {}
+
+    @property
+    def joined(self) -> bool:
+        return self.train is not self._parts
+
+    def join(self, wanted: bool) -> None:
+        """Makes the training range one batch, or its own batches again. Only a static one can be joined."""
+        if self._parts.static and wanted != self.joined:
+            self.train = Joined(self._parts) if wanted else self._parts
+            self._resident = {key: batch for key, batch in self._resident.items() if not key[0]}
+            self._read_early, self._cases, self._statistics = {}, {}, {}
+
+    def is_resident(self, train: bool, batch: int) -> bool:
+        return (train, batch) in self._resident
+
+    def cases(self, batch: int) -> int:
+        """Of a static provider's training batch."""
+        if batch not in self._cases:
+            self._read(batch)
+        return self._cases[batch]
+
+    def statistics(self, index: int, channels: int) -> normalisation.Statistics:
+        """Of a static provider's training matrix."""
+        if (index, channels) not in self._statistics:
+            batches = map(self._read, self.train.batch_range)
+            self._statistics[index, channels] = normalisation.measure(batches, index, channels)
+        return self._statistics[index, channels]
+
+    def _read(self, batch: int) -> list[Matrix]:
+        """Keeps it for `get` if there is room."""
+        matrices = self._read_early.get((True, batch)) or self.train.load(1, batch)
+        self._cases[batch] = min(len(matrix) for matrix in matrices if matrix is not None)
+        if (
+            not self.is_resident(True, batch)
+            and sum(map(_size, self._read_early.values())) < _MOST_READ_EARLY
+        ):
+            self._read_early[True, batch] = matrices
+        return matrices
 
     def get(self, model: "Model", train: bool, epoch: int, batch: int) -> Work:
         provider = self.provider(train)
@@ -41,6 +84,8 @@ class Feed:
             check_labels(model.net, matrices, f"the data provider's batch {batch}")
             return Work(epoch, batch, model.upload(matrices), matrices)
         data = model.upload(matrices)
+        if train:
+            self._cases[batch] = data.cases
         if _size(matrices) <= self.room:
             self.room -= _size(matrices)
             self._resident[train, batch] = data
@@ -57,7 +102,8 @@ class Feed:
             try:
                 for train, batch in wanted:
                     if self.provider(train).static and room > 0 and not abandoned.is_set():
-                        self._read_early[train, batch] = self.provider(train).load(1, batch)
+                        if (train, batch) not in self._read_early:
+                            self._read_early[train, batch] = self.provider(train).load(1, batch)
                         room -= _size(self._read_early[train, batch])
             except Exception as error:
                 failures.append(error)

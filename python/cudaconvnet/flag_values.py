@@ -57,6 +57,12 @@ def _read_boolean(text: str) -> bool:
     return bool(int(text))
 
 
+def _read_epochs(text: str) -> float:
+    epochs = float(text)
+    _require(0 <= epochs <= _LARGEST_INTEGER)
+    return int(epochs) if epochs.is_integer() else epochs
+
+
 def _read_range(text: str) -> tuple[int, ...]:
     first, last = map(int, text.split("-") if "-" in text else (text, text))
     _require(0 <= last - first < _MOST_BATCHES and last <= _LARGEST_INTEGER)
@@ -104,6 +110,7 @@ def text(name: str) -> Kind:
 
 BOOLEAN = Kind("0|1", "0 or 1", _read_boolean, lambda value: str(int(value)))
 DIALECT = Kind("1|2", "1 or 2", integer(1, 2).read)
+EPOCHS = Kind("N", f"a number from 0 to {_LARGEST_INTEGER}, such as 8 or 7.6", _read_epochs)
 RANGE = Kind(
     "A-B",
     "a batch number, or a rising range such as 1-5",

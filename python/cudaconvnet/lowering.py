@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .errors import ConvnetError
 from .inputs import Shape
 from .layers import Data, Matrix, WeightLayer
-from .layers.base import is_image
+from .layers.keys import KeyFault
 from .net import Net
 from .program import Node, Param, Program
+from .views import views_of
 
 # Lower streams of random numbers belong to the inputs.
 FIRST_DROPOUT_STREAM = 1 << 16  # for the key `dropout`
@@ -69,25 +71,13 @@ class Lowering:
         return self._joined[tuple(nodes)]
 
     def input(self, layer: Data) -> int:
-        spec = self._net.data.inputs[layer.index]
-        shape = spec.shape
-        if not is_image(shape) and spec.stored is None and not spec.random_mirror:
-            # The provider knows only a size, so the matrix can be read as what its consumers take it for.
-            wanted = self._net.images_of(layer.name) if layer.shape == layer.matrix else set()
-            shape = wanted.pop() if len(wanted) == 1 else layer.matrix
-        return self.add(
-            "input",
-            [],
-            shape,
-            source=layer.index,
-            element=spec.element,
-            stored=tuple(spec.stored or shape),
-            mean=None if spec.mean is None else np.ascontiguousarray(spec.mean, np.float32).reshape(-1),
-            scale=spec.scale,
-            random_crop=spec.random_crop,
-            random_mirror=spec.random_mirror,
-            follows_view=spec.stored is not None,
-        )
+        shape, views = self._net.input_shape(layer), views_of(self._net)
+        viewed = views is not None and views.source == layer.index
+        try:
+            options = layer.input_options(self._net.data.inputs[layer.index], shape, viewed)
+        except KeyFault as fault:
+            raise ConvnetError(f"layer {layer.name!r}: {fault}") from None
+        return self.add("input", [], shape, **options)
 
     def remap(
         self,

@@ -13,6 +13,7 @@ from .inputs import View
 from .layers import Cost, Data, LogisticCost, Matrix
 from .lowering import lower
 from .net import Net, State, increment_key
+from .views import Views, averaged_layer, combined, views_of
 
 if TYPE_CHECKING:
     from ._convnet import Batch, Goal, KernelProfile, Result, Settings
@@ -25,6 +26,21 @@ Matrices = Sequence[NDArray[Any] | None] | Mapping[int, NDArray[Any]]  # by data
 class Costs(NamedTuple):
     sums: dict[str, list[float]]  # each cost's values, summed over the cases
     cases: int
+
+
+class Visit(NamedTuple):
+    """Which of a run's batches a training pass is, and the minibatches of it that run if not all do."""
+
+    epoch: int = 0
+    batch: int = 0
+    minibatches: range | None = None
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        return None if self.minibatches is None else (self.minibatches.start, self.minibatches.stop)
+
+
+_ANY_VISIT = Visit()
 
 
 def _settings(device: native.Device, minibatch: int, **others: Any) -> "Settings":
@@ -75,7 +91,7 @@ class Model:
         self.net, self.device, self.minibatch, self.seed = net, device, minibatch, seed
         net.check_state(state)
         self._settings = _settings(device, minibatch, tier=tier, debug=debug, threads=threads)
-        self._running = 0
+        self._running: deque[Views | None] = deque()  # a test in several views is as many passes
         self._finished: deque[Costs] = deque()
         self._program = lower(net)
         self._start_engine()
@@ -104,7 +120,16 @@ class Model:
 
     def prepare(self, train: bool = True) -> None:
         """Optional: compiles side by side, and finds a lack of memory before any work is done."""
-        self._engine.prepare(_usual_goals(train))
+        self._engine.prepare([_goal("train"), self._test_goal()] if train else [self._test_goal()])
+
+    def rehearse(self, training: Sequence[tuple["Batch", Visit]], tests: Sequence["Batch"]) -> None:
+        """Optional: does now what those passes would otherwise stop for. All the tests may then be queued."""
+        views = views_of(self.net)
+        queued = 2 + len(tests) * (len(views.views) if views else 1)
+        for batch, visit in training:
+            self._engine.rehearse(batch, _goal("train"), minibatches=visit.bounds, queued=queued)
+        for batch in tests:
+            self._engine.rehearse(batch, self._test_goal(), queued=queued)
 
     def upload(self, matrices: Matrices) -> "Batch":
         """Copies a data batch to the device. Matrices that no layer reads are left behind."""
@@ -124,25 +149,67 @@ class Model:
         batch: Batch = self._engine.upload([used.get(index) for index in range(max(used, default=-1) + 1)])
         return batch
 
-    def submit_train(self, batch: "Batch", first_step: int, rate_factor: float = 1.0) -> None:
-        """Minibatch i draws its crops and masks as step `first_step + i`."""
+    def submit_train(
+        self, batch: "Batch", first_step: int, rate_factor: float = 1.0, visit: Visit = _ANY_VISIT
+    ) -> None:
+        """The i-th minibatch that runs draws its crops and masks as step `first_step + i`."""
         self._set_rules(rate_factor)
-        shuffle = self.net.data.shuffle
-        self._engine.submit(batch, _goal("train"), seed=self.seed, first_step=first_step, shuffle=shuffle)
-        self._running += 1
+        self._engine.submit(
+            batch,
+            _goal("train"),
+            seed=self.seed,
+            first_step=first_step - (visit.minibatches.start if visit.minibatches else 0),
+            shuffle=self.net.data.shuffle or self.net.shuffles,
+            epoch=visit.epoch,
+            batch_number=visit.batch,
+            minibatches=visit.bounds,
+        )
+        self._running.append(None)
 
     def submit_test(self, batch: "Batch") -> None:
-        self._engine.submit(batch, _goal("test"))
-        self._running += 1
+        """In each of the net's test views, if it has any."""
+        views, goal = views_of(self.net), self._test_goal()
+        for view in views.views if views else [None]:
+            self._engine.submit(batch, goal, view=view)
+        self._running.append(views)
 
     def finish(self) -> Costs:
         """Waits for the oldest submitted pass."""
         return self._finished.popleft() if self._finished else self._collect()
 
     def _collect(self) -> Costs:
-        self._running = max(0, self._running - 1)
-        sums, cases = self._costs(self._engine.finish())
+        views = self._running.popleft() if self._running else None
+        sums, cases = self._costs_over(views) if views else self._costs(self._engine.finish())
         return Costs(self.net.reported(sums), cases)
+
+    def _classifiers(self) -> dict[str, tuple[int, int]]:
+        """For each cost.logreg, the nodes of its labels and of what test views average for it."""
+        nodes, net = self._program.outputs, self.net
+        return {
+            cost.name: (nodes[cost.inputs[0]], nodes[averaged_layer(net, cost.inputs[1])])
+            for cost in net.costs
+            if isinstance(cost, LogisticCost)
+        }
+
+    def _viewed_nodes(self) -> list[int]:
+        return sorted({node for nodes in self._classifiers().values() for node in nodes})
+
+    def _test_goal(self) -> "Goal":
+        return _goal("test", outputs=self._viewed_nodes() if views_of(self.net) else ())
+
+    def _costs_over(self, views: Views) -> Costs:
+        """A classifier judges the views' mean logits. Any other cost is the mean of the views' costs."""
+        results, nodes = [self._engine.finish() for _ in views.views], self._viewed_nodes()
+        sums, classifiers = {}, self._classifiers()
+        for number, cost in enumerate(self.net.costs):
+            if isinstance(cost, LogisticCost):
+                labels, logits = map(nodes.index, classifiers[cost.name])
+                values = [result.outputs[logits] for result in results]
+                probabilities = combined(self.net, cost.inputs[1], values, views.weights)
+                sums[cost.name] = _logistic_cost(cost, results[0].outputs[labels][:, 0], probabilities)
+            else:
+                sums[cost.name] = np.dot(views.weights, [result.costs[number] for result in results]).tolist()
+        return Costs(sums, results[0].cases)
 
     def _wait(self) -> None:
         while self._running:
@@ -192,6 +259,14 @@ class Model:
             if isinstance(self.net[name], Cost):
                 raise ConvnetError(f"layer {name!r} is a cost, which has no output")
         return self._values(batch, layers, "test", view=view)
+
+    def predict(self, batch: "Batch", layer: str) -> NDArray[np.float32]:
+        """A layer's outputs as a test sees them, so over the net's test views if it has any."""
+        views, source = views_of(self.net), averaged_layer(self.net, layer)
+        if views is None:
+            return self.outputs(batch, [layer])[layer]
+        values = [self.outputs(batch, [source], view)[source] for view in views.views]
+        return combined(self.net, layer, values, views.weights)
 
     def features(self, batch: "Batch", layer: str, view: View | None = None) -> NDArray[np.float32]:
         """As the original gave them: those of an `fc` layer with `neuron=relu` are after the ReLU."""

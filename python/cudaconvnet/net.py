@@ -182,6 +182,24 @@ class Net:
         return self._by_name[name]
 
     @property
+    def data_layers(self) -> list[Data]:
+        return [layer for layer in self.layers if isinstance(layer, Data)]
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether the cfg asks for it; `data.shuffle` says whether the provider does."""
+        return any(layer.shuffle for layer in self.data_layers)
+
+    def input_shape(self, layer: Data) -> Shape:
+        """In which the engine reads the layer's matrix."""
+        spec = self.data.inputs[layer.index]
+        if is_image(spec.shape) or spec.stored is not None or spec.random_mirror:
+            return spec.shape
+        # The provider knows only a size, so the matrix can be read as what its consumers take it for.
+        wanted = self.images_of(layer.name) if layer.shape == layer.matrix else set()
+        return wanted.pop() if len(wanted) == 1 else layer.matrix
+
+    @property
     def costs(self) -> list[Cost]:
         return [layer for layer in self.layers if isinstance(layer, Cost)]
 

@@ -1,9 +1,11 @@
 """The Python interface: a net with its weights, trained and used on arrays."""
 
+import math
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -124,7 +126,7 @@ class Network:
     def fit(
         self,
         *arrays: Any,
-        epochs: int = 1,
+        epochs: float = 1,
         test: Sequence[Any] | None = None,
         shuffle: bool = True,
         rate_factor: float = 1.0,
@@ -136,12 +138,17 @@ class Network:
         """
         if not (np.isfinite(rate_factor) and rate_factor >= 0):
             raise ConvnetError(f"rate_factor must be 0 or more, not {rate_factor}")
-        seed = self._run.options.seed if shuffle else None
+        if not np.isfinite(epochs):
+            raise ConvnetError(f"epochs must be a finite number, not {epochs}")
+        seed = self._run.options.seed if shuffle and not self._run.net.shuffles else None
         feed = Feed(self._with_labels(arrays, seed), None if test is None else self._with_labels(test))
         feed.room = session.default_room(self._device)
-        results = []
-        for _ in range(epochs):
-            results.append(self._train_epoch(feed, shuffle, rate_factor))
+        feed.join(self._run.net.shuffles)
+        if (measured := session.with_statistics(self._run, feed)) is not self._run:
+            self._run, self._model = measured, None
+        results, end = [], float(self._run.position.epoch + Fraction(str(epochs)))
+        for _ in range(math.ceil(epochs)):
+            results.append(self._train_epoch(feed, shuffle, rate_factor, end))
             wishes = [callback(results[-1]) for callback in callbacks]
             if any(wishes):
                 break
@@ -164,7 +171,7 @@ class Network:
 
     def predict(self, *arrays: Any, multiview: bool = False) -> Floats:
         """Probabilities of (cases, classes). `multiview` averages over the crops of a cropping net."""
-        return self._outputs(self._run.net.output_layer(), arrays, self._views() if multiview else [None])
+        return self._outputs(self._run.net.output_layer(), arrays, self._views() if multiview else [])
 
     def features(self, layer: str, *arrays: Any) -> Floats:
         """A layer's outputs in a test, as (cases, outputs), after its `neuron=` where that acts in place."""
@@ -217,28 +224,34 @@ class Network:
         return self._model
 
     def _outputs(self, layer: str, arrays: Sequence[Any], views: Sequence[View | None]) -> Floats:
+        """Without `views`, in the net's own test views."""
         data, parts = Arrays(self._run.net, arrays, [layer]), []
         model = self._model_for(data.spec)
         for number in data.batch_range:
             batch = model.upload(data.load(1, number))
-            values = [model.outputs(batch, [layer], view)[layer] for view in views]
+            values = [model.outputs(batch, [layer], view)[layer] for view in views] or [
+                model.predict(batch, layer)
+            ]
             parts.append(values[0] if len(values) == 1 else np.mean(values, axis=0, dtype=np.float64))
         return np.concatenate(parts, dtype=np.float32)
 
-    def _train_epoch(self, feed: Feed, shuffle: bool, rate_factor: float) -> Epoch:
+    def _train_epoch(self, feed: Feed, shuffle: bool, rate_factor: float, end: float) -> Epoch:
         run, specs = self._run, [provider.spec for provider in (feed.train, feed.test) if provider]
         inputs = {
             i: min((s.inputs[i] for s in specs), key=lambda x: x.element == "uint8") for i in specs[0].inputs
         }
         model = self._model_for(replace(specs[0], inputs=inputs, shuffle=shuffle))
         options = Options(
-            num_epochs=run.position.epoch + 1,
+            num_epochs=min(run.position.epoch + 1, end),
             testing_freq=_NEVER,
             test_one=False,
             lr_steps=((0, rate_factor),),
         )
         position = run.position._replace(batch=feed.train.batch_range[-1])
-        trainer = Trainer(replace(run, net=model.net, options=options, position=position), model, feed)
+        trainer = Trainer(
+            replace(run, net=model.net, options=options, position=position, unfinished=None), model, feed
+        )
+        trainer.planned_epochs = end
         try:
             trainer.run()
         except BaseException:
@@ -251,7 +264,7 @@ class Network:
         records = trainer.train_history[len(run.train_history) :]
         sums = [Costs({n: [v * r.cases for v in vs] for n, vs in r.costs.items()}, r.cases) for r in records]
         test = trainer.test_history[-1].costs if feed.test else None
-        return Epoch(options.num_epochs, record_of(0, 0, total(sums)).costs, test)
+        return Epoch(trainer.position.epoch, record_of(0, 0, total(sums)).costs, test)
 
 
 def _reading(data: DataSpec) -> tuple[object, ...]:

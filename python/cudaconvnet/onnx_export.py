@@ -11,12 +11,13 @@ from onnx import helper, numpy_helper
 
 from .errors import ConvnetError
 from .folding import fold_batch_norms, scale_and_shift
-from .inputs import Shape
+from .inputs import Shape, View
 from .layers import Cost, Softmax
 from .layers.base import is_image
 from .lowering import Window, lower
 from .net import Net
 from .program import Node, Program
+from .views import Views, averaged_layer, views_of
 
 OPSET = 17
 _MAX_BYTES = 2**31 - 2**20  # one protobuf message
@@ -32,12 +33,18 @@ def to_onnx(net: Net, state: Mapping[str, NDArray[np.float32]], layer: str) -> o
     if not net[layer].inputs:
         raise ConvnetError(f"layer {layer!r} is a data layer, so there is nothing to compute")
     program = lower(net)
-    last = program.outputs[layer]
+    views = views_of(net) if isinstance(net[layer], Softmax) else None
+    last = program.outputs[averaged_layer(net, layer) if views else layer]
     needed = _ancestors(program, last)
-    writer = _Writer(*fold_batch_norms(program, state, needed))
+    writer = _Writer(*fold_batch_norms(program, state, needed), views)
     for number in needed:
         writer.write(number)
-    writer.nodes.append(helper.make_node("Identity", [writer.flat(writer.values[last])], [layer]))
+    result = writer.flat(writer.values[last])
+    if views:
+        by_view = writer.add("Reshape", result, [len(views.weights), -1, net[layer].shape.size])
+        weighted = writer.add("Mul", by_view, np.reshape(views.weights, (-1, 1, 1)))
+        result = writer.add("Softmax", writer.add("ReduceSum", weighted, [0], keepdims=0), axis=1)
+    writer.nodes.append(helper.make_node("Identity", [result], [layer]))
     if sum(tensor.ByteSize() for tensor in writer.constants) > _MAX_BYTES:
         raise ConvnetError("the net's weights exceed the 2 GiB that one ONNX file can hold")
     inputs = [
@@ -97,12 +104,15 @@ class _Value(NamedTuple):
 class _Writer:
     """Has a method for each op, which takes the node and its inputs."""
 
-    def __init__(self, program: Program, state: Mapping[str, NDArray[np.float32]]) -> None:
+    def __init__(
+        self, program: Program, state: Mapping[str, NDArray[np.float32]], views: Views | None
+    ) -> None:
+        """With `views`, every value holds the whole batch once for each."""
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.matrices: dict[int, _Value] = {}  # the inputs, by dataIdx
         self.values: dict[int, _Value] = {}
-        self._program, self._state = program, state
+        self._program, self._state, self._views = program, state, views
         self._layer = ""
 
     def write(self, number: int) -> None:
@@ -145,11 +155,34 @@ class _Writer:
         value = self.matrices.setdefault(options["source"], _Value(node.layer, stored, not is_image(stored)))
         if value.shape != stored:
             value = _Value(self.flat(value), stored, flat=True)
+        if self._views and options["follows_view"]:
+            crops = [self._view(node, value, view) for view in self._views.views]
+            return _Value(self.add("Concat", *crops, axis=0), node.shape)
         if stored != node.shape:
             top, left = (stored.height - height) // 2, (stored.width - width) // 2
             crop = self.add("Slice", self.image(value), [top, left], [top + height, left + width], [2, 3])
             value = _Value(crop, node.shape)
-        name = value.name
+        value = self._prepared(node, value)
+        if self._views:
+            value = value._replace(name=self.add("Concat", *[value.name] * len(self._views.views), axis=0))
+        return value
+
+    def _view(self, node: Node, stored: _Value, view: View) -> str:
+        rows = view.top + np.arange(node.shape.height)
+        columns = view.left + np.arange(node.shape.width)[:: -1 if view.mirror else 1]
+        name, inside = self.image(stored), []
+        for axis, wanted, extent in (2, rows, stored.shape.height), (3, columns, stored.shape.width):
+            reflected = np.minimum(np.abs(wanted), 2 * (extent - 1) - wanted)
+            name = self.add("Gather", name, reflected, axis=axis)
+            inside.append(reflected == wanted)
+        name = self._prepared(node, _Value(name, node.shape)).name
+        return self.add("Mul", name, np.outer(*inside)) if node.attributes["edge"] == "zeros" else name
+
+    def _prepared(self, node: Node, value: _Value) -> _Value:
+        options, name = node.attributes, value.name
+        if "channel_means" in options:
+            name = self.add("Sub", self.image(value), options["channel_means"].reshape(-1, 1, 1))
+            return _Value(self.add("Div", name, options["channel_deviations"].reshape(-1, 1, 1)), value.shape)
         if options["mean"] is not None:
             name = self.add("Sub", name, options["mean"].reshape(value.extents))
         if options["scale"] != 1:

@@ -59,7 +59,7 @@ class Options:
     dp_type: str = _old("--data-provider", _NAME, "", "Data provider", required=True)
     layer_def: str = _old("--layer-def", _FILE, "", "Layer definition file", required=True, fixed=True)
     layer_params: str = _old("--layer-params", _FILE, "", "Layer parameter file", required=True)
-    num_epochs: int = _old("--epochs", _COUNT, 50000, "Number of the last epoch")
+    num_epochs: float = _old("--epochs", kinds.EPOCHS, 50000, "Number of the last epoch")
     minibatch_size: int = _old("--mini", kinds.integer(1, 1 << 20), 128, "Minibatch size")
     testing_freq: int = _old("--test-freq", _POSITIVE, 50, "Data batches between tests and saves")
     test_one: bool = _old("--test-one", _BOOLEAN, True, "Test on one batch at a time, in turn")
@@ -121,6 +121,7 @@ class Options:
     )
     keep_best: bool = _new("--keep-best", _BOOLEAN, False, "Also keep the checkpoint with the best test")
     patience: int = _new("--patience", _COUNT, 0, "Stop after this many tests without a new best")
+    clock: bool = _new("--clock", _BOOLEAN, False, "End with the test accuracy and the time it took to reach")
     tensorboard: bool = _new("--tensorboard", _BOOLEAN, False, "Write TensorBoard events too")
 
     extra: Mapping[str, Any] = field(default_factory=dict)  # options of forks and scripts, kept as they are

@@ -1,5 +1,6 @@
 """The console on a terminal: one progress bar in place of the batch lines, with the tests above it."""
 
+import math
 import shutil
 import sys
 import threading
@@ -35,8 +36,8 @@ class ProgressConsole(Console):
         schedule, position = trainer.schedule, trainer.position
         tqdm.set_lock(threading.RLock())  # its own lock would import multiprocessing
         self._bar = tqdm(
-            total=len(schedule.batch_range) * trainer.options.num_epochs,
-            initial=schedule.batches_done(position.epoch, position.batch),
+            total=math.ceil(schedule.batches_in(trainer.options.num_epochs)),
+            initial=schedule.batches_done(*schedule.last_whole(*position[:2], trainer.unfinished)),
             file=sys.stdout,
             bar_format=_LAYOUT,
             ncols=_width(),

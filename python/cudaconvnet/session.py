@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import checkpoint, native, surgery
+from . import checkpoint, native, normalisation, surgery
 from .callbacks import Callback
 from .cfg import CfgFile
 from .checkpoint import Checkpoint
@@ -52,7 +52,7 @@ def settle(
         options = replace(options, precision="fp32")
     if options.dialect == 2 and options.test_only:
         options = replace(options, test_one=False)
-    if (options.keep_best or options.patience) and not options.test_only:
+    if (options.keep_best or options.patience or options.clock) and not options.test_only:
         options = replace(options, test_one=False)  # only tests on the same cases can be ranked
     return options
 
@@ -73,10 +73,34 @@ def open_data(options: Options, test: bool, resumed: Checkpoint | None = None) -
         scalar_mean=options.scalar_mean,
         multiview_test=options.multiview_test,
         seed=options.seed or 0,
-        start=Schedule(batch_range).after(*resumed.position[:2]) if resumed and not test else None,
+        start=_next_batch(resumed, batch_range) if resumed and not test else None,
         convnet=options,  # it has the model's attribute for each flag
     )
     return open_provider(options.dp_type, options.data_path, batch_range, test, settings)
+
+
+def _next_batch(run: Checkpoint, batch_range: Sequence[int]) -> tuple[int, int]:
+    schedule = Schedule(batch_range)
+    return schedule.after(*schedule.last_whole(*run.position[:2], run.unfinished))
+
+
+def suit_data(start: Checkpoint, feed: Feed) -> Checkpoint:
+    """Does what the data layers ask before an engine opens: joins the batches, and measures the channels."""
+    feed.join(start.net.shuffles and not start.options.test_only)
+    if start.net.shuffles and not feed.train.static:
+        warn("this provider's batches cannot be joined, so shuffle=1 shuffles each of them on its own")
+    return with_statistics(start, feed)
+
+
+def with_statistics(start: Checkpoint, feed: Feed | None) -> Checkpoint:
+    def measure(index: int, channels: int) -> normalisation.Statistics:
+        if feed is not None and feed.train.static:
+            return feed.statistics(index, channels)
+        own = open_data(start.options, test=False)  # reading would move the run's provider on
+        return normalisation.measure((own.load(1, batch) for batch in own.batch_range), index, channels)
+
+    found = {name: measure(*matrix) for name, matrix in normalisation.unmeasured(start.net).items()}
+    return replace(start, net=normalisation.with_statistics(start.net, found)) if found else start
 
 
 def starting_point(
@@ -217,7 +241,9 @@ def _state_bytes(net: Net) -> int:
 
 def why_finished(start: Checkpoint, feed: Feed) -> str:
     options, (epoch, batch, _) = start.options, start.position
-    if Schedule(feed.train.batch_range).after(epoch, batch)[0] > options.num_epochs:
+    upcoming = _next_batch(start, feed.train.batch_range)
+    done, steps = start.unfinished if start.unfinished and upcoming == (epoch, batch) else (0, 1)
+    if Schedule(feed.train.batch_range).share(*upcoming, options.num_epochs) * steps <= done:
         return f"the run is at {epoch}.{batch}, and --epochs={options.num_epochs} names its last epoch"
     if start.best and 0 < options.patience <= start.best.tests_since:
         return f"the run stopped early at {epoch}.{batch}; --patience=0 lets it go on"
@@ -272,7 +298,7 @@ def _batches_in_order(start: Checkpoint, feed: Feed) -> list[tuple[bool, int]]:
     if options.test_only:
         return tests[:1] if options.test_one else tests
     batches = list(feed.train.batch_range)
-    first = batches.index(Schedule(batches).after(*start.position[:2])[1])
+    first = batches.index(_next_batch(start, batches)[1])
     order = [(True, batch) for batch in batches[first:] + batches[:first]]
     return order[:1] if options.profile else order[:1] + tests[:1] + order[1:] + tests[1:]
 

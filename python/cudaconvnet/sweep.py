@@ -128,6 +128,7 @@ class Runner:
         if (folder / _DIVERGED_FILE).exists():
             return (folder / _DIVERGED_FILE).read_text(encoding="utf-8").strip()
         run = self._starting_point(trial, folder)
+        run = session.suit_data(run, self._feed)
         if not session.why_finished(run, self._feed):
             watchers = session.recorders(run.options)
             trainer = Trainer(run, self._model_for(run), self._feed, RunFolder(folder), watchers)

@@ -40,6 +40,7 @@ def run(given: Mapping[str, Any]) -> int:
     )
 
     feed = Feed(training, test)
+    start = session.suit_data(start, feed)
     if options.check_grads:
         return _check_gradients(start, feed)
     if test and not options.test_only and (reason := session.why_finished(start, feed)):
@@ -85,6 +86,8 @@ def train(trainer: Trainer) -> int:
     if received := trainer.signals.received:
         print(f'Stopped by {signal.Signals(received).name}. To go on: -f "{trainer.folder.path}"')
         return 128 + received
+    if trainer.options.clock:
+        print(console.format_clock(trainer))
     return 0
 
 

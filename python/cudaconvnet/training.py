@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple, NoReturn
 
 from .callbacks import Callback
@@ -14,10 +17,10 @@ from .errors import ConvnetError, DivergenceError, warn
 from .feed import Feed, Work
 from .history import Record
 from .layers import LogisticCost
-from .model import Costs, Model
+from .model import Costs, Model, Visit
 from .net import Net
 from .run_folder import RunFolder, SaveFailed
-from .schedule import Schedule
+from .schedule import Schedule, Unfinished
 from .stop_signals import StopSignals
 
 # Copies of the weights shorten the search for a divergence's cause. They may take this share of the time.
@@ -53,7 +56,14 @@ class Trainer:
         self.look_ahead = self.background_saves = self.is_fast()
         self.signals = StopSignals()
         self.stop_reason = ""
-        self._fetched = start.position[:2]
+        self.unfinished = start.unfinished
+        self.seconds = 0.0  # from the start of training to the end of the latest test
+        self.planned_epochs: float | None = None  # where `run` is only one part of the training
+        self._began = start.position, start.unfinished
+        self._fetched = self.schedule.last_whole(*start.position[:2], start.unfinished)
+        self._started = 0.0
+        self._first_cases = start.train_history[0].cases if start.train_history else 0
+        self._queued_tests: list[Work] = []
         self._tests_fetched = 0
         self._next_step = start.position.step
         self._running: deque[_Pass] = deque()
@@ -96,17 +106,45 @@ class Trainer:
         """None after the last epoch. Test batches go round for ever."""
         if train:
             self._fetched = epoch, batch = self.schedule.after(*self._fetched)
-            return self.feed.get(self.model, True, epoch, batch) if epoch <= self.options.num_epochs else None
+            return (
+                self.feed.get(self.model, True, epoch, batch)
+                if self.schedule.share(epoch, batch, self.options.num_epochs)
+                else None
+            )
         assert self.feed.test is not None
         epochs, place = divmod(self._tests_fetched, len(self.feed.test.batch_range))
         self._tests_fetched += 1
         return self.feed.get(self.model, False, epochs + 1, self.feed.test.batch_range[place])
 
+    def minibatches(self, work: Work) -> range:
+        """Those of a training batch that this run takes."""
+        steps, (position, unfinished) = self._steps(work.data.cases), self._began
+        end = math.ceil(self.schedule.share(work.epoch, work.batch, self.options.num_epochs) * steps)
+        if unfinished is None or (work.epoch, work.batch) != position[:2]:
+            return range(end)
+        # The bounds matter only if the minibatch or the data has changed since.
+        return range(min(unfinished.done * steps // unfinished.steps, end - 1, position.step), end)
+
+    @cached_property
+    def epoch_steps(self) -> int:
+        return self._steps_in(Fraction(len(self.schedule.batch_range)))
+
+    @cached_property
+    def run_steps(self) -> int:
+        """The step that the run will end at."""
+        position, unfinished = self._began
+        steps = self._steps_in(self.schedule.batches_in(self.planned_epochs or self.options.num_epochs))
+        if not self.feed.train.static:
+            return steps
+        # Earlier epochs may have had another minibatch or range.
+        missing = 1 - Fraction(*unfinished) if unfinished else Fraction(0)
+        return position.step + steps - self._steps_in(self.schedule.batches_done(*position[:2]) - missing)
+
     def start_batch(self, work: Work, train: bool = True) -> None:
         self.submit(work, train)
         self._running.append(_Pass(work, train, self._next_step))
         if train:
-            self._next_step += self._steps(work.data.cases)
+            self._next_step += len(self.minibatches(work))
 
     def finish_batch(self) -> Costs:
         """Waits for the oldest batch that was started."""
@@ -115,7 +153,9 @@ class Trainer:
 
     def submit(self, work: Work, train: bool) -> None:
         if train:
-            self.model.submit_train(work.data, self._next_step, self.options.rate_factor(work.epoch))
+            self.model.submit_train(
+                work.data, self._next_step, self.options.rate_factor(work.epoch), self._visit(work)
+            )
         elif not self.options.multiview_test:
             self.model.submit_test(work.data)
 
@@ -128,6 +168,10 @@ class Trainer:
         """Each batch of one test, with its number."""
         assert self.feed.test is not None
         count = 1 if self.options.test_one else len(self.feed.test.batch_range)
+        if self._queued_tests:
+            works, self._queued_tests = self._queued_tests, []
+            yield from [(work.batch, self.finish_batch()) for work in works]
+            return
         upcoming = self.next_batch(train=False)
         for remaining in reversed(range(count)):
             assert upcoming is not None
@@ -169,7 +213,12 @@ class Trainer:
 
     def _train(self) -> None:
         upcoming = self.next_batch()
-        clock = time.perf_counter()
+        if upcoming is not None and not self._first_cases:
+            self._first_cases = upcoming.data.cases
+        if self.options.clock and self.feed.train.static:
+            self._rehearse()
+            self._next_snapshot = math.inf
+        self._started = clock = time.perf_counter()
         while upcoming is not None:
             work = upcoming
             for callback in self.callbacks:
@@ -180,6 +229,8 @@ class Trainer:
             due = self.schedule.batches_done(work.epoch, work.batch) % self.options.testing_freq == 0
             if not due and not self._needs_snapshot():
                 self._queue(upcoming)
+            if upcoming is None and self.options.clock and self._data_failure is None:
+                self._queue_test()
             self._record(work, self.finish_batch())
 
             scheduled = due or (upcoming is None and self._data_failure is None)
@@ -204,7 +255,53 @@ class Trainer:
         return not self.feed.train.static and time.perf_counter() > self._next_snapshot
 
     def _steps(self, cases: int) -> int:
-        return -(-cases // self.model.minibatch)
+        whole, rest = divmod(cases, self.model.minibatch)
+        return whole if whole and self.feed.joined else whole + (rest > 0)
+
+    def _steps_in(self, batches: Fraction) -> int:
+        """In a run's first so many batches. Those that cannot be read ahead count as the first does."""
+        numbers = self.schedule.batch_range
+        cases = (
+            map(self.feed.cases, numbers) if self.feed.train.static else [self._first_cases] * len(numbers)
+        )
+        steps = list(map(self._steps, cases))
+        whole, share = divmod(batches, 1)
+        epochs, place = divmod(whole, len(steps))
+        return epochs * sum(steps) + sum(steps[:place]) + math.ceil(share * steps[place])
+
+    def _visit(self, work: Work) -> Visit:
+        return Visit(work.epoch, work.batch, self.minibatches(work))
+
+    def _rehearse(self) -> None:
+        """Brings to the device as much data as it keeps, and has the engine record every kind of pass."""
+        last = math.ceil(self.schedule.batches_in(self.options.num_epochs))
+        first = self.schedule.batches_done(*self._fetched)
+        counts = [*range(first, min(first + len(self.schedule.batch_range), last) + 1), last]
+        training = self._resident(True, map(self.schedule.batch_at, counts if first <= last else []))
+        tests = self._resident(
+            False, ((1, batch) for batch in self.feed.test.batch_range) if self.feed.test else []
+        )
+        self.model.rehearse(
+            [(work.data, self._visit(work)) for work in training], [work.data for work in tests]
+        )
+
+    def _resident(self, train: bool, batches: Iterable[tuple[int, int]]) -> list[Work]:
+        works = (
+            self.feed.get(self.model, train, *batch) for batch in batches if self.feed.provider(train).static
+        )
+        return list(takewhile(lambda work: self.feed.is_resident(train, work.batch), works))
+
+    def _queue_test(self) -> None:
+        """Puts the last test behind the last training batch, so that the device need not wait for it."""
+        test = self.feed.test
+        if (
+            test
+            and not self.options.multiview_test
+            and all(self.feed.is_resident(False, b) for b in test.batch_range)
+        ):
+            self._queued_tests = [self.feed.get(self.model, False, 1, batch) for batch in test.batch_range]
+            for work in self._queued_tests:
+                self.start_batch(work, train=False)
 
     def _fetch(self) -> Work | None:
         try:
@@ -225,15 +322,20 @@ class Trainer:
             self._diverged(cost)
 
     def _advance(self, work: Work, costs: Costs) -> Record:
-        self.position = Position(work.epoch, work.batch, self.position.step + self._steps(work.data.cases))
+        minibatches, steps = self.minibatches(work), self._steps(work.data.cases)
+        self.position = Position(work.epoch, work.batch, self.position.step + len(minibatches))
+        self.unfinished = Unfinished(minibatches.stop, steps) if minibatches.stop < steps else None
         record = record_of(work.epoch, work.batch, costs)
         self.train_history.append(record)
         return record
 
     def _test_and_save(self, upcoming: Work | None, scheduled: bool) -> None:
+        trained = self._latest
+        queued = self._timed_test() if self._queued_tests else None
+        self._latest = trained  # for weights that are not finite are the fault of that one
         self.take_snapshot()
         if self.feed.test is not None:
-            record = record_of(self.position.epoch, self.position.batch, self.test())
+            record = record_of(self.position.epoch, self.position.batch, queued or self._timed_test())
             cost = first_non_finite(record.costs.items())
             if cost is None:
                 self.test_history.append(record)
@@ -246,6 +348,11 @@ class Trainer:
             if cost is not None:
                 self._diverged(cost)
         self.save()
+
+    def _timed_test(self) -> Costs:
+        costs = self.test()
+        self.seconds = time.perf_counter() - self._started
+        return costs
 
     def _judge(self, record: Record) -> None:
         value = score(self.model.net, record, self.options.logreg_name)
@@ -261,6 +368,7 @@ class Trainer:
         return replace(
             snapshot,
             position=self.position,
+            unfinished=self.unfinished,
             best=self.best,
             train_history=histories[0],
             test_history=histories[1],
@@ -309,8 +417,10 @@ class Trainer:
         model.reset(model.net, self.snapshot.state, model.seed)
         if self.feed.train.static:  # others need not give the same batch twice
             for record in self.train_history[len(self.snapshot.train_history) : -1]:
-                data = self.feed.get(model, True, record.epoch, record.batch).data
-                model.submit_train(data, step, self.options.rate_factor(record.epoch))
+                again = self.feed.get(model, True, record.epoch, record.batch)
+                model.submit_train(
+                    again.data, step, self.options.rate_factor(record.epoch), self._visit(again)
+                )
                 step += self._steps(model.finish().cases)
         matrices = work.matrices or self.feed.provider(train).load(work.epoch, work.batch)
         rate_factor = self.options.rate_factor(work.epoch) if train else 0.0

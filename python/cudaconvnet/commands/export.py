@@ -52,6 +52,8 @@ def main(argv: Sequence[str]) -> int:
             data = _data(run, arguments.data_path, arguments.data_provider)
             _write_onnx(replace(run, net=run.net.with_data(data)), output, arguments.layer)
         else:
+            if layer := next((layer for layer in run.net.data_layers if layer.normalised), None):
+                warn(f"layer {layer.name!r} has normalize=1, which the original cannot follow")
             with replacing(output) as file:
                 file.write(pickles.dumps(classic_checkpoint.to_dict(run)))
             print(f"Wrote {output} in the original's format, which holds no mean and no label names.")

@@ -4,8 +4,9 @@ from .base import LAYER_TYPES, ImageLayer, Layer, keys_of
 from .batch_norm import BatchNorm
 from .channels import Concatenation, CrossMapPool, PassThrough, SplitFullyConnected
 from .costs import Cost, LogisticCost, SquareCost
+from .data import Data
 from .dropouts import InvertedDropout, PlainDropout
-from .elementwise import Activation, Data, ElementMaximum, ElementSum, Neuron, Softmax
+from .elementwise import Activation, ElementMaximum, ElementSum, Neuron, Softmax
 from .framing import Crop, Mirror, RandomScale
 from .imaging import Blur, ColourSpace, Nailbed, Resize, RgbToLab, RgbToYuv
 from .target_costs import BinaryCost, CrossEntropyCost, DetectionCost

@@ -1,4 +1,4 @@
-"""Layers that need no image: data, neurons, softmax, and sums and maxima of several inputs."""
+"""Layers that need no image: neurons, softmax, and sums and maxima of several inputs."""
 
 import math
 import re
@@ -8,51 +8,10 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ..inputs import Shape
 from .base import Layer, is_image, layer_type, require
-from .keys import BOOL, FLOAT, INT, File, Kind, key, parse_float, unknown
+from .keys import BOOL, FLOAT, File, Kind, key, parse_float, unknown
 
 if TYPE_CHECKING:
     from ..lowering import Lowering
-
-
-@layer_type("data", "data")
-@dataclass(frozen=True, kw_only=True)
-class Data(Layer):
-    """One matrix of the data provider. Labels are ordinary data: one class number, from 0, for each case."""
-
-    input_counts: ClassVar[tuple[int, float]] = (0, 0)
-
-    index: int = key("dataIdx", INT, "Which of the provider's matrices.", at_least=0)
-    start: int = key("start", INT, "The first of its rows to take.", default=0, at_least=0, only_in=2)
-    end: int | None = key(
-        "end", INT, "The row after the last; all if left out.", default=None, at_least=1, only_in=2
-    )
-
-    @property
-    def matrix(self) -> Shape:
-        return self.sources[0]
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.start, self.end or self.matrix.size)
-
-    def output_shape(self) -> Shape:
-        start, end, pixels = self.rows.start, self.rows.stop, self.matrix.height * self.matrix.width
-        require(end <= self.matrix.size, "end", f"matrix {self.index} has only {self.matrix.size} rows")
-        require(start < end, "start", f"start must be below the end, {end}")
-        if start % pixels or end % pixels:
-            return Shape(end - start, 1, 1)
-        return self.matrix._replace(channels=(end - start) // pixels)
-
-    def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
-        node = ops.input(self)
-        if self.shape == self.matrix:
-            return node
-        pixels = self.shape.height * self.shape.width
-        whole = ops.reshape(node, self.shape._replace(channels=self.matrix.size // pixels))
-        return ops.add("slice", [whole], self.shape, first=self.start // pixels)
-
-    def flops(self) -> int:
-        return 0
 
 
 class Function(NamedTuple):

@@ -15,7 +15,7 @@ from ..errors import ConvnetError
 from ..feed import Work, check_labels
 from ..gradient_check import check_gradients
 from ..inputs import DataSpec
-from ..model import Costs, Model
+from ..model import Costs, Model, Visit
 from ..options import Options
 from ..providers import Matrix
 from ..providers.user import engine_matrices
@@ -37,6 +37,7 @@ class Library:
         self.built_in_data: DataSpec | None = None
         self.device_is_inherited = False
         self.rate_factor: Callable[[], float] = lambda: 1.0
+        self.visit: Callable[[], Visit] = Visit
         self.step = 0
 
         self.cases_trained = 0
@@ -70,7 +71,7 @@ class Library:
         if test:
             self.model.submit_test(batch)
         else:
-            self.model.submit_train(batch, self.step, self.rate_factor())
+            self.model.submit_train(batch, self.step, self.rate_factor(), self.visit())
             self.step += -(-batch.cases // self.model.minibatch)
             self.cases_trained += batch.cases
         self._results.append(None)

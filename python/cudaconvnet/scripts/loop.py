@@ -1,5 +1,6 @@
 """Runs the one training loop with a script's methods as its steps."""
 
+import math
 import time
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -7,6 +8,7 @@ from typing import Any, cast
 from .. import console, session, train_job
 from ..callbacks import Callback
 from ..checkpoint import Checkpoint
+from ..errors import warn
 from ..feed import Feed, Work
 from ..history import Record
 from ..model import Costs, Model
@@ -20,7 +22,10 @@ def train(run: ScriptRun) -> int:
     """Returns the exit status."""
     script = run.script
     # What a script has written into `layers` since `initModel` never reached the original's engine either.
-    start, feed = replace(run.checkpoint(), state=script.libmodel.model.state()), _ScriptFeed(run)
+    start = replace(run.checkpoint(), state=script.libmodel.model.state(), unfinished=None)
+    feed = _ScriptFeed(run)
+    if start.net.shuffles:
+        warn("a script starts each batch itself, so shuffle=1 shuffles each of them on its own")
     if reason := session.why_finished(start, feed):
         print(f"Nothing to train: {reason}.")
         return 0
@@ -82,6 +87,10 @@ class _ScriptTrainer(Trainer):
         """A script's methods expect the engine and the disk to be where the loop is."""
         return False
 
+    def minibatches(self, work: Work) -> range:
+        """A script starts whole batches."""
+        return range(-(-work.data.cases // self.model.minibatch))
+
     def submit(self, work: Work, train: bool) -> None:
         fetched, library = cast(_Fetched, work.data), self._script.libmodel
         before = library.cases_trained
@@ -142,5 +151,5 @@ class _Hooks(Callback):
         trainer.options = replace(
             trainer.options, num_epochs=script.num_epochs, testing_freq=script.testing_freq
         )
-        if script.epoch > script.num_epochs:
+        if script.epoch > math.ceil(script.num_epochs):
             trainer.stop(f"the script set num_epochs to {script.num_epochs}")

@@ -14,6 +14,7 @@ from ..errors import ConvnetError
 from ..feed import Feed
 from ..history import History, Record
 from ..inputs import DataSpec, InputSpec
+from ..model import Visit
 from ..net import Net, State
 from ..options import FLAGS, Options
 from ..providers import user
@@ -71,6 +72,7 @@ class ScriptRun:
         library.options = options = self.options()
         library.built_in_data = self.script.train_data_provider.spec if self._feed else None
         library.rate_factor = lambda: options.rate_factor(self.script.epoch)
+        library.visit = lambda: Visit(self.script.epoch, self.script.batchnum)
         library.step = self.origin.position.step if self.origin else 0
         chosen = "device" in self._newer or self.script.op.options["gpu"].value_given
         library.device_is_inherited = self.origin is not None and not chosen
@@ -88,7 +90,7 @@ class ScriptRun:
             self._kept = session.starting_point(options, self._data_of(net), resumed)
         else:
             asked = replace(self._describe([]), inputs=_AskedInputs(self.script.train_data_provider))
-            self._kept = session.starting_point(options, asked)
+            self._kept = session.with_statistics(session.starting_point(options, asked), self._feed)
             print("\n".join(self._kept.net.startup_lines()))
         return to_classic(self._kept.net, _copied(self._kept.state))
 
