@@ -23,6 +23,9 @@ SHOWN_ROWS, SHOWN_COLUMNS = 6, 4
 # Too long a step crosses the kinks of ReLUs and maxima; too short a one drowns in float32 rounding. What is
 # right depends on the scale of a layer's inputs, but no step makes a wrong gradient look right.
 STEPS = (1e-3, 1e-4, 1e-2, 1e-5, 1e-1, 1e-6)
+# A batch norm cancels any bias just before it, whose gradient is then mere rounding. These are shares of the
+# net's largest gradient: below the first a gradient counts as cancelled, and is judged against the second.
+_CANCELLED, _CANCELLED_NORM = 1e-5, 1e-2
 _UNSETTLED = (
     "No two step sizes give the same differences, so rounding or kinks spoil them. "
     "The usual cause is tiny activations: try a larger initW."
@@ -37,10 +40,12 @@ class Comparison:
     analytic: NDArray[np.float64]
     numeric: NDArray[np.float64]
     unsettled: bool = False  # it failed, but the differences do not even agree with each other
+    least_norm: float = 0.0  # what a gradient that should be 0 is judged against
 
     @property
     def error(self) -> float:
-        difference, norm = np.linalg.norm(self.numeric - self.analytic), np.linalg.norm(self.analytic)
+        difference = np.linalg.norm(self.numeric - self.analytic)
+        norm = max(float(np.linalg.norm(self.analytic)), self.least_norm)
         return float(difference / norm) if norm else 0.0 if difference == 0 else np.inf
 
     def report(self) -> str:
@@ -87,14 +92,17 @@ def compare_gradients(
         layer = model.first_non_finite_layer(first, 0, rate_factor=0)
         raise ConvnetError(f"cannot check the gradients: layer {layer!r} gives values that are not finite")
     random = np.random.default_rng(seed)
-    for key, gradient in model.gradients(batch)[1].items():
+    gradients = model.gradients(batch)[1]
+    norms = {key: float(np.linalg.norm(gradient)) / batch.cases for key, gradient in gradients.items()}
+    largest = max(norms.values(), default=0.0) if net.statistic_shapes() else 0.0
+    for key, gradient in gradients.items():
+        least_norm = _CANCELLED_NORM * largest if norms[key] < _CANCELLED * largest else 0.0
         probed = _probes(gradient.shape, random)
         analytic = np.where(probed, gradient.astype(np.float64) / batch.cases, 0.0)
         attempts = []
         for step in STEPS:
-            attempts.append(
-                Comparison(key, analytic, _differences(model, batch, key, state[key], probed, step))
-            )
+            numeric = _differences(model, batch, key, state[key], probed, step)
+            attempts.append(Comparison(key, analytic, numeric, least_norm=least_norm))
             if attempts[-1].error < tolerance:
                 yield attempts[-1]
                 break

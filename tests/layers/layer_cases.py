@@ -41,6 +41,31 @@ NAMED = {
     "avg pool": "y pool inputs=x channels=6 pool=avg sizeX=4 stride=2",
     "pool that starts early": "y pool inputs=x channels=6 pool=avg sizeX=3 stride=2 start=-2",
     "pool of a part": "y pool inputs=x channels=6 pool=max sizeX=2 stride=1 start=1 outputsX=3",
+    "pool that rounds down": "y pool inputs=x pool=max sizeX=2 stride=2 round=down",
+    "conv that rounds down": "y conv inputs=x filters=2 filterSize=2 stride=3 round=down init=he",
+    "local that rounds down": "y local inputs=x filters=2 filterSize=2 stride=3 round=down init=uniform",
+    "global max pool": "y globalpool inputs=x pool=max",
+    "global avg pool": "y globalpool inputs=x pool=avg",
+    "no biases": """
+        a conv inputs=x filters=8 filterSize=3 init=identity bias=0
+        y fc inputs=a outputs=4 bias=0 init=he""",
+    "batchnorm": "y batchnorm inputs=x initW=0.7 epsilon=0.01 neuron=logistic | momStats=0.5",
+    "batchnorm of a vector": "a fc inputs=x outputs=5 init=he\ny batchnorm inputs=a initW=-2",
+    "batchnorm of the data": "y batchnorm inputs=data channels=3 scale=0\nc cost.sum2 inputs=x",
+    "batchnorm that learns nothing": "y batchnorm inputs=x scale=0 bias=0",
+    "batchnorm after pooling": """
+        a pool inputs=x pool=max sizeX=2 stride=2
+        b batchnorm inputs=a neuron=tanh[1,1]
+        c conv inputs=b filters=3 filterSize=2 sharedBiases=0 init=he
+        d pool inputs=c pool=max sizeX=2 stride=1
+        y batchnorm inputs=d initW=-1""",
+    "residual block": """
+        a conv inputs=x filters=6 filterSize=3 padding=1 bias=0 init=he
+        b batchnorm inputs=a neuron=logistic
+        c conv inputs=b filters=6 filterSize=3 padding=1 weightSource=a bias=0
+        d batchnorm inputs=c
+        e batchnorm inputs=x bias=0
+        y eltsum inputs=d,e,x neuron=softrelu""",
     "rnorm": "y rnorm inputs=x channels=6 size=3 | scale=2 pow=0.75",
     "rnorm of even size": "y rnorm inputs=x channels=6 size=4 | scale=2 pow=0.5",
     "cnorm": "y cnorm inputs=x channels=6 size=3 | scale=2 pow=0.75",

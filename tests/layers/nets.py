@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "example-layers"
 CPU = Device(-1, "fp32", "CPU")
 RULE = "epsW=0.1 epsB=0.1 momW=0 momB=0 wc=0"
+RULE_PARTS = {"scale=0": "epsW=0.1 momW=0 wc=0", "bias=0": "epsB=0.1 momB=0"}  # by what makes them idle
 CLASSIFIER = """
     labels data dataIdx=1
     probs softmax inputs=scores
@@ -34,6 +35,8 @@ def sections(text):
         definition, _, parameters = line.partition("|")
         name, kind, *keys = definition.split()
         usual = RULE if kind in ("fc", "conv", "local") else "coeff=1" if kind.startswith("cost.") else ""
+        if kind == "batchnorm" or "bias=0" in keys:
+            usual = " ".join(rule for part, rule in RULE_PARTS.items() if part not in keys)
         layers[name] = (
             dict(key.split("=", 1) for key in [f"type={kind}", *keys]),
             dict(key.split("=", 1) for key in f"{usual} {parameters}".split()),
@@ -76,10 +79,11 @@ def read_quietly(definition, parameters, data):
 def random_state(net, seed=0):
     """Unlike a new net's, its biases and increments differ from each other and from 0."""
     random = np.random.default_rng(seed)
-    return {
+    state = {
         key: values if "/weights/" in key else random.normal(0, 0.1, values.shape).astype(np.float32)
         for key, values in net.initial_state(seed).items()
     }
+    return state | {key: np.exp(5 * values) for key, values in state.items() if key.endswith("/variance")}
 
 
 def random_data(net, cases, classes=3, seed=0):
