@@ -4,6 +4,9 @@ import sys
 from typing import Any
 
 from cudaconvnet.scripts.library import Library
+from cudaconvnet.scripts.library_2 import Library2
 
 _library: Any = Library()
 sys.modules.update(dict.fromkeys(["_convnet", "_ConvNet", "pyconvnet"], _library))
+_second: Any = Library2()
+sys.modules["cudaconvnet._ConvNet"] = _second

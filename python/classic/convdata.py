@@ -1,20 +1,25 @@
 """The original's image providers, as classes to build on. Under their own names the built-in ones serve."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import data as _data
-from cudaconvnet.inputs import DataSpec, InputSpec, Shape
+from cudaconvnet.inputs import DataSpec, InputSpec, Shape, View
 from cudaconvnet.providers import checks, on_host
 from cudaconvnet.providers.base import Matrix
-from cudaconvnet.providers.image_batches import corner_views
+from cudaconvnet.providers.dummy import FixedDummy
+from cudaconvnet.providers.image_batches import corner_views, grid_views
 from data import *
 from data import LabeledDummyDataProvider, LabeledMemoryDataProvider, n
 
 __all__ = ["CIFARDataProvider", "CroppedCIFARDataProvider", "DummyConvNetDataProvider"]
+__all__ += ["DummyConvNetLogRegDataProvider", "ImageDataProvider"]
 __all__ += _data.__all__
 
 
 class _Images(LabeledMemoryDataProvider):
+    _views: tuple[View, ...] = ()  # none unless it crops
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.num_colors, self.img_size = 3, 32
@@ -22,8 +27,28 @@ class _Images(LabeledMemoryDataProvider):
         for batch in self.data_dic:
             batch["labels"] = batch["labels"].reshape(1, -1)
 
+    def _start_cropping(self, side: int, views: tuple[View, ...]) -> None:
+        self.inner_size, self.border_size, self._views = side, (self.img_size - side) // 2, views
+        self.multiview, self.num_views = self.dp_params["multiview_test"] and self.test, len(views)
+        self.data_mult = self.num_views if self.multiview else 1
+        self.data_mean = on_host.cropped(self.data_mean.reshape(-1, 1), self._spec(), test=True)
+        for batch in self.data_dic:
+            batch["labels"] = n.tile(batch["labels"], self.data_mult)
+
     def _shape(self) -> Shape:
-        return Shape(self.num_colors, self.img_size, self.img_size)
+        side = self.inner_size if self._views else self.img_size
+        return Shape(self.num_colors, side, side)
+
+    def _spec(self) -> DataSpec:
+        stored = Shape(self.num_colors, self.img_size, self.img_size)
+        return DataSpec(
+            inputs={0: InputSpec(shape=self._shape(), stored=stored, random_mirror=True)}, views=self._views
+        )
+
+    def _cropped(self, data: Matrix) -> Matrix:
+        crops = on_host.cropped(data, self._spec(), self.test, self.multiview)
+        centred: Matrix = n.subtract(crops, self.data_mean, dtype=n.single, order="C")
+        return centred
 
     def get_data_dims(self, idx: int = 0) -> int:
         return self._shape().size if idx == 0 else 1
@@ -33,16 +58,28 @@ class _Images(LabeledMemoryDataProvider):
 
 
 class CIFARDataProvider(_Images):
+    """It crops and mirrors in dialect 2."""
+
     _twin_of = "cifar"
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        self._crops = self.dp_params.get("dialect") == 2
+        if self._crops:
+            side = self.dp_params.get("inner_size") or self.batch_meta.get("img_size", self.img_size)
+            self._start_cropping(side, grid_views((self.img_size - side) // 2))
+            self.data_mean = self.data_mean + self.dp_params.get("scalar_mean", -1)
+            return
         for batch in self.data_dic:
             batch["data"] = n.require(batch["data"] - self.data_mean, n.single, "C")
 
     def get_next_batch(self) -> tuple[int, int, list[Matrix]]:
         epoch, number, batch = super().get_next_batch()
-        return epoch, number, [batch["data"], batch["labels"]]
+        return (
+            epoch,
+            number,
+            [self._cropped(batch["data"]) if self._crops else batch["data"], batch["labels"]],
+        )
 
 
 class CroppedCIFARDataProvider(_Images):
@@ -50,25 +87,12 @@ class CroppedCIFARDataProvider(_Images):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.border_size = self.dp_params["crop_border"]
-        self.inner_size = self.img_size - 2 * self.border_size
-        self.multiview, self.num_views = self.dp_params["multiview_test"] and self.test, 10
-        self.data_mult = self.num_views if self.multiview else 1
-        self.data_mean = on_host.cropped(self.data_mean.reshape(-1, 1), self._spec(), test=True)
-        for batch in self.data_dic:
-            batch["labels"] = n.tile(batch["labels"], self.data_mult)
-
-    def _shape(self) -> Shape:
-        return Shape(self.num_colors, self.inner_size, self.inner_size)
-
-    def _spec(self) -> DataSpec:
-        pixels = InputSpec(shape=self._shape(), stored=super()._shape(), random_mirror=True)
-        return DataSpec(inputs={0: pixels}, views=corner_views(2 * self.border_size, 2 * self.border_size))
+        slack = 2 * self.dp_params["crop_border"]
+        self._start_cropping(self.img_size - slack, corner_views(slack, slack))
 
     def get_next_batch(self) -> tuple[int, int, list[Matrix]]:
         epoch, number, batch = super().get_next_batch()
-        crops = on_host.cropped(batch["data"], self._spec(), self.test, self.multiview)
-        return epoch, number, [n.subtract(crops, self.data_mean, dtype=n.single, order="C"), batch["labels"]]
+        return epoch, number, [self._cropped(batch["data"]), batch["labels"]]
 
 
 class DummyConvNetDataProvider(LabeledDummyDataProvider):
@@ -77,3 +101,30 @@ class DummyConvNetDataProvider(LabeledDummyDataProvider):
     def get_next_batch(self) -> tuple[int, int, list[Matrix]]:
         epoch, number, batch = super().get_next_batch()
         return epoch, number, [n.ascontiguousarray(batch[key].T) for key in ("data", "labels")]
+
+
+class DummyConvNetLogRegDataProvider(DummyConvNetDataProvider):
+    _twin_of = "dummy-lr-n"
+
+    def __init__(self, data_dim: int) -> None:
+        super().__init__(data_dim, num_cases=FixedDummy.cases)
+        self.data_dic = super().get_next_batch()[2]
+        self.curr_epoch = 1
+
+    def get_next_batch(self) -> tuple[int, int, list[Matrix]]:
+        return self._deliver(self.data_dic)
+
+
+class ImageDataProvider(_data._BuiltIn):
+    _twin_of = "image"
+
+    def __init__(
+        self,
+        data_dir: str,
+        batch_range: Sequence[int] | None = None,
+        init_epoch: int = 1,
+        init_batchnum: int | None = None,
+        dp_params: Mapping[str, Any] | None = None,
+        test: bool = False,
+    ) -> None:
+        super().__init__("image", data_dir, batch_range, init_epoch, init_batchnum, dp_params or {}, test)

@@ -13,6 +13,8 @@ from convdata import CIFARDataProvider, CroppedCIFARDataProvider, DummyConvNetDa
 from cudaconvnet import providers, session
 from cudaconvnet.classic_layers import from_classic
 from cudaconvnet.options import FLAGS
+from cudaconvnet.scripts.library_2 import Library2
+from cudaconvnet.version_2_layers import in_order
 from data import DataProvider, dp_types
 from gpumodel import *
 from gpumodel import IGPUModel, ModelStateException
@@ -57,13 +59,13 @@ class ConvNet(IGPUModel):
 
     def _index_layers(self) -> None:
         layers = self.model_state["layers"]
-        self.layers_dic = {layer["name"]: layer for layer in layers}
+        self.layers_dic = {layer["name"]: layer for layer in in_order(layers)}
         self.logreg_name = session.logreg_name(from_classic(layers)[0], self._run.options())
         if self.logreg_name:
             self.logreg_idx = self.get_layer_idx(self.logreg_name)
 
     def get_layer_idx(self, layer_name: str, check_type: str | None = None) -> int:
-        layers = self.model_state["layers"]
+        layers = in_order(self.model_state["layers"])
         names = [layer["name"] for layer in layers]
         if layer_name not in names:
             raise ModelStateException(f"the net has no layer {layer_name!r}; it has {', '.join(names)}")
@@ -75,18 +77,20 @@ class ConvNet(IGPUModel):
         return index
 
     def init_model_lib(self) -> None:
-        self.libmodel.initModel(self.layers, self.minibatch_size, self.device_ids[0])
+        if isinstance(self.libmodel, Library2):
+            self.libmodel.initModel(self.layers, self.device_ids, self.minibatch_size, False)
+        else:
+            self.libmodel.initModel(self.layers, self.minibatch_size, self.device_ids[0])
 
     def start_batch(self, batch_data: tuple[int, int, Any], train: bool = True) -> None:
         self.libmodel.next_batch_number = batch_data[1]
         if self.check_grads:
             self.libmodel.checkGradients(batch_data[2])
         elif self.multiview_test and not train:
-            self.libmodel.startMultiviewTest(
-                batch_data[2], self.train_data_provider.num_views, self.logreg_idx
-            )
+            cost = [] if isinstance(self.libmodel, Library2) else [self.logreg_idx]
+            self.libmodel.startMultiviewTest(batch_data[2], self.train_data_provider.num_views, *cost)
         else:
-            self.libmodel.startBatch(batch_data[2], not train)
+            IGPUModel.start_batch(self, batch_data, train)
 
     @classmethod
     def get_options_parser(cls) -> OptionsParser:

@@ -86,8 +86,13 @@ class DataProvider:
         return batch
 
     def get_batch(self, batch_num: int) -> Any:
-        """A batch may come in parts: `data_batch_N.1`, `data_batch_N.2` and so on."""
+        """A batch may come in parts: `data_batch_N.1`, `data_batch_N.2` and so on.
+
+        One that is a folder gives a list of all its pickles.
+        """
         name = self.get_data_file_name(batch_num)
+        if os.path.isdir(name):
+            return [unpickle(os.path.join(name, part)) for part in sorted(os.listdir(name), key=alphanum_key)]
         if not os.path.exists(f"{name}.1"):
             return unpickle(name)
         whole, part = unpickle(f"{name}.1"), 2
@@ -235,13 +240,18 @@ class _BuiltIn(LabeledDataProvider):
         self._start(self.get_batch_nums(data_dir) if batch_range is None else batch_range, epoch, batch)
         self.border_size = dp_params.get("crop_border", 4)
         settings = providers.ProviderOptions(
-            crop_border=self.border_size, multiview_test=bool(dp_params.get("multiview_test"))
+            dialect=dp_params.get("dialect") or 1,
+            crop_border=self.border_size,
+            multiview_test=bool(dp_params.get("multiview_test")),
+            **{name: dp_params[name] for name in ("inner_size", "scalar_mean") if name in dp_params},
         )
         self.source = providers.open_built_in(name, data_dir, tuple(self.batch_range), test, settings)
         self.spec: DataSpec = self.source.spec
         pixels = self.spec.inputs[0]
         self.num_colors, self.inner_size, _ = pixels.shape
         self.img_size = (pixels.stored or pixels.shape).height
+        if settings.inner_size or settings.dialect == 2:
+            self.border_size = (self.img_size - self.inner_size) // 2
         self.multiview, self.num_views = settings.multiview_test and test, len(self.spec.views) or 1
         self.data_mult = self.num_views if self.multiview else 1
         meta = self.get_batch_meta(data_dir) if Path(data_dir, BATCH_META_FILE).exists() else {}

@@ -9,7 +9,7 @@ import numpy as n
 
 import _convnet  # noqa: F401  Scripts import it by other names, which it registers.
 import util
-from cudaconvnet import checkpoint, classic_checkpoint, console, training
+from cudaconvnet import checkpoint, classic_checkpoint, command_line, console, train_job, training
 from cudaconvnet.classic_layers import from_classic
 from cudaconvnet.errors import ConvnetError, DivergenceError
 from cudaconvnet.model import Costs
@@ -18,6 +18,7 @@ from cudaconvnet.providers import user
 from cudaconvnet.schedule import Schedule
 from cudaconvnet.scripts import loop
 from cudaconvnet.scripts.library import Library
+from cudaconvnet.scripts.library_2 import Library2
 from cudaconvnet.scripts.run import ScriptRun
 from data import DataProvider
 from options import FloatOptionParser, OptionsParser, _revived
@@ -31,6 +32,7 @@ _GENERAL_OPTIONS = (
     "load_file data_path save_path train_batch_range test_batch_range dp_type num_epochs testing_freq "
     "test_one test_only max_filesize_mb zip_save gpu num_gpus"
 )
+_COMMANDS_OWN = ("profile", "force_save", "test_out", "write_features", "feature_path")
 
 
 class ModelStateException(ConvnetError):
@@ -45,13 +47,14 @@ class IGPUModel:
     test_batch_range: list[int]
     test_one: int
     test_only: int
-    layers: list[dict[str, Any]]
+    layers: Any  # a list of dicts, or in dialect 2 a dict of them by name
     epoch: int
     batchnum: int
     train_outputs: list[_Outputs]
     test_outputs: list[_Outputs]
 
-    libmodel: Library
+    num_epochs: int
+    libmodel: Any
 
     def __init__(
         self,
@@ -69,6 +72,7 @@ class IGPUModel:
         vars(self).update({name: option.value for name, option in self.options.items()})
 
         self._run = ScriptRun(self, op._newer_values, getattr((load_dic or {}).get("op"), "_origin", None))
+        self._adopt_version_2_options()
         labels = (f"{label}_{self.options[name].get_str_value()}" for name, label in filename_options or ())
         self.save_file = self._run.propose_folder(f"{model_name}_{'_'.join(labels)}")
         first = {
@@ -87,6 +91,17 @@ class IGPUModel:
         self._run.adopt_library()
         self.init_model_lib()
 
+    def _adopt_version_2_options(self) -> None:
+        options = self._run.options()
+        for name, flag in FLAGS.items():
+            if flag.version_2 and name not in self.options:
+                setattr(self, name, getattr(options, name))
+        given = {name for name, option in self.options.items() if option.value_given}
+        if self._run.dialect == 2:
+            self.test_one = int(options.test_one)
+            if not self.load_dic:
+                self.testing_freq = command_line.with_dialects_defaults(options, given).testing_freq
+
     def get_gpus(self) -> None:
         self.device_ids = list(map(util.get_gpu_lock, self.op.get_value("gpu") or [-1]))
 
@@ -95,6 +110,8 @@ class IGPUModel:
 
     def init_data_providers(self) -> None:
         self.dp_params["convnet"] = self
+        for name, value in user.newer_parameters(self._run.options()).items():
+            self.dp_params.setdefault(name, value)
         start = self.model_state["epoch"], self.model_state["batchnum"]
         batches = (
             self.train_batch_range or self.test_batch_range
@@ -121,7 +138,7 @@ class IGPUModel:
 
     def import_model(self) -> None:
         print(f"{console.RULE}\nImporting _convnet C++ module")
-        self.libmodel = Library()
+        self.libmodel = Library() if self._run.dialect == 1 else Library2()
 
     def init_model_lib(self) -> None:
         pass
@@ -156,16 +173,23 @@ class IGPUModel:
 
     def start_batch(self, batch_data: _Batch, train: bool = True) -> None:
         self.libmodel.next_batch_number = batch_data[1]
-        self.libmodel.startBatch(batch_data[2], not train)
+        if isinstance(self.libmodel, Library2):
+            self.libmodel.startBatch(batch_data[2], self.get_progress(), not train)
+        else:
+            self.libmodel.startBatch(batch_data[2], not train)
 
     def finish_batch(self) -> _Outputs:
-        return self.libmodel.finishBatch()
+        outputs: _Outputs = self.libmodel.finishBatch()
+        return outputs
 
     def sync_with_host(self) -> None:
         self.libmodel.syncWithHost()
 
     def get_num_batches_done(self) -> int:
         return Schedule(self.train_batch_range).batches_done(self.epoch, self.batchnum)
+
+    def get_progress(self) -> float:
+        return Schedule(self.train_batch_range).progress(self.epoch, self.batchnum, self.num_epochs)
 
     def get_test_error(self) -> _Outputs:
         outputs, batch = [], self._run.next_batch(train=False)
@@ -184,13 +208,15 @@ class IGPUModel:
         return sums, cases
 
     def print_iteration(self) -> None:
-        print(f"{self.epoch}.{self.batchnum}...", end=" ", flush=True)
+        progress = f" ({self.get_progress():.2%})" if self._run.dialect == 2 else ""
+        print(f"{self.epoch}.{self.batchnum}{progress}...", end=" ", flush=True)
 
     def print_costs(self, cost_outputs: _Outputs) -> None:
-        """Turns the sums into means, in place."""
+        """Turns the sums into means, in place except in dialect 2."""
         costs, cases = cost_outputs[:2]
+        costs = costs if self._run.dialect == 1 else dict(costs)
         costs.update({name: [value / cases for value in values] for name, values in costs.items()})
-        print(console.format_costs(costs, self.libmodel.model.net), end=" ")
+        print(console.format_costs(costs, self._run.net), end=" ")
         # The package's loop goes on to find the cause.
         if (name := training.first_non_finite(costs.items())) and self._run.trainer is None:
             print()
@@ -202,6 +228,9 @@ class IGPUModel:
     def print_test_results(self) -> None:
         print(f"\n{console.TEST_HEADING}")
         self.print_costs(self.test_outputs[-1])
+        if self._run.dialect == 2 and not self.test_only:
+            print(f"\n{console.AVERAGES_HEADING}")
+            self.print_costs(self.aggregate_test_outputs(self.test_outputs[-len(self.test_batch_range) :]))
         print(f"\n{console.format_weights(*from_classic(self.layers))}", end="")
 
     def print_test_status(self) -> None:
@@ -252,13 +281,18 @@ class IGPUModel:
             "Save only below this test error",
             default=float("inf"),
         )
-        op._newer_names = [name for name, flag in FLAGS.items() if not flag.classic and name != "profile"]
+        op._newer_names = [
+            name for name, flag in FLAGS.items() if not flag.classic and name not in _COMMANDS_OWN
+        ]
         return op
 
     @staticmethod
     def parse_options(op: OptionsParser) -> tuple[OptionsParser, dict[str, Any] | None]:
         """With `-f`, the checkpoint's options under those of the command line."""
         op.parse()
+        op._newer_values = dict(train_job.with_save_file(op._newer_values))
+        if (folder := op._newer_values.pop("load_file", "")) and "load_file" in op.options:
+            op.set_value("load_file", folder)
         load_dic = None
         if "load_file" in op.options and op.get_value("load_file"):
             load_dic = IGPUModel.load_checkpoint(op.get_value("load_file"))

@@ -19,16 +19,16 @@ class LayerParsingError(ConvnetError):
 
 class LayerParser:
     @staticmethod
-    def parse_layers(
-        layer_cfg_path: str, param_cfg_path: str, model: Any, layers: list[dict[str, Any]] | None = None
-    ) -> list[dict[str, Any]]:
+    def parse_layers(layer_cfg_path: str, param_cfg_path: str, model: Any, layers: Any = None) -> Any:
         """A new net's layer dicts; or the given ones, with the parameter file read again."""
         run = getattr(model, "_run", None) or ScriptRun(model)
         try:
             parsed = run.build_layers(layer_cfg_path, param_cfg_path, layers)
         except ConvnetError as error:
             raise LayerParsingError(str(error)) from error
-        if layers:
+        if layers and isinstance(layers, dict):
+            layers.update(parsed)
+        elif layers:
             layers[:] = parsed
         return layers or parsed
 

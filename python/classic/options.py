@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from cudaconvnet import command_line, flag_values
 from cudaconvnet.checkpoint import Checkpoint
 from cudaconvnet.errors import ConvnetError, warn
-from cudaconvnet.options import FLAGS, Flag
+from cudaconvnet.options import FLAGS, Flag, Options
 from cudaconvnet.pickles import StandIn
 
 __all__ = [
@@ -181,13 +181,14 @@ class Option:
 
 
 class OptionsParser:
-    EXCLUDE_ALL = "all"
+    EXCLUDE_ALL = EXCUSE_ALL = "all"
 
     def __init__(self) -> None:
         self.options: dict[str, Option] = {}
         # Flags that the original lacked stay out of `options`, so that they never collide with a script's.
         self._newer_names: list[str] = []
         self._newer_values: dict[str, Any] = {}
+        self._later_names: set[str] = set()  # of `options`, those that leave their prefixes to the others
         self._origin: Checkpoint | None = None  # what a classic checkpoint dict has no place for
 
     def __getstate__(self) -> dict[str, Any]:
@@ -219,6 +220,10 @@ class OptionsParser:
         self.options.pop(name, None)
 
     def get_value(self, name: str) -> Any:
+        if name not in self.options and name in FLAGS and FLAGS[name].version_2:
+            return self._newer_values.get(
+                name, getattr(self._origin.options if self._origin else Options(), name)
+            )
         return self.options[name].value
 
     def set_value(self, name: str, value: Any, parse: bool = True) -> None:
@@ -233,10 +238,7 @@ class OptionsParser:
 
     def parse(self, eval_expr_defaults: bool = False) -> dict[str, Option]:
         """Reads `sys.argv`."""
-        own = [
-            Flag(name, None, option.prefixed_letter, _text_of(option), option.desc, classic=True)
-            for name, option in self.options.items()
-        ]
+        own = list(map(self._flag, self.options))
         taken = {flag.flag for flag in own}
         if command_line.wants_help([word for word in sys.argv[1:] if word not in taken]):
             self.print_usage()
@@ -257,6 +259,12 @@ class OptionsParser:
             self.eval_expr_defaults()
         return self.options
 
+    def _flag(self, name: str) -> Flag:
+        option, later = self.options[name], name in self._later_names
+        alias = FLAGS[name].alias if name in FLAGS else ""
+        spelling, kind = option.prefixed_letter, _text_of(option)
+        return Flag(name, None, spelling, kind, option.desc, classic=not later, version_2=later, alias=alias)
+
     def _newer_flags(self) -> list[Flag]:
         taken = {option.prefixed_letter for option in self.options.values()}
         flags = (FLAGS[name] for name in self._newer_names)
@@ -268,6 +276,9 @@ class OptionsParser:
             for needed in (self.options[name] for name in option.requires if name in self.options):
                 if not needed.value_given:
                     raise OptionMissingException(f"{option.prefixed_letter} needs {needed.prefixed_letter}")
+        if "save_file_override" in self._newer_values and "save_path" in self.options:
+            self.options["save_path"].default = self.options["save_path"].default or ""
+            self.options["save_path"].set_default()
         missing = [
             option.prefixed_letter
             for name, option in self.options.items()
@@ -290,6 +301,10 @@ class OptionsParser:
             elif option.value_given and option.value != mine.value:
                 warn(f"{option.prefixed_letter} cannot change when a run is resumed; it stays {mine.value}")
         self._newer_values |= other._newer_values
+        if self._origin and self._origin.net.dialect == 2:
+            for name in other._newer_values.keys() & self.options.keys():
+                if FLAGS[name].version_2:
+                    self.options[name].set_value(other._newer_values[name], parse=False)
 
     def eval_expr_defaults(self) -> None:
         for option in self.options.values():

@@ -1,6 +1,5 @@
 """The original's `ShowConvNet`: pictures of a checkpoint, and feature files."""
 
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from convnet import ConvNet
-from cudaconvnet import checkpoint_file, pickles
-from cudaconvnet.errors import ConvnetError
+from cudaconvnet.errors import ConvnetError, warn
+from cudaconvnet.output_files import FeatureFolder
 from cudaconvnet.providers import checks
-from cudaconvnet.providers.folder import META_FILE, read_meta
+from cudaconvnet.version_2_layers import in_order
 from gpumodel import IGPUModel
 from options import BooleanOptionParser, IntegerOptionParser, OptionsParser, StringOptionParser
 
 __all__ = ["ConvNet", "ShowConvNet", "ShowNetError"]
 
 _INHERITED = ("load_file", "gpu", "train_batch_range", "test_batch_range", "data_path", "dp_type")
+_INHERITED_LATER = ("multiview_test",)
 _OWN = (
     ("show_cost", StringOptionParser, "Plot this cost layer's history"),
     ("cost_idx", IntegerOptionParser, "Which of its values; 1 is the error rate"),
@@ -32,6 +32,12 @@ _OWN = (
     ("write_features", StringOptionParser, "Write this layer's outputs on the test range"),
     ("feature_path", StringOptionParser, "Folder to write them to"),
     ("save_plot", StringOptionParser, "Write pictures to this file, and open no window"),
+)
+_OF_VERSION_2 = (
+    ("norm_filters", BooleanOptionParser, "Bring each filter to the same contrast"),
+    ("local_plane", IntegerOptionParser, "Draw this filter of a local layer at every position"),
+    ("smooth_test_errors", BooleanOptionParser, "Average the tests over the test range; 1 in dialect 2"),
+    ("save_preds", StringOptionParser, "Without effect; see --save-plot"),
 )
 
 
@@ -53,6 +59,10 @@ class ShowConvNet(ConvNet):
     write_features: str
     feature_path: str
     save_plot: str
+    norm_filters: int
+    local_plane: int
+    smooth_test_errors: int
+    save_preds: str
 
     def __init__(self, op: OptionsParser, load_dic: Mapping[str, Any] | None) -> None:
         if not load_dic:
@@ -89,16 +99,29 @@ class ShowConvNet(ConvNet):
     def plot_cost(self) -> None:
         from cudaconvnet import plots
 
-        figure = plots.costs(self._run.checkpoint(), self.show_cost, self.cost_idx)
+        smooth = (
+            self.smooth_test_errors
+            if self.options["smooth_test_errors"].value_given
+            else self._run.dialect == 2
+        )
+        figure = plots.costs(self._run.checkpoint(), self.show_cost, self.cost_idx, bool(smooth))
         self._figures[f"cost-{self.show_cost}"] = figure
 
     def plot_filters(self) -> None:
         from cudaconvnet import plots
 
         name = self.show_filters
+        by_plane = self.options["local_plane"].value_given or self._run.dialect == 2
         weights, first = plots.filters_of(
-            self._run.checkpoint(), name, self.input_idx, self.channels, self._random
+            self._run.checkpoint(),
+            name,
+            self.input_idx,
+            self.channels,
+            self._random,
+            self.local_plane if by_plane else None,
         )
+        if self.norm_filters:
+            weights = plots.normalised(weights)
         self._figures[f"filters-{name}"] = plots.filters(
             weights, first, name, not self.no_rgb, bool(self.yuv_to_rgb)
         )
@@ -112,7 +135,7 @@ class ShowConvNet(ConvNet):
                 f"--show-preds needs get_plottable_data, and {type(provider).__name__} has none"
             )
         _, number, data = self.get_next_batch(train=False)
-        classes = self.layers[self.softmax_idx]["outputs"]
+        classes = in_order(self.layers)[self.softmax_idx]["outputs"]
         labels = checks.class_labels(data[1], classes, f"batch {number}, matrix 1")[:, 0].astype(int)
         cases = self._random.permutation(len(labels))
         if not self.only_errors:
@@ -130,23 +153,19 @@ class ShowConvNet(ConvNet):
         self._figures[f"predictions-{self.show_preds}"] = figure
 
     def do_write_features(self) -> None:
-        folder = Path(self.feature_path)
-        if (folder / META_FILE).exists() and "source_model" not in read_meta(folder):
-            raise ShowNetError(
-                f"{folder} holds a data set, which features would overwrite; choose another folder"
-            )
-        if folder.is_dir() and os.path.isdir(self.data_path) and folder.samefile(self.data_path):
-            raise ShowNetError(f"{folder} is the data path, whose batches features would overwrite")
+        try:
+            folder = FeatureFolder(self.feature_path, self.data_path)
+        except ConvnetError as error:
+            raise ShowNetError(str(error)) from error
         for _ in self.test_batch_range:
             _, number, data = self.get_next_batch(train=False)
             features = self.libmodel.features(data, self.ftr_layer_idx)
-            labels = {"labels": np.asarray(data[1])} if len(data) > 1 else {}
-            _write(folder / f"data_batch_{number}", {"data": features, **labels})
-            print(f"Wrote feature file {folder / f'data_batch_{number}'}", flush=True)
-        meta = {"source_model": self.load_file, "num_vis": self.layers[self.ftr_layer_idx]["outputs"]}
-        _write(folder / META_FILE, meta)
+            folder.write_batch(number, features, data[1] if len(data) > 1 else None)
+        folder.write_meta(self.load_file, in_order(self.layers)[self.ftr_layer_idx]["outputs"])
 
     def start(self) -> None:
+        if self.save_preds:
+            warn("--save-preds has no effect; --save-plot writes the picture")
         drawings = [
             (self.show_cost, self.plot_cost),
             (self.show_filters, self.plot_filters),
@@ -174,25 +193,17 @@ class ShowConvNet(ConvNet):
     @classmethod
     def get_options_parser(cls) -> OptionsParser:
         op = ConvNet.get_options_parser()
-        op.options = {name: op.options[name] for name in _INHERITED}
+        op.options = {name: op.options[name] for name in (*_INHERITED, *_INHERITED_LATER)}
         for option in op.options.values():
             option.default = ""  # the checkpoint has them
         op.options["load_file"].default, op.options["load_file"].desc = None, "Checkpoint or run folder"
-        for name, parser, description in _OWN:
+        for name, parser, description in (*_OWN, *_OF_VERSION_2):
             default = "" if parser is StringOptionParser else 0
             op.add_option(name.replace("_", "-"), name, parser, description, default=default, save=False)
         op.options["only_errors"].requires = ["show_preds"]
-        op._newer_names = ["device", "precision", "seed", "threads"]
+        op._newer_names = ["device", "precision", "seed", "threads", "inner_size", "scalar_mean"]
+        op._later_names = {*_INHERITED_LATER, *(name for name, *_ in _OF_VERSION_2)}
         return op
-
-
-def _write(path: Path, contents: object) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with checkpoint_file.replacing(path) as file:
-            file.write(pickles.dumps(contents))
-    except OSError as error:
-        raise ShowNetError(f"cannot write {path}: {error.strerror}") from error
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from . import flag_values as kinds
 from . import pickles
 from .checkpoint import Checkpoint, Position
 from .checkpoint_file import DamagedCheckpoint
-from .classic_layers import from_classic, to_classic
+from .classic_layers import dialect_of, from_classic, to_classic
+from .dialects import Dialect
 from .errors import ConvnetError, warn
 from .history import History, Record
 from .options import FLAGS, Flag, Options
@@ -33,37 +34,43 @@ def read(path: Path) -> Checkpoint:
         raise DamagedCheckpoint(path, "it is a pickle, but without a checkpoint's 'model_state' and 'op'")
     try:
         values = {name: option.value for name, option in contents["op"].options.items()}
-        return replace(from_model_state(contents["model_state"], options_of(values)), path=path, classic=True)
+        options = options_of(values, dialect_of(contents["model_state"]["layers"]))
+        return replace(from_model_state(contents["model_state"], options), path=path, classic=True)
     except ConvnetError as error:
         raise ConvnetError(f"{path}: {error}") from error
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise DamagedCheckpoint(path, f"its contents make no sense ({error!r})") from error
 
 
-def options_of(values: Mapping[str, Any]) -> Options:
+def flags_of(dialect: Dialect) -> dict[str, Flag]:
+    """Those that its checkpoints store."""
+    return {name: flag for name, flag in FLAGS.items() if flag.classic or (flag.version_2 and dialect == 2)}
+
+
+def options_of(values: Mapping[str, Any], dialect: Dialect) -> Options:
     """A fork's own option is only kept, even if one of ours has the same name."""
     known, extra = {}, {}
     for name, value in values.items():
-        flag = FLAGS.get(name)
-        if flag is None or not flag.classic:
+        flag = flags_of(dialect).get(name)
+        if flag is None:
             extra[name] = value
         elif not flag.once and not isinstance(value, pickles.StandIn):  # a default never evaluated
             try:
                 known[name] = getattr(Options.from_stored({name: value}), name)
             except ConvnetError as error:
                 warn(f"the checkpoint's {error}; taking the default")
-    return Options(**known, extra=extra)
+    return Options(**known, dialect=dialect, extra=extra)
 
 
 def from_model_state(stored: Mapping[str, Any], options: Options) -> Checkpoint:
-    if isinstance(stored["layers"], dict):
-        raise ConvnetError("cuda-convnet2 wrote it, and its checkpoints are not supported")
     net, state = from_classic(stored["layers"])
     epoch, batch = int(stored["epoch"]), int(stored["batchnum"])
     schedule = Schedule(options.train_batch_range or (batch,))
     done, frequency = schedule.batches_done(epoch, batch), options.testing_freq
-    train = history_of(stored.get("train_outputs", ()), schedule, done, 1)
-    test = history_of(stored.get("test_outputs", ()), schedule, done - done % frequency, frequency)
+    train = history_of(stored.get("train_outputs", ()), schedule, done, 1, net.dialect)
+    test = history_of(
+        stored.get("test_outputs", ()), schedule, done - done % frequency, frequency, net.dialect
+    )
     steps = sum(-(-record.cases // options.minibatch_size) for record in train)
     return Checkpoint(
         net=net,
@@ -76,6 +83,10 @@ def from_model_state(stored: Mapping[str, Any], options: Options) -> Checkpoint:
     )
 
 
+def dumps(run: Checkpoint) -> bytes:
+    return pickles.dumps(to_dict(run), module="options" if run.net.dialect == 1 else "python_util.options")
+
+
 def to_dict(run: Checkpoint) -> dict[str, Any]:
     """What the original pickles. Its objects of the module `options` are stand-ins."""
     first = (*run.options.train_batch_range, 1)[0]
@@ -83,19 +94,24 @@ def to_dict(run: Checkpoint) -> dict[str, Any]:
         "layers": to_classic(run.net, run.state),
         "epoch": run.position.epoch or 1,
         "batchnum": run.position.batch if run.position.epoch else first,
-        "train_outputs": outputs_of(run.train_history),
-        "test_outputs": outputs_of(run.test_history),
+        "train_outputs": outputs_of(run.train_history, run.net.dialect),
+        "test_outputs": outputs_of(run.test_history, run.net.dialect),
     }
     options = {name: _foreign_option(name, value) for name, value in run.options.extra.items()}
-    options |= {name: own_option(flag, run.options) for name, flag in FLAGS.items() if flag.classic}
+    options |= {name: own_option(flag, run.options) for name, flag in flags_of(run.net.dialect).items()}
     return {
         "model_state": {**run.extra, **model_state},
         "op": pickles.stand_in("OptionsParser")(options=options),
     }
 
 
-def outputs_of(history: History) -> list[tuple[dict[str, list[float]], int]]:
-    return [({name: list(values) for name, values in each.costs.items()}, each.cases) for each in history]
+def outputs_of(history: History, dialect: Dialect) -> list[tuple[dict[str, list[float]], int]]:
+    """Version 1 stores means, and version 2 sums."""
+    return [(scaled(each.costs, each.cases if dialect == 2 else 1), each.cases) for each in history]
+
+
+def scaled(costs: Mapping[str, Sequence[float]], factor: float) -> dict[str, list[float]]:
+    return {str(name): [float(value) * factor for value in values] for name, values in costs.items()}
 
 
 def own_option(flag: Flag, options: Options) -> pickles.StandIn:
@@ -144,12 +160,16 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else int(value) if isinstance(value, bool) else value
 
 
-def history_of(outputs: Sequence[Any], schedule: Schedule, last: int, interval: int) -> History:
+def history_of(
+    outputs: Sequence[Any], schedule: Schedule, last: int, interval: int, dialect: Dialect
+) -> History:
     """The original does not say when each was measured, so count back from the last."""
     history = History()
     spacing = min(interval, last / max(1, len(outputs)))  # closer, if the run once tested more often
     for number, (costs, cases, *_) in enumerate(outputs, start=1):
         epoch, batch = schedule.batch_at(max(1, round(last - (len(outputs) - number) * spacing)))
-        means = {str(name): tuple(map(float, values)) for name, values in costs.items()}
+        means = {
+            name: tuple(values) for name, values in scaled(costs, 1 / cases if dialect == 2 else 1).items()
+        }
         history.append(Record(epoch, batch, int(cases), means))
     return history

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import layers as types
+from . import version_2_layers
+from .dialects import Dialect
 from .drafts import MAX_LAYERS, Draft
 from .errors import ConvnetError
 from .inputs import Shape
@@ -24,19 +26,90 @@ from .net import Net, State, increment_key
 LayerDict = dict[str, Any]
 
 _ARRAYS = ("weights", "weightsInc", "biases", "biasesInc")
-_DATA_ENTRIES = ("dataIdx", "dropout", "start", "end")
+# The keys that either original has. Ours are kept apart, as text, since a fork may have used their names.
+_THEIR_KEYS = frozenset(
+    [
+        "blocked",
+        "center",
+        "channels",
+        "children",
+        "coeff",
+        "coeffs",
+        "dataIdx",
+        "detached",
+        "dropout",
+        "enable",
+        "end",
+        "epsB",
+        "epsW",
+        "filterChannels",
+        "filterConns",
+        "filterSize",
+        "filters",
+        "gpu",
+        "groups",
+        "initB",
+        "initBFunc",
+        "initCFunc",
+        "initW",
+        "initWFunc",
+        "keep",
+        "maxScale",
+        "minDiv",
+        "modulesX",
+        "momB",
+        "momW",
+        "neuron",
+        "outputs",
+        "outputsX",
+        "padding",
+        "partialSum",
+        "parts",
+        "pool",
+        "posWeight",
+        "pow",
+        "randSparse",
+        "scale",
+        "sharedBiases",
+        "size",
+        "sizeX",
+        "start",
+        "startX",
+        "startY",
+        "stdev",
+        "stride",
+        "sum",
+        "sumWidth",
+        "tgtSize",
+        "topk",
+        "updatePeriod",
+        "wball",
+        "wc",
+        "wcNormMax",
+        "wcNormMin",
+        "weightSource",
+    ]
+)
+_OUR_KEYS = "cudaconvnetKeys"
 # Left behind on a conv layer that became a local one.
 _LINGERING = ("partialSum", "sharedBiases")
 
 
-def from_classic(dicts: Sequence[Mapping[str, Any]]) -> tuple[Net, State]:
-    """The net's `data` knows only sizes. Keys that only some fork knows end up in each layer's `foreign`."""
-    if isinstance(dicts, Mapping):
-        raise ConvnetError("this is a checkpoint of cuda-convnet2, whose files are not supported")
+def dialect_of(layers: object) -> Dialect:
+    return 2 if isinstance(layers, Mapping) else 1
+
+
+def from_classic(stored_layers: Any) -> tuple[Net, State]:
+    """Takes version 1's list or version 2's dict. The net's `data` knows only sizes.
+
+    Keys that only some fork knows end up in each layer's `foreign`.
+    """
+    dialect = dialect_of(stored_layers)
     try:
+        dicts = version_2_layers.listed(stored_layers) if dialect == 2 else stored_layers
         if not 0 < len(dicts) <= 2 * MAX_LAYERS:
             raise ValueError(f"there are {len(dicts)} layers")
-        drafts = [_draft(dicts, position) for position in range(len(dicts))]
+        drafts = [_draft(dicts, position, dialect) for position in range(len(dicts))]
         shapes = {
             int(stored["dataIdx"]): Shape(*map(int, stored.get("imgShape", (stored["outputs"], 1, 1))))
             for stored in dicts
@@ -52,7 +125,9 @@ def from_classic(dicts: Sequence[Mapping[str, Any]]) -> tuple[Net, State]:
                     f"give {layer.shape.size}, so it comes from a fork that changed this kind of layer"
                 )
             known = {*_entries(net, layer), *_ARRAYS, *_LINGERING, "inputs", "inputLayers"}
-            known |= {"weightSourceLayerIndices", "statistics"}
+            known |= {"weightSourceLayerIndices", "statistics", _OUR_KEYS} | (
+                {"imgShape"} if dialect == 2 else set()
+            )
             layers.append(replace(layer, foreign={k: v for k, v in stored.items() if k not in known}))
             if isinstance(layer, types.WeightLayer):
                 state |= _arrays(layer, stored)
@@ -68,7 +143,7 @@ def _name_at(dicts: Sequence[Mapping[str, Any]], position: int) -> str:
     return str(dicts[position]["name"])
 
 
-def _draft(dicts: Sequence[Mapping[str, Any]], position: int) -> Draft:
+def _draft(dicts: Sequence[Mapping[str, Any]], position: int, dialect: Dialect) -> Draft:
     stored = dicts[position]
     inputs = [_name_at(dicts, index) for index in stored.get("inputs", ())]
     values = dict(stored)
@@ -95,6 +170,10 @@ def _draft(dicts: Sequence[Mapping[str, Any]], position: int) -> Draft:
             size = values["size"] = stored["size"] if "size" in stored else stored["sizeX"]
             window = size if stored["type"] == "cmrnorm" else size**2
             values["scale"] = f"{stored['scale'] * window:.15g}"
+        case "sfc":
+            values["outputs"] = stored["outputs"] / stored["parts"]
+        case "cmpool":
+            values["outputs"] = stored["outputs"] / stored["imgPixels"]
         case "eltsum":
             values["coeffs"] = list(stored.get("coeffs", ()))[: len(inputs)] or None
     sources = zip(
@@ -103,9 +182,10 @@ def _draft(dicts: Sequence[Mapping[str, Any]], position: int) -> Draft:
     borrowed = [f"{_name_at(dicts, layer)}[{index}]" if layer >= 0 else "" for layer, index in sources]
     values["weightSource"] = borrowed if any(borrowed) else None
     draft = Draft.stored(str(stored["name"]), str(stored["type"]), inputs, {})
-    given = {key.name: values.get(key.name) for key in keys_of(draft.cls).values()}
+    given = {key.name: values.get(key.name) for key in keys_of(draft.cls).values() if key.name in _THEIR_KEYS}
+    given |= stored.get(_OUR_KEYS, {})
     settings = {name: _text(value) for name, value in given.items() if value is not None}
-    return Draft.stored(draft.name, draft.cls.type, inputs, settings)
+    return Draft.stored(draft.name, draft.cls.type, inputs, settings, dialect)
 
 
 def _negated(padding: Any) -> Any:
@@ -141,8 +221,11 @@ def _arrays(layer: types.WeightLayer, stored: Mapping[str, Any]) -> State:
     }
 
 
-def to_classic(net: Net, state: Mapping[str, NDArray[np.float32]]) -> list[LayerDict]:
-    """Arrays are the state's own, except the `fc` matrices, which the original keeps in Fortran order."""
+def to_classic(net: Net, state: Mapping[str, NDArray[np.float32]]) -> Any:
+    """A list, or in dialect 2 a dict by name.
+
+    Arrays are the state's own, except the `fc` matrices, which the original keeps in Fortran order.
+    """
     positions = {layer.name: position for position, layer in enumerate(net.layers)}
     arrays = dict(state)
     dicts: list[LayerDict] = []
@@ -168,7 +251,7 @@ def to_classic(net: Net, state: Mapping[str, NDArray[np.float32]]) -> list[Layer
             if statistics := layer.first_statistics():
                 entry["statistics"] = [arrays[key] for key in statistics]
         dicts.append(entry)
-    return dicts
+    return version_2_layers.by_name(net, dicts) if net.dialect == 2 else dicts
 
 
 def _before_neuron(net: Net, name: str) -> str:
@@ -197,13 +280,10 @@ def _entries(net: Net, layer: Layer) -> LayerDict:
     entry = {
         key.name: _plain(getattr(layer, attribute))
         for attribute, key in keys_of(type(layer)).items()
-        if key.file is not File.STORED and key.is_read_in(layer.dialect)
+        if key.file is not File.STORED and key.is_read_in(layer.dialect) and key.name in _THEIR_KEYS
     }
-    if isinstance(layer, types.Data):  # the original's had no more, so ours are there only where they are set
-        plain = Draft.stored(layer.name, layer.type, (), {"dataIdx": "0"}, layer.dialect).build(layer.sources)
-        defaults = plain.settings(*File).items()
-        entry = {name: value for name, value in entry.items() if name in _DATA_ENTRIES}
-        entry = dict(item for item in layer.settings(*File).items() if item not in defaults) | entry
+    if ours := _our_settings(layer):
+        entry[_OUR_KEYS] = ours
     entry |= {"name": layer.name, "type": layer.type, "outputs": layer.shape.size} | _bookkeeping(net, layer)
     if layer.inputs:
         entry["numInputs"] = [source.size for source in layer.sources]
@@ -217,6 +297,17 @@ def _entries(net: Net, layer: Layer) -> LayerDict:
         entry["weightSource"] = [str(source or "") for source in sources]
         entry["weightSourceMatrixIndices"] = [source.input if source else -1 for source in sources]
     return entry | _particulars(layer)
+
+
+def _our_settings(layer: Layer) -> dict[str, str]:
+    """Those that differ from their defaults."""
+    settings = layer.settings(*File)
+    return {
+        key.name: settings[key.name]
+        for attribute, key in keys_of(type(layer), layer.dialect).items()
+        if key.name in settings.keys() - _THEIR_KEYS
+        if key.required or getattr(layer, attribute) != key.default_for(len(layer.inputs))
+    }
 
 
 def _bookkeeping(net: Net, layer: Layer) -> LayerDict:
@@ -239,8 +330,12 @@ def _bookkeeping(net: Net, layer: Layer) -> LayerDict:
 
 def _particulars(layer: Layer) -> LayerDict:
     match layer:
-        case types.Data() if layer.shape.height != layer.shape.width:
-            return {"imgShape": tuple(layer.shape)}
+        case types.Data() if layer.matrix.height != layer.matrix.width or layer.shape != layer.matrix:
+            return {"imgShape": tuple(layer.matrix)}
+        case types.Crop():
+            return {"startY": layer.top}
+        case types.RandomScale():
+            return {"tgtPixels": _pixels(layer.shape)}
         case types.Neuron(activation=activation):
             uses = {"usesActs": not layer.yields_output(), "usesInputs": not layer.overwrites_input()}
             return {"neuron": {"type": activation.function, "params": activation.parameters, **uses}}

@@ -7,6 +7,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel has them inside the package, and a checkout beside it.
 FOLDER = _PACKAGE / "classic" if (_PACKAGE / "classic").is_dir() else _PACKAGE.parent / "classic"
+_STOCK = FOLDER / "stock"  # modules that users edit, and whose own copies win
 
 
 def add() -> None:
@@ -14,6 +15,9 @@ def add() -> None:
     if str(FOLDER) in sys.path:
         sys.path.remove(str(FOLDER))
     sys.path.insert(0, str(FOLDER))
+    if str(_STOCK) in sys.path:
+        sys.path.remove(str(_STOCK))
+    sys.path.append(str(_STOCK))
     # A folder named `data` imports as an empty namespace package.
     if "data" in sys.modules and getattr(sys.modules["data"], "__file__", None) is None:
         del sys.modules["data"]

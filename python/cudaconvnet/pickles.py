@@ -309,9 +309,12 @@ class _Unpickler(pickle._Unpickler):
     }
 
 
-def dumps(value: object, compress: bool = False) -> bytes:
-    """A protocol 2 pickle as the original wrote them. NumPy scalars become plain numbers."""
-    writer = _Writer()
+def dumps(value: object, compress: bool = False, module: str = "options") -> bytes:
+    """A protocol 2 pickle as the original wrote them. NumPy scalars become plain numbers.
+
+    Stand-ins become classes of `module`.
+    """
+    writer = _Writer(module)
     writer.put(value)
     data = b"".join([pickle.PROTO, b"\x02", *writer.pieces, pickle.STOP])
     return zipped(data) if compress else data
@@ -328,7 +331,8 @@ def zipped(data: bytes) -> bytes:
 class _Writer:
     """Python 3's pickler cannot write a Python 2 `str`, nor name `numpy.core`."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
+        self._module = module
         self.pieces: list[bytes] = []
         self._memo: dict[int, tuple[int, object]] = {}  # holds each object, so that its id is not reused
 
@@ -356,7 +360,7 @@ class _Writer:
         elif isinstance(value, np.ndarray):
             self._array(value)
         elif isinstance(value, type) and issubclass(value, StandIn):
-            self._emit(pickle.GLOBAL, f"options\n{value.__name__}\n".encode())
+            self._emit(pickle.GLOBAL, f"{self._module}\n{value.__name__}\n".encode())
         elif isinstance(value, StandIn):
             self._emit(pickle.MARK)
             self.put(type(value))

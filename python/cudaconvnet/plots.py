@@ -72,7 +72,8 @@ def _present(figures: Mapping[str, Figure], file: Path | None) -> None:
         print(f"Wrote {path}")
 
 
-def costs(run: Checkpoint, name: str, index: int) -> Figure:
+def costs(run: Checkpoint, name: str, index: int, smooth: bool = False) -> Figure:
+    """With `smooth`, each test is the mean of the last few that together cover the test range."""
     widths = run.train_history.widths
     if name not in widths:
         known = f"it has {', '.join(widths)}" if widths else "it has not been trained"
@@ -90,11 +91,17 @@ def costs(run: Checkpoint, name: str, index: int) -> Figure:
         return np.array(rows).reshape(-1, 2)
 
     train, test = points(run.train_history), points(run.test_history)
+    if smooth and len(test):
+        window = np.ones(len(run.options.test_batch_range) or 1)
+        sums, counts = (
+            np.convolve(values, window)[: len(test)] for values in (test[:, 1], np.ones(len(test)))
+        )
+        test[:, 1] = sums / counts
     figure, axes = pyplot.subplots(figsize=(8, 5), layout="constrained")
     axes.plot(*train.T, color="black", linewidth=1, marker="o" if len(train) == 1 else "", label="Training")
     if len(test):
         axes.stairs(test[:, 1], [0, *test[:, 0]], baseline=None, color="tab:red", linewidth=1.5, label="Test")
-    is_error = index == 1 and name in run.net and isinstance(run.net[name], LogisticCost)
+    is_error = index > 0 and name in run.net and isinstance(run.net[name], LogisticCost)
     axes.set(xlabel="Epochs", ylabel="Error rate" if is_error else f"Value {index}" if index else "Cost")
     axes.set_title(name, parse_math=False)
     axes.set_xlim(left=0)
@@ -104,9 +111,17 @@ def costs(run: Checkpoint, name: str, index: int) -> Figure:
 
 
 def filters_of(
-    run: Checkpoint, name: str, index: int, channels: int, random: np.random.Generator
+    run: Checkpoint,
+    name: str,
+    index: int,
+    channels: int,
+    random: np.random.Generator,
+    plane: int | None = None,
 ) -> tuple[Floats, int]:
-    """As (filters, channels, height, width), and the first one's number. A `local` layer starts anywhere."""
+    """As (filters, channels, height, width), and the first one's number.
+
+    A `local` layer starts anywhere, or with a `plane` gives that one filter at each position.
+    """
     layer = run.net.weight_layer(name)
     if isinstance(layer, BatchNorm):
         raise ConvnetError(f"layer {name!r} is a batchnorm layer, which has no filters")
@@ -126,9 +141,20 @@ def filters_of(
         shape = channels, side, side
     every = np.moveaxis(weights.reshape(-1, *shape, weights.shape[1]), -1, 1)
     positions, count = every.shape[:2]
+    if plane is not None and positions > 1:
+        if not 0 <= plane < count:
+            raise ConvnetError(f"--local-plane must be from 0 to {count - 1} for {name!r}, not {plane}")
+        return every[:_MOST_FILTERS, plane], 0
     needed = min(positions, -(-_MOST_FILTERS // count))
     start = int(random.integers(positions - needed + 1))
     return every[start : start + needed].reshape(-1, *shape)[:_MOST_FILTERS], start * count
+
+
+def normalised(weights: Floats) -> Floats:
+    """Each filter with a mean of 0 and a deviation of 1."""
+    centred = weights - weights.mean(axis=(1, 2, 3), keepdims=True)
+    deviations = centred.std(axis=(1, 2, 3), keepdims=True)
+    return np.asarray(centred / np.where(deviations > 0, deviations, 1))
 
 
 def filters(weights: Floats, first: int, name: str, rgb: bool, yuv: bool) -> Figure:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .. import checkpoint, classic_checkpoint, pickles, providers
+from .. import checkpoint, classic_checkpoint, providers
 from ..checkpoint import Checkpoint
 from ..checkpoint_file import replacing
 from ..errors import ConvnetError, warn
@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
             if layer := next((layer for layer in run.net.data_layers if layer.normalised), None):
                 warn(f"layer {layer.name!r} has normalize=1, which the original cannot follow")
             with replacing(output) as file:
-                file.write(pickles.dumps(classic_checkpoint.to_dict(run)))
+                file.write(classic_checkpoint.dumps(run))
             print(f"Wrote {output} in the original's format, which holds no mean and no label names.")
     except OSError as error:
         raise ConvnetError(f"cannot write {output}: {error.strerror}") from error

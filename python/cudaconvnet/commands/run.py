@@ -12,7 +12,7 @@ from ..errors import ConvnetError
 _USAGE = """usage: convnet run SCRIPT [ARGS]
 
 Runs a Python script with the original cuda-convnet's modules on the import path:
-convnet, shownet, gpumodel, data, convdata, layer, options and util."""
+convnet, shownet, gpumodel, data, convdata, layer, options, util and python_util."""
 
 
 def main(argv: Sequence[str]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cudaconvnet import classic_path
+from cudaconvnet.dialects import Dialect
 from cudaconvnet.errors import ConvnetError
 from cudaconvnet.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.providers import checks
@@ -56,6 +57,7 @@ def open_class(
         "multiview_test": int(options.multiview_test),
         "crop_border": options.crop_border,
         "convnet": options.convnet,
+        **newer_parameters(options.convnet),
     }
     with _users_code(f"data provider {kind.__name__}"):
         if size is None:
@@ -63,6 +65,12 @@ def open_class(
         else:
             instance, batch_range = kind(size), [1]
     return UserProvider(instance, batch_range, test, options)
+
+
+def newer_parameters(options: Any) -> dict[str, Any]:
+    """The dialect, and what cuda-convnet2 added to `dp_params`. `options` has an attribute for each flag."""
+    names = ("dialect", "inner_size", "scalar_mean", "color_noise", "minibatch_size")
+    return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 
 class UserProvider:
@@ -78,6 +86,7 @@ class UserProvider:
     ) -> None:
         """Without the data `indices` that the net uses, it reads the first batch to count the matrices."""
         self.instance, self.batch_range, self._test = instance, batch_range, test
+        self._dialect = options.dialect
         self._who = f"data provider {type(instance).__name__}"
         self._next = options.start or (1, batch_range[0])
         self._read_ahead: Sequence[object] | None = None
@@ -97,7 +106,7 @@ class UserProvider:
             epoch + following // len(self.batch_range),
             self.batch_range[following % len(self.batch_range)],
         )
-        return engine_matrices(matrices, self.spec, f"{self._who}, batch {batch_number}")
+        return engine_matrices(matrices, self.spec, f"{self._who}, batch {batch_number}", self._dialect)
 
     def _seek(self, epoch: int, batch_number: int) -> None:
         self._read_ahead = None
@@ -151,13 +160,15 @@ def _shape(instance: Any, index: int) -> Shape:
     return shape
 
 
-def engine_matrices(matrices: Sequence[object], spec: DataSpec, where: str) -> list[Matrix]:
+def engine_matrices(
+    matrices: Sequence[object], spec: DataSpec, where: str, dialect: Dialect = 1
+) -> list[Matrix]:
     """Checks classic matrices of (dims, cases), and returns them as float32 (cases, dims)."""
     needed = max(spec.inputs, default=-1) + 1
     if len(matrices) < needed:
         raise ConvnetError(f"{where}: expected {needed} matrices, found {len(matrices)}")
     result = {
-        index: _by_case(matrices[index], source.shape.size, f"{where}, matrix {index}")
+        index: _by_case(matrices[index], source.shape.size, f"{where}, matrix {index}", dialect)
         for index, source in spec.inputs.items()
     }
     counts = [len(matrix) for matrix in result.values()]
@@ -167,13 +178,13 @@ def engine_matrices(matrices: Sequence[object], spec: DataSpec, where: str) -> l
     return [result.get(index, unused) for index in range(needed)]
 
 
-def _by_case(value: object, dims: int, what: str) -> Matrix:
+def _by_case(value: object, dims: int, what: str, dialect: Dialect) -> Matrix:
     matrix = checks.numbers(value, what)
     if dims == 1 and matrix.ndim == 1:
         matrix = matrix[np.newaxis]
     in_rows = matrix.ndim == 2 and matrix.shape[1] == dims
-    # The original reads a Fortran-ordered matrix as (cases, dims).
-    if not (in_rows and matrix.flags.f_contiguous):
+    # Version 1 reads a Fortran-ordered matrix as (cases, dims).
+    if not (in_rows and matrix.flags.f_contiguous and (dialect == 1 or len(matrix) != dims)):
         if matrix.ndim != 2 or matrix.shape[0] != dims:
             hint = "; its orientation is a case per row, so transpose it" if in_rows else ""
             raise ConvnetError(f"{what}: expected shape ({dims}, cases), found {matrix.shape}{hint}")

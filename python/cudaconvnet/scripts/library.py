@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import session
 from ..checkpoint import Checkpoint
-from ..classic_layers import LayerDict, from_classic, to_classic
+from ..classic_layers import from_classic, to_classic
 from ..errors import ConvnetError
 from ..feed import Work, check_labels
 from ..gradient_check import check_gradients
@@ -19,6 +19,7 @@ from ..model import Costs, Model, Visit
 from ..options import Options
 from ..providers import Matrix
 from ..providers.user import engine_matrices
+from ..version_2_layers import in_order
 
 if TYPE_CHECKING:
     from .._convnet import Batch
@@ -53,9 +54,9 @@ class Library:
             raise ConvnetError("the engine has no net yet: call initModel first")
         return self._model
 
-    def initModel(self, layers: list[LayerDict], minibatch_size: int, device_id: int = -1) -> None:
+    def initModel(self, layers: Any, minibatch_size: int, device_id: int = -1) -> None:
         net, state = from_classic(layers)
-        self._layers, self._ready_data = layers, net.data
+        self._layers, self._ready_data = in_order(layers), net.data
         checked = Options.from_stored({"minibatch_size": minibatch_size, "gpu": [device_id]})
         options = replace(self.options, minibatch_size=checked.minibatch_size, gpu=checked.gpu)
         start = Checkpoint(
@@ -77,21 +78,27 @@ class Library:
         self._results.append(None)
 
     def startMultiviewTest(self, data: Data, num_views: int, logreg_idx: int) -> None:
+        self.multiview(data, num_views, self._name(logreg_idx))
+
+    def multiview(self, data: Data, num_views: int, cost: str) -> Matrix:
+        """Starts that test, and gives the averaged probabilities."""
         if self._ready_data.stacked_views != num_views:
             self._ready_data = replace(self._ready_data, stacked_views=num_views)
         batch = self._upload(data)
-        self._results.append(self.model.multiview_test(batch, self._name(logreg_idx)))
+        costs, probabilities = self.model.multiview(batch, cost)
+        self._results.append(costs)
+        return probabilities
 
     def startFeatureWriter(self, data: Sequence[Any], layer_idx: int) -> None:
         """The last of `data` receives the features."""
         *matrices, out = data
-        batch = self._upload(matrices, labelled=False)
-        features = self.model.features(batch, self._name(layer_idx))
-        if not isinstance(out, np.ndarray) or out.shape != features.shape:
-            raise ConvnetError(
-                f"startFeatureWriter: expected a last matrix of {features.shape}, found {np.shape(out)}"
-            )
-        out[...] = features
+        self.write_features(matrices, [(self._name(layer_idx), out)])
+
+    def write_features(self, data: Data, outs: Sequence[tuple[str, Any]]) -> None:
+        """Starts a test, and fills each matrix with its layer's features."""
+        batch = self._upload(data, labelled=False)
+        for layer, out in outs:
+            fill(out, self.model.features(batch, layer), "startFeatureWriter")
         self.model.submit_test(batch)
         self._results.append(None)
 
@@ -106,7 +113,9 @@ class Library:
         return sums, cases
 
     def syncWithHost(self) -> None:
-        for layer, fresh in zip(self._layers, to_classic(self.model.net, self.model.state()), strict=True):
+        for layer, fresh in zip(
+            self._layers, in_order(to_classic(self.model.net, self.model.state())), strict=True
+        ):
             if "weights" in fresh:
                 for name in fresh.keys() & {"weights", "weightsInc", "statistics"}:
                     for array, values in zip(layer[name], fresh[name], strict=True):
@@ -115,7 +124,10 @@ class Library:
                     layer[name][...] = fresh[name]
 
     def checkGradients(self, data: Sequence[Any]) -> None:
-        model, matrices = self.model, engine_matrices(data, self._ready_data, "the batch")
+        model, matrices = (
+            self.model,
+            engine_matrices(data, self._ready_data, "the batch", self.model.net.dialect),
+        )
         net = model.net.with_data(self._ready_data)
         passed = check_gradients(net, model.state(), matrices, model.device, model.minibatch, model.seed)
         sys.exit(0 if passed else 1)
@@ -138,7 +150,7 @@ class Library:
         model = self.plan_for(self._ready_data)
         if not isinstance(data, list | tuple):
             raise ConvnetError(f"{where}: expected a list of matrices, found a {type(data).__name__}")
-        self.latest = matrices = engine_matrices(data, self._ready_data, where)
+        self.latest = matrices = engine_matrices(data, self._ready_data, where, model.net.dialect)
         if labelled:
             check_labels(model.net, matrices, where)
         return model.upload(matrices)
@@ -148,3 +160,9 @@ class Library:
         if not 0 <= index < len(layers):
             raise ConvnetError(f"there is no layer {index}: the net has {len(layers)}, numbered from 0")
         return layers[index].name
+
+
+def fill(out: Any, values: Matrix, function: str) -> None:
+    if not isinstance(out, np.ndarray) or out.shape != values.shape:
+        raise ConvnetError(f"{function}: expected a last matrix of {values.shape}, found {np.shape(out)}")
+    out[...] = values

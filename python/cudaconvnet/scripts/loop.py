@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from .. import console, session, train_job
+from .. import console, replicas, session, train_job
 from ..callbacks import Callback
 from ..checkpoint import Checkpoint
 from ..errors import warn
@@ -128,6 +128,8 @@ class _Hooks(Callback):
         assert trainer.folder is not None
         print(f"{console.RULE}\nTraining {self._script.model_name}")
         self._script.op.print_values()
+        for note in replicas.notes(trainer.model.net.layers):
+            print(note)
         print(f"Random seed: {trainer.options.seed}")
         print(
             f"{console.RULE}\n{console.format_device(trainer.model.device)}\nCurrent time: {time.asctime()}"

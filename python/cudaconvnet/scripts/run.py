@@ -1,5 +1,6 @@
 """Reads a run (options, data, progress and folder) off a script's model, whose attributes are the truth."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
@@ -9,7 +10,8 @@ from typing import Any
 
 from .. import checkpoint, classic_checkpoint, classic_path, command_line, session
 from ..checkpoint import Checkpoint, Position
-from ..classic_layers import LayerDict, from_classic, to_classic
+from ..classic_layers import dialect_of, from_classic, to_classic
+from ..dialects import Dialect
 from ..errors import ConvnetError
 from ..feed import Feed
 from ..history import History, Record
@@ -35,23 +37,50 @@ class ScriptRun:
         self.trainer: Trainer | None = None  # while the package's loop runs
         self._kept = origin  # for all that a script's model has no attribute for
         self._feed: Feed | None = None
-        self._home = origin.path.parent if origin and origin.path and not origin.classic else None
+        self._home = (
+            origin.path.parent
+            if origin and origin.path and (not origin.classic or origin.net.dialect == 2)
+            else None
+        )
         self._proposed_folder = ""
         # The script's attributes name the data, so the checkpoint need not.
         stored = replace(
             origin.options if origin else Options(), dp_type="", train_batch_range=(0,), test_batch_range=(0,)
         )
+        if origin is None:  # nothing is fixed yet
+            stored = replace(stored, **{name: v for name, v in self._newer.items() if FLAGS[name].fixed})
         self._stored = command_line.resumed_options(self._newer, stored)
+        self._stored = replace(self._stored, dialect=self._first_dialect())
         if self._stored.seed is None:
             self._stored = replace(self._stored, seed=session.default_seed())
         if self._stored.keep_best or self._stored.patience:
             script.test_one = int(self.options().test_one)
 
+    def _first_dialect(self) -> Dialect | None:
+        """None where it takes the cfg files that the script has yet to name."""
+        if load_dic := getattr(self.script, "load_dic", None):
+            return dialect_of(load_dic["model_state"].get("layers"))
+        options = self.options()
+        if options.dialect or not all(
+            map(os.path.isfile, (options.definition_path, options.parameters_path))
+        ):
+            return options.dialect
+        return 2 if session.settle(options, None, session.read_cfg_files(options)).dialect == 2 else None
+
+    @property
+    def net(self) -> Net:
+        return self._kept.net if self._kept else from_classic(self.script.layers)[0]
+
+    @property
+    def dialect(self) -> Dialect:
+        return self._kept.net.dialect if self._kept else self._stored.dialect or 1
+
     def options(self) -> Options:
         classic = [name for name, flag in FLAGS.items() if flag.classic]
         values = Options.from_stored({name: getattr(self.script, name, None) for name in classic})
         own = getattr(self.script, "options", {})
-        extra = {name: option.value for name, option in own.items() if name not in classic and option.save}
+        ours = classic_checkpoint.flags_of(self.dialect)
+        extra = {name: option.value for name, option in own.items() if name not in ours and option.save}
         options = replace(self._stored, **{name: getattr(values, name) for name in classic}, extra=extra)
         return session.settle(options, self.origin)
 
@@ -77,10 +106,14 @@ class ScriptRun:
         chosen = "device" in self._newer or self.script.op.options["gpu"].value_given
         library.device_is_inherited = self.origin is not None and not chosen
 
-    def build_layers(
-        self, definition: str, parameters: str, layers: Sequence[LayerDict] | None
-    ) -> list[LayerDict]:
+    def build_layers(self, definition: str, parameters: str, layers: Any) -> Any:
+        """Takes and gives the layer dicts in the form of the net's dialect."""
         options = replace(self.options(), layer_def=str(definition), layer_params=str(parameters))
+        if (options.layer_def, options.layer_params) != (
+            getattr(self.script, "layer_def", ""),
+            getattr(self.script, "layer_params", ""),
+        ):
+            options = replace(options, layer_path="")  # the script has made the paths itself
         if layers:
             net, state = from_classic(layers)
             before = self._kept or Checkpoint(net=net, state=state, options=options)
@@ -148,7 +181,8 @@ class ScriptRun:
         self._kept = run
 
     def test_score(self) -> float:
-        costs, cases, *_ = self.script.test_outputs[-1]
+        sums, cases, *_ = self.script.test_outputs[-1]
+        costs: Any = classic_checkpoint.scaled(sums, 1 / cases if self.dialect == 2 else 1)
         return score(
             from_classic(self.script.layers)[0], Record(0, 0, cases, costs), self.options().logreg_name
         )
@@ -159,6 +193,8 @@ class ScriptRun:
 
     def propose_folder(self, prefix: str) -> str:
         """The first `save_file`. Nothing is created until the model trains or saves."""
+        if self._stored.save_file_override:
+            return os.path.abspath(self._stored.save_file_override)
         if self._home:
             self._proposed_folder = str(self._home.absolute())
         else:
@@ -227,7 +263,9 @@ class ScriptRun:
         schedule = Schedule(self.script.train_batch_range or (self.script.batchnum,))
         done = schedule.batches_done(self.script.epoch, self.script.batchnum)
         history = known.copy() if len(known) <= len(outputs) else History()
-        for record in classic_checkpoint.history_of(outputs[len(history) :], schedule, done, interval):
+        for record in classic_checkpoint.history_of(
+            outputs[len(history) :], schedule, done, interval, self.dialect
+        ):
             history.append(record)
         return history
 
