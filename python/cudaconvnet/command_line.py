@@ -107,8 +107,8 @@ def _check(given: Mapping[str, Any]) -> None:
     for name in ("layer_def", "layer_params"):
         if given.get(name) == "":  # as an unset shell variable leaves it
             raise ConvnetError(f"{FLAGS[name].flag} is empty, and must name a cfg file")
-    if len(given.get("gpu", ())) > 1 or given.get("num_gpus", 1) > 1:
-        warn("a run uses one GPU, so --num-gpus and any further entries of --gpu have no effect")
+    if given.get("num_gpus", 1) > 1:
+        warn("--num-gpus has no effect; a run uses one GPU unless --gpu lists several")
 
 
 def _consistent(options: Options) -> Options:

@@ -13,6 +13,8 @@ from .inputs import View
 from .layers import Cost, Data, LogisticCost, Matrix
 from .lowering import lower
 from .net import Net, State, increment_key
+from .ranks.engine import TeamEngine
+from .ranks.shares import OwnCases, Share
 from .views import Views, averaged_layer, combined, views_of
 
 if TYPE_CHECKING:
@@ -45,7 +47,11 @@ _ANY_VISIT = Visit()
 
 def _settings(device: native.Device, minibatch: int, **others: Any) -> "Settings":
     settings: Settings = native.load().Settings(
-        minibatch=minibatch, gpu=device.gpu, precision=device.precision, **others
+        minibatch=minibatch,
+        gpu=device.gpu,
+        precision=device.precision,
+        ranks=device.team.connection,
+        **others,
     )
     return settings
 
@@ -90,7 +96,9 @@ class Model:
     ) -> None:
         self.net, self.device, self.minibatch, self.seed = net, device, minibatch, seed
         net.check_state(state)
-        self._settings = _settings(device, minibatch, tier=tier, debug=debug, threads=threads)
+        self._settings = _settings(
+            device, minibatch, tier=tier, debug=debug, threads=threads or device.team.cores
+        )
         self._running: deque[Views | None] = deque()  # a test in several views is as many passes
         self._finished: deque[Costs] = deque()
         self._program = lower(net)
@@ -102,6 +110,8 @@ class Model:
             self._engine = native.load().Engine(self._program.graph(), self._settings)
         except ValueError as error:
             raise ConvnetError(f"the engine cannot run this net: {error}") from error
+        if self.device.team.connection:
+            self._engine = TeamEngine(self._engine, self.device.team, self.minibatch)
         self._rate_factor: float | None = None
 
     def reset(self, net: Net, state: Mapping[str, NDArray[Any]], seed: int) -> None:
@@ -146,8 +156,19 @@ class Model:
                 if spec.element == "uint8" and matrix.dtype != np.uint8:
                     raise ConvnetError(f"layer {layer.name!r} needs uint8 pixels, not {matrix.dtype}")
                 used[layer.index] = matrix.astype(spec.element, copy=False)
-        batch: Batch = self._engine.upload([used.get(index) for index in range(max(used, default=-1) + 1)])
+        cases = matrices.cases if isinstance(matrices, OwnCases) else None
+        if cases is None and (team := self.device.team).count > 1 and not self._shuffles:
+            cases = max(map(len, used.values()), default=0)
+            places = Share(self.minibatch, team.rank, team.count).places(cases)
+            used = {index: matrix[places] for index, matrix in used.items()}
+        listed = [used.get(index) for index in range(max(used, default=-1) + 1)]
+        batch: Batch = self._engine.upload(listed, share_of=cases)
         return batch
+
+    @property
+    def _shuffles(self) -> bool:
+        """Then any case may come to a rank's places, so each holds the whole batch."""
+        return self.net.data.shuffle or self.net.shuffles
 
     def submit_train(
         self, batch: "Batch", first_step: int, rate_factor: float = 1.0, visit: Visit = _ANY_VISIT
@@ -159,7 +180,7 @@ class Model:
             _goal("train"),
             seed=self.seed,
             first_step=first_step - (visit.minibatches.start if visit.minibatches else 0),
-            shuffle=self.net.data.shuffle or self.net.shuffles,
+            shuffle=self._shuffles,
             epoch=visit.epoch,
             batch_number=visit.batch,
             minibatches=visit.bounds,

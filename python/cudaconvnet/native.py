@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from cudaconvnet.errors import ConvnetError, warn
+from cudaconvnet.ranks.team import ALONE, Team
 
 if TYPE_CHECKING:
     from cudaconvnet._convnet import GpuProperties
@@ -25,6 +26,7 @@ class Device:
     gpu: int  # -1 for the CPU
     precision: Literal["fp32", "bf16"]
     description: str
+    team: Team = ALONE
 
 
 @functools.cache
@@ -68,7 +70,7 @@ def kernel_cache() -> Path:
 
 
 def find_library(name: str) -> str:
-    """The path of "driver", "nvrtc", "cublas" or "nvtx". CUDACONVNET_DRIVER and the like take precedence."""
+    """The path of "driver", "nvrtc", "cublas", "nccl" or "nvtx". CUDACONVNET_NVRTC and the like win."""
     if chosen := os.environ.get(f"CUDACONVNET_{name.upper()}"):
         return chosen
     if name == "driver":
@@ -83,7 +85,8 @@ def find_library(name: str) -> str:
     try:
         return str(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
     except RuntimeError as error:
-        raise load().DeviceError(f"NVIDIA's library {name} was not found: {CUDA_REMEDY}") from error
+        remedy = "install nvidia-nccl-cu12 or nvidia-nccl-cu13" if name == "nccl" else CUDA_REMEDY
+        raise load().DeviceError(f"NVIDIA's library {name} was not found: {remedy}") from error
 
 
 def choose_device(device: str = "auto", gpu: int = -1, precision: str | None = None) -> Device:

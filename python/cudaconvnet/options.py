@@ -66,7 +66,9 @@ class Options:
     test_only: bool = _old("--test-only", _BOOLEAN, False, "Test once and exit", once=True)
     max_filesize_mb: int = _old("--max-filesize", _COUNT, 0, "MiB of checkpoints to keep; 0 keeps one")
     zip_save: bool = _old("--zip-save", _BOOLEAN, False, "Compress checkpoints")
-    gpu: tuple[int, ...] = _old("--gpu", kinds.INTEGERS, (-1,), "GPU number; -1 takes the fastest")
+    gpu: tuple[int, ...] = _old(
+        "--gpu", kinds.INTEGERS, (-1,), "GPUs that share each minibatch; -1 takes the fastest"
+    )
     num_gpus: int = _old("--num-gpus", _COUNT, 1, "Number of GPUs; without effect")
     crop_border: int = _old("--crop-border", _COUNT, 4, "Pixels cropped from each side", fixed=True)
     multiview_test: bool = _old("--multiview-test", _BOOLEAN, False, "Test on the average of several crops")

@@ -50,9 +50,9 @@ class WritingTrainer(Trainer):
         else:
             costs, probabilities = self.model.multiview(work.data, self.options.logreg_name)
             note = f"generated from {self.folder.path if self.folder else self.options.load_file}"
-            _write(
-                Path(self.options.test_out, f"test_preds_{work.batch}"), {"data": probabilities, "note": note}
-            )
+            file = Path(self.options.test_out, f"test_preds_{work.batch}")
+            if self.model.device.team.leads:
+                _write(file, {"data": probabilities, "note": note})
         if self.features and not train:
             matrices: Sequence[Matrix] = work.matrices or self.feed.provider(train).load(
                 work.epoch, work.batch

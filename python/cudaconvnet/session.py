@@ -26,6 +26,8 @@ from .native import Device
 from .net import Net, State
 from .options import Options
 from .providers import Provider, ProviderOptions, open_provider
+from .ranks.devices import choose_own_device
+from .ranks.team import ALONE, Team
 from .run_folder import RunFolder
 from .schedule import Schedule
 from .training import Trainer
@@ -250,8 +252,10 @@ def why_finished(start: Checkpoint, feed: Feed) -> str:
     return ""
 
 
-def choose_device(options: Options, inherited: bool = False) -> Device:
+def choose_device(options: Options, inherited: bool = False, team: Team = ALONE) -> Device:
     """An `inherited` choice came from a checkpoint, which may have been written on another machine."""
+    if team is not ALONE:
+        return choose_own_device(options, team, inherited)
     try:
         return native.choose_device(options.device, (*options.gpu, -1)[0], options.precision)
     except ConvnetError:
@@ -276,12 +280,12 @@ def open_model(start: Checkpoint, device: Device) -> Model:
     )
 
 
-def open_engine(start: Checkpoint, feed: Feed, inherited_device: bool = False) -> Model:
+def open_engine(start: Checkpoint, feed: Feed, inherited_device: bool = False, team: Team = ALONE) -> Model:
     """Opens the device and compiles while the first batches are read."""
     options = start.options
     cap = None if options.data_memory_mb is None else options.data_memory_mb * _MIB
     with feed.reading_early(_batches_in_order(start, feed), cap):
-        model = open_model(start, choose_device(options, inherited=inherited_device))
+        model = open_model(start, choose_device(options, inherited_device, team))
         model.prepare(train=not options.test_only)
     feed.room = default_room(model.device) if cap is None else cap
     return model
@@ -289,7 +293,14 @@ def open_engine(start: Checkpoint, feed: Feed, inherited_device: bool = False) -
 
 def default_room(device: Device) -> int:
     engine = native.load()
-    return int(engine.free_gpu_bytes(device.gpu) if device.gpu >= 0 else engine.free_host_bytes()) // 2
+    return (
+        int(
+            engine.free_gpu_bytes(device.gpu)
+            if device.gpu >= 0
+            else engine.free_host_bytes() // device.team.local_count
+        )
+        // 2
+    )
 
 
 def _batches_in_order(start: Checkpoint, feed: Feed) -> list[tuple[bool, int]]:
@@ -329,6 +340,8 @@ def open_trainer(
     start: Checkpoint, model: Model, feed: Feed, callbacks: Sequence[Callback], kind: type[Trainer] = Trainer
 ) -> Trainer:
     """With a run folder, and what records the run there."""
+    if not model.device.team.leads:
+        return kind(start, model, feed)
     callbacks = [*recorders(start.options), *callbacks]
     folder = open_folder(start)
     return kind(as_saved_in(folder, start), model, feed, folder, callbacks)

@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,8 @@ _REPEAT_SECONDS = 1.0
 class StopSignals:
     """Inside the `with` block, `received` is the number of the first signal, or 0."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_first: Callable[[], None] = lambda: None, usr1: bool = False) -> None:
+        self._on_first, self._usr1 = on_first, usr1
         self.received = 0
         self._received_at = 0.0
         self._usual: dict[int, Any] = {}
@@ -29,6 +30,8 @@ class StopSignals:
                 numbers.append(signal.SIGBREAK)
             elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
                 numbers.append(signal.SIGHUP)
+            if sys.platform != "win32" and self._usr1:  # which mpirun passes on to its ranks
+                numbers.append(signal.SIGUSR1)
             self._usual = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
@@ -39,6 +42,7 @@ class StopSignals:
     def _handle(self, number: int, frame: object) -> None:
         if not self.received:
             self.received, self._received_at = number, time.monotonic()
+            self._on_first()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _REPEAT_SECONDS:
             raise KeyboardInterrupt
 

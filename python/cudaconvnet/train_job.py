@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,24 +15,38 @@ from .feed import Feed
 from .model import Model
 from .options import Options
 from .output_files import FeatureFolder, WritingTrainer
+from .ranks import launchers
+from .ranks.team import ALONE, Team
 from .run_folder import BEST_FILE
 from .stop_signals import answering_ctrl_c
 from .training import Trainer, first_non_finite, record_of, total
 
 
-def run(given: Mapping[str, Any]) -> int:
-    given = with_save_file(given)
-    resumed = checkpoint.load(given["load_file"]) if given.get("load_file") else None
+def run(given: Mapping[str, Any], arguments: Sequence[str] = (), team: Team = ALONE) -> int:
+    """`arguments` are the flags as typed, for starting a rank on each of several GPUs.
+
+    Only the leader reads the checkpoint and the cfg files, and draws the seed and the weights.
+    """
+    given = team.from_leader(lambda: with_save_file(given))
+    resumed = team.from_leader(
+        lambda: checkpoint.load(given["load_file"]) if given.get("load_file") else None
+    )
     options = _options(given, resumed)
-    cfg_files = None if resumed else session.read_cfg_files(options)
+    if options.check_grads or options.profile or options.write_features:  # these are work for one process
+        if not team.leads:
+            return 0
+        team = ALONE
+    elif team is ALONE and arguments and (gpus := launchers.gpus_to_launch(options)):
+        return launchers.launch(gpus, arguments)
+    cfg_files = None if resumed else team.from_leader(lambda: session.read_cfg_files(options))
     tests_one = options.test_one
-    options = session.settle(options, resumed, cfg_files)
+    options = team.from_leader(lambda: session.settle(options, resumed, cfg_files))
     if resumed is None:
         options = command_line.with_dialects_defaults(options, given)
 
     test = None if options.check_grads or options.profile else session.open_data(options, test=True)
     training = test if test and options.test_only else session.open_data(options, test=False, resumed=resumed)
-    start = session.starting_point(options, training.spec, resumed, cfg_files)
+    start = team.from_leader(lambda: session.starting_point(options, training.spec, resumed, cfg_files))
     if resumed is None:
         print("\n".join(start.net.startup_lines()))
     print(
@@ -45,14 +59,18 @@ def run(given: Mapping[str, Any]) -> int:
         return _check_gradients(start, feed)
     if test and not options.test_only and (reason := session.why_finished(start, feed)):
         print(f"Nothing to train: {reason}.")
-        return _force_save(start)
-    model = session.open_engine(start, feed, resumed is not None and not given.keys() & {"device", "gpu"})
+        return _force_save(start, team)
+    model = session.open_engine(
+        start, feed, resumed is not None and not given.keys() & {"device", "gpu"}, team
+    )
     if options.profile:
         return _profile(model, feed, options)
     if options.test_only:
         _test(start, model, feed)
-        return _force_save(replace(start, options=replace(start.options, test_one=tests_one)))
-    return train(session.open_trainer(start, model, feed, [console.open_console(given)], WritingTrainer))
+        return _force_save(replace(start, options=replace(start.options, test_one=tests_one)), team)
+    # mpirun shows its ranks a terminal, wherever their output goes.
+    screen = console.open_console(given) if team is ALONE else console.Console(given)
+    return train(session.open_trainer(start, model, feed, [screen], WritingTrainer))
 
 
 def with_save_file(given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -77,7 +95,8 @@ def train(trainer: Trainer) -> int:
     """Runs it, says why it ended, and returns the exit status."""
     with answering_ctrl_c():
         trainer.run()
-    assert trainer.folder is not None
+    if trainer.folder is None:  # as on every rank but the leader
+        return 0
     if trainer.stop_reason:
         print(f"Stopped early: {trainer.stop_reason}.")
     if trainer.options.keep_best and (best := trainer.best):
@@ -110,9 +129,9 @@ def _test(start: Checkpoint, model: Model, feed: Feed) -> None:
         raise ConvnetError(f"the cost {cost!r} is not finite on the test data")
 
 
-def _force_save(start: Checkpoint) -> int:
+def _force_save(start: Checkpoint, team: Team) -> int:
     """Training always ends with a save, so the flag matters only where there was none."""
-    if start.options.force_save:
+    if start.options.force_save and team.leads:
         with closing(session.open_folder(start)) as folder:
             folder.save(session.as_saved_in(folder, start)).result()
         print(f"Saved checkpoint to {folder.path}")

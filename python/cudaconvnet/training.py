@@ -19,6 +19,8 @@ from .history import Record
 from .layers import LogisticCost
 from .model import Costs, Model, Visit
 from .net import Net
+from .ranks.shares import OwnCases
+from .ranks.team import ALONE, FailedElsewhere
 from .run_folder import RunFolder, SaveFailed
 from .schedule import Schedule, Unfinished
 from .stop_signals import StopSignals
@@ -54,7 +56,8 @@ class Trainer:
         self.snapshot = start  # the latest finite copy of the run
         self.schedule = Schedule(feed.train.batch_range)
         self.look_ahead = self.background_saves = self.is_fast()
-        self.signals = StopSignals()
+        self._team = model.device.team
+        self.signals = StopSignals(usr1=self._team is not ALONE)
         self.stop_reason = ""
         self.unfinished = start.unfinished
         self.seconds = 0.0  # from the start of training to the end of the latest test
@@ -81,10 +84,12 @@ class Trainer:
                 self._train()
                 if self.folder is not None:
                     self.folder.wait()
+                self._team.wait()  # or a rank's failure could end the job during the save
             except (DivergenceError, SaveFailed):
                 raise
             except Exception:
-                self._save_what_is_sound()
+                if self._team.count == 1:  # other ranks would not know to take part
+                    self._save_what_is_sound()
                 raise
             finally:
                 if self.folder is not None:
@@ -237,7 +242,7 @@ class Trainer:
             saving = scheduled or upcoming is None or (self._stopping() and not self._running)
             if saving:
                 self._test_and_save(upcoming, scheduled)
-            elif not self._running and time.perf_counter() > self._next_snapshot:
+            elif not self._running and self._snapshot_is_due():
                 self.take_snapshot()
             if self.folder is not None:
                 self.folder.check()
@@ -248,11 +253,16 @@ class Trainer:
                 return
 
     def _stopping(self) -> bool:
-        return bool(self.stop_reason or self.signals.received)
+        if received := max(self._team.gather(self.signals.received)):
+            self.signals.received = received
+        return bool(self.stop_reason or received)
+
+    def _snapshot_is_due(self) -> bool:
+        return self._team.any(time.perf_counter() > self._next_snapshot)
 
     def _needs_snapshot(self) -> bool:
         """Batches that cannot be had again cannot be replayed, so they need a recent copy of the weights."""
-        return not self.feed.train.static and time.perf_counter() > self._next_snapshot
+        return not self.feed.train.static and self._snapshot_is_due()
 
     def _steps(self, cases: int) -> int:
         whole, rest = divmod(cases, self.model.minibatch)
@@ -297,18 +307,22 @@ class Trainer:
         if (
             test
             and not self.options.multiview_test
-            and all(self.feed.is_resident(False, b) for b in test.batch_range)
+            and not self._team.any(not all(self.feed.is_resident(False, b) for b in test.batch_range))
         ):
             self._queued_tests = [self.feed.get(self.model, False, 1, batch) for batch in test.batch_range]
             for work in self._queued_tests:
                 self.start_batch(work, train=False)
 
     def _fetch(self) -> Work | None:
+        work = None
         try:
-            return self.next_batch()
+            work = self.next_batch()
         except Exception as error:  # the run ends with it, but only after saving what has been learnt
             self._data_failure = error
-            return None
+        if not self._team.any(self._data_failure is not None):
+            return work
+        self._data_failure = self._data_failure or FailedElsewhere()
+        return None
 
     def _queue(self, upcoming: Work | None) -> None:
         if self.look_ahead and upcoming is not None and not self._stopping():
@@ -406,6 +420,7 @@ class Trainer:
             self.folder.wait()
             if newest := self.folder.newest():
                 message += f". The last good checkpoint is {newest}"
+        self._team.wait()
         raise DivergenceError(message)
 
     def _replay(self) -> str | None:
@@ -423,6 +438,8 @@ class Trainer:
                 )
                 step += self._steps(model.finish().cases)
         matrices = work.matrices or self.feed.provider(train).load(work.epoch, work.batch)
+        if isinstance(matrices, OwnCases):  # which cannot be cut into whole minibatches
+            return None
         rate_factor = self.options.rate_factor(work.epoch) if train else 0.0
         return model.first_non_finite_layer(matrices, first_step, rate_factor)
 

@@ -8,18 +8,29 @@ from typing import Any
 from .. import command_line, native
 from ..cli import COMMANDS
 from ..options import FLAGS
+from ..ranks.launchers import launched_ranks
+from ..ranks.team import ALONE, Team
 
 
 def main(argv: Sequence[str]) -> int:
     if not argv or command_line.wants_help(argv):
         print(_usage())
         return 0 if argv else 1
+    if count := launched_ranks():
+        from ..ranks import mpi
+
+        return mpi.run(lambda team: _train(argv, team), count)
+    return _train(argv, ALONE)
+
+
+def _train(argv: Sequence[str], team: Team) -> int:
     given = command_line.parse(argv)
-    wake_gpu(given)
+    if team is ALONE and len(given.get("gpu", ())) < 2:
+        wake_gpu(given)
 
     from ..train_job import run
 
-    return run(given)
+    return run(given, argv, team)
 
 
 def wake_gpu(given: Mapping[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Data parallelism: each process takes a share of every minibatch. docs/scaling.md is its manual."""
