@@ -36,7 +36,7 @@ def parse(argv: Sequence[str], flags: Collection[Flag] = FLAGS.values()) -> dict
             value = flag.kind.read(text)
         except ValueError:
             raise ConvnetError(f"{flag.flag} must be {flag.kind.expected}, not '{text}'") from None
-        given[flag.name] = given.get(flag.name, ()) + value if flag.kind is kinds.OVERRIDES else value
+        given[flag.name] = given.get(flag.name, ()) + value if flag.kind.repeats else value
     if ignored := [word for word in words if word != "--"]:
         warn(f"'{words[0]}' ends the flags, so this is ignored: {' '.join(ignored)}")
     return given

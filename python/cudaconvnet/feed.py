@@ -34,6 +34,7 @@ class Feed:
         self._resident: dict[tuple[bool, int], Batch] = {}
         self._read_early: dict[tuple[bool, int], list[Matrix]] = {}
         self._parts = train
+        self._samples: dict[int, list[Matrix]] = {}
         self._cases: dict[int, int] = {}  # of the training batches that never change
         self._statistics: dict[tuple[int, int], normalisation.Statistics] = {}
 
@@ -46,7 +47,7 @@ class Feed:
         if self._parts.static and wanted != self.joined:
             self.train = Joined(self._parts) if wanted else self._parts
             self._resident = {key: batch for key, batch in self._resident.items() if not key[0]}
-            self._read_early, self._cases, self._statistics = {}, {}, {}
+            self._read_early, self._cases, self._statistics, self._samples = {}, {}, {}, {}
 
     def is_resident(self, train: bool, batch: int) -> bool:
         return (train, batch) in self._resident
@@ -63,6 +64,13 @@ class Feed:
             batches = map(self._read, self.train.batch_range)
             self._statistics[index, channels] = normalisation.measure(batches, index, channels)
         return self._statistics[index, channels]
+
+    def sample(self, cases: int) -> list[Matrix]:
+        """The first cases of a static provider's first training batch, kept for the next run that asks."""
+        if cases not in self._samples:
+            matrices = self._read(self.train.batch_range[0])
+            self._samples[cases] = [m if m is None else m[:cases].copy(order="K") for m in matrices]
+        return self._samples[cases]
 
     def _read(self, batch: int) -> list[Matrix]:
         """Keeps it for `get` if there is room."""

@@ -17,6 +17,7 @@ class Kind:
     read: Callable[[str], Any]  # raises ValueError
     write: Callable[[Any], str] = str
     from_stored: Callable[[Any], Any] | None = None  # needed where `write` would lose something
+    repeats: bool = False  # `read` gives a tuple, which each repetition of the flag adds to
 
     def restore(self, value: Any) -> Any:
         """Checks a value that came from a checkpoint or a program as strictly as a typed one."""
@@ -88,6 +89,15 @@ def _read_override(text: str) -> tuple[str, ...]:
     return (text,)
 
 
+def _read_variant(text: str) -> tuple[str, ...]:
+    for word in text.split():
+        _require(
+            word.startswith(("--epochs=", "--mini="))
+            or (not word.startswith("--") and bool(_read_override(word)))
+        )
+    return (" ".join(text.split()),)
+
+
 def _split(text: str) -> list[str]:
     return text.split(",") if text else []
 
@@ -133,4 +143,13 @@ OVERRIDES = Kind(
     _read_override,
     " ".join,
     lambda overrides: tuple(_read_override(override)[0] for override in overrides),
+    repeats=True,
+)
+VARIANTS = Kind(
+    '"CHANGE ..."',
+    "changes separated by blanks, each LAYER.KEY=VALUE, --epochs=N or --mini=N",
+    _read_variant,
+    " ".join,
+    lambda variants: tuple(_read_variant(variant)[0] for variant in variants),
+    repeats=True,
 )

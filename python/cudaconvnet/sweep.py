@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import checkpoint, checkpoint_file, session
+from . import checkpoint, checkpoint_file, command_line, session
 from .cfg import CfgFile
 from .checkpoint import Checkpoint
 from .errors import ConvnetError, DivergenceError
 from .feed import Feed
+from .flag_values import VARIANTS
 from .model import Model
 from .net import Net
 from .options import FLAGS, Options
@@ -28,10 +29,15 @@ class Trial:
     setting: int  # its number in the grid, from 1
     overrides: tuple[str, ...]
     seed: int
+    variant: str = ""
 
     @property
     def name(self) -> str:
         return f"setting-{self.setting}-seed-{self.seed}"
+
+    @property
+    def changes(self) -> tuple[str, ...]:
+        return (*self.variant.split(), *self.overrides)
 
 
 @dataclass(frozen=True)
@@ -40,13 +46,20 @@ class Plan:
     grid: tuple[str, ...]  # each reads LAYER.KEY=VALUE,VALUE,...
     seeds: tuple[int, ...]
     cfg_files: Mapping[str, CfgFile]  # kept, so that editing a file cannot split a sweep into unlike halves
+    variants: tuple[str, ...] = ("",)  # each is tried with the whole grid
 
     def trials(self) -> list[Trial]:
-        cells = itertools.product(enumerate(itertools.product(*map(_axis, self.grid)), start=1), self.seeds)
-        return [Trial(number, overrides, seed) for (number, overrides), seed in cells]
+        settings = enumerate(
+            itertools.product(self.variants, itertools.product(*map(_axis, self.grid))), start=1
+        )
+        return [
+            Trial(number, overrides, seed, variant)
+            for number, (variant, overrides) in settings
+            for seed in self.seeds
+        ]
 
     def check(self) -> None:
-        count = len(self.seeds)
+        count = len(self.seeds) * len(self.variants)
         for axis in self.grid:
             count *= len(_axis(axis))
         if not 0 < count <= _MOST_TRIALS:
@@ -56,13 +69,21 @@ class Plan:
             raise ConvnetError(f"--grid names {repeated} twice; list all its values in one flag")
 
     def options_of(self, trial: Trial) -> Options:
-        return replace(self.options, seed=trial.seed, overrides=(*self.options.overrides, *trial.overrides))
+        flags = command_line.parse([change for change in trial.changes if change.startswith("--")])
+        if flags.get("num_epochs") == 0:
+            raise ConvnetError("a variant's --epochs must be above 0")
+        overrides = (
+            *self.options.overrides,
+            *(change for change in trial.changes if not change.startswith("--")),
+        )
+        return replace(self.options, seed=trial.seed, overrides=overrides, **flags)
 
     def write(self, folder: Path) -> None:
         document = {
             "version": _VERSION,
             "options": self.options.stored() | {"init_from": self.options.init_from},
             "grid": self.grid,
+            "variants": self.variants,
             "seeds": self.seeds,
             "cfg": {role: {"name": file.name, "text": file.text} for role, file in self.cfg_files.items()},
         }
@@ -82,7 +103,8 @@ class Plan:
             }
             grid = FLAGS["overrides"].kind.restore(stored["grid"])
             seeds = tuple(map(FLAGS["seed"].kind.restore, stored["seeds"]))
-            return cls(Options.from_stored(stored["options"]), grid, seeds, files)
+            variants = VARIANTS.restore(stored.get("variants", [""]))
+            return cls(Options.from_stored(stored["options"]), grid, seeds, files, variants)
         except OSError as error:
             raise ConvnetError(
                 f"-f must name a sweep's folder: cannot read {path}: {error.strerror}"
@@ -110,6 +132,7 @@ class Runner:
         self._plan, self._inherited_device = plan, inherited_device
         self._feed = self._open_data(plan.options)
         self._model: Model | None = None
+        self.seconds: dict[Trial, float] = {}  # by the clock, for the trials that ran whole
         definition, parameters = plan.cfg_files["definition"], plan.cfg_files["parameters"]
         for trial in plan.trials()[:: len(plan.seeds)]:
             overrides = plan.options_of(trial).overrides
@@ -127,7 +150,7 @@ class Runner:
         folder = sweep_folder / trial.name
         if (folder / _DIVERGED_FILE).exists():
             return (folder / _DIVERGED_FILE).read_text(encoding="utf-8").strip()
-        run = self._starting_point(trial, folder)
+        run = self._starting_point(trial, folder)  # which may open another feed
         run = session.suit_data(run, self._feed)
         if not session.why_finished(run, self._feed):
             watchers = session.recorders(run.options)
@@ -141,6 +164,8 @@ class Runner:
             finally:
                 if trainer.signals.received:
                     raise Stopped(trainer.signals.received)
+            if run.options.clock and run.position.step == 0:
+                self.seconds[trial] = trainer.seconds
             run = trainer.snapshot
         if run.options.keep_best and run.best:
             return run.best.score
@@ -165,6 +190,10 @@ class Runner:
         if self._model is None:
             self._model = session.open_engine(run, self._feed, self._inherited_device)
             print(f"Running on {self._model.device.description}", flush=True)
+        elif self._model.minibatch != run.options.minibatch_size:
+            device, self._model = self._model.device, None  # its memory is freed first
+            self._model = session.open_model(run, device)
+            self._model.prepare()
         else:
             self._model.reset(run.net, run.state, run.options.seed or 0)
             self._model.prepare()

@@ -84,6 +84,7 @@ class Session:
 
     def submit(self, job, batch=None):
         options = {"seed": job.seed, "first_step": job.first_step, "view": job.view, "shuffle": job.shuffle}
+        options |= {"epoch": job.epoch, "batch_number": job.batch_number, "minibatches": job.minibatches}
         self.engine.submit(batch or self.batch, self.goal(job), **options)
 
     def finish(self, job):

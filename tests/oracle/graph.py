@@ -70,6 +70,9 @@ class Pass:
     first_step: int = 0
     view: tuple | None = None
     shuffle: bool = False
+    epoch: int = 0
+    batch_number: int = 0
+    minibatches: tuple | None = None  # the first that runs, and the one after the last
 
 
 @dataclass
@@ -94,6 +97,9 @@ class Step:
     seed: int
     number: int
     view: tuple | None = None
+    case_numbers: np.ndarray | None = None  # in the batch, if they are not 0, 1, ...
+    epoch: int = 0
+    batch_number: int = 0
     precision: str = "fp32"
     store: Callable = rounding.keep
     tie_break: Callable | None = None
@@ -151,7 +157,8 @@ def run(graph, job, **arithmetic):
     costs = graph.costs() if job.costs else []
     kept = {i: [] for i in (*job.outputs, *costs)}
     gradients = {}
-    for number, first in enumerate(range(0, cases, job.minibatch), job.first_step):
+    steps = list(enumerate(range(0, cases, job.minibatch), job.first_step))
+    for number, first in steps[slice(*job.minibatches or [None])]:
         chosen = order[first : first + job.minibatch]
         step = Step(
             graph=graph,
@@ -161,6 +168,9 @@ def run(graph, job, **arithmetic):
             seed=job.seed,
             number=number,
             view=job.view,
+            case_numbers=chosen,
+            epoch=job.epoch,
+            batch_number=job.batch_number,
             **arithmetic,
         )
         values = step.forward()

@@ -10,39 +10,7 @@ from itertools import product
 import numpy as np
 
 from oracle.draws import Draws
-
-
-@dataclass
-class Input:
-    shape: tuple
-    source: int
-    element: str
-    stored: tuple
-    mean: np.ndarray | None = None
-    scale: float = 1.0
-    random_crop: bool = False
-    random_mirror: bool = False
-    follows_view: bool = False
-
-    def view(self, step, case):
-        if self.follows_view and step.view is not None:
-            return step.view
-        slack_y, slack_x = self.stored[1] - self.shape[1], self.stored[2] - self.shape[2]
-        draws = Draws(step.seed, step.number, self.source, case)
-        mirror = step.training and self.random_mirror and draws.below(2, 2) == 1
-        if step.training and self.random_crop:
-            return draws.below(0, slack_y + 1), draws.below(1, slack_x + 1), mirror
-        return slack_y // 2, slack_x // 2, mirror
-
-    def forward(self, step):
-        _, height, width = self.shape
-        crops = []
-        for case, image in enumerate(step.data[self.source].reshape(-1, *self.stored)):
-            top, left, mirror = self.view(step, case)
-            crop = image[:, top : top + height, left : left + width]
-            crops.append(crop[:, :, ::-1] if mirror else crop)
-        mean = 0 if self.mean is None else self.mean.reshape(self.shape)
-        return (np.array(crops, dtype=np.float64) - mean) * self.scale
+from oracle.inputs import Input as Input
 
 
 def _reach(window, tap, outputs, inputs):

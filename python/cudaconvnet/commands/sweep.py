@@ -27,6 +27,7 @@ _RESULTS_FILE = "results.csv"
 _OWN_FLAGS = [
     Flag("load_file", "", "-f", kinds.text("FOLDER"), "Sweep to resume", classic=True, once=True),
     Flag("grid", (), "--grid", kinds.OVERRIDES, "Values to try, as in *.epsW=0.01,0.001; may be repeated"),
+    Flag("variants", (), "--variant", kinds.VARIANTS, "Changes to try together; may be repeated"),
     Flag("seeds", (), "--seeds", kinds.SEEDS, "Seeds for each setting, as in 1-3 or 1,5,9"),
 ]
 _LEFT_OUT = {"load_file", "test_only", "check_grads", "profile", "conv_to_local", "unshare_weights"}
@@ -70,9 +71,9 @@ def main(argv: Sequence[str]) -> int:
         plan.write(folder.path)
         print(f"Saving trials to {folder.path}", flush=True)
         stopped_by = _run_trials(plan, runner, folder.path, outcomes)
-        _write_results(folder.path / _RESULTS_FILE, plan, outcomes)
+        _write_results(folder.path / _RESULTS_FILE, plan, outcomes, runner.seconds)
     if outcomes:
-        print(f"\n{_ranking(outcomes)}\nEvery trial is in {folder.path / _RESULTS_FILE}")
+        print(f"\n{_ranking(outcomes, runner.seconds)}\nEvery trial is in {folder.path / _RESULTS_FILE}")
     if stopped_by:
         print(f'Stopped by {signal.Signals(stopped_by).name}. To go on: convnet sweep -f "{folder.path}"')
         return 128 + stopped_by
@@ -84,12 +85,14 @@ def main(argv: Sequence[str]) -> int:
 def _new_plan(given: Mapping[str, Any]) -> Plan:
     options = command_line.new_options({name: value for name, value in given.items() if name in FLAGS})
     if not (given.get("num_epochs") or (options.patience and options.num_epochs)):
-        raise ConvnetError("a sweep needs --epochs of 1 or more, or --patience, so that its trials end")
+        raise ConvnetError("a sweep needs --epochs above 0, or --patience, so that its trials end")
     cfg_files = session.read_cfg_files(options)
     options = replace(session.settle(options, None, cfg_files), test_one=False)
     options = command_line.with_dialects_defaults(options, given)
     seeds = given.get("seeds", (options.seed,))
-    return Plan(options, given.get("grid", ()), seeds, cfg_files)
+    return Plan(
+        options, given.get("grid", ()), seeds, cfg_files, tuple(dict.fromkeys(given.get("variants", [""])))
+    )
 
 
 def _resumed_plan(given: Mapping[str, Any], plan: Plan) -> Plan:
@@ -113,7 +116,9 @@ def _run_trials(plan: Plan, runner: Runner, folder: Path, outcomes: Outcomes) ->
             started = time.perf_counter()
             outcomes[trial] = outcome = runner.run(trial, folder)
             result = outcome.partition(". Lower")[0] if isinstance(outcome, str) else f"{outcome:f}"
-            setting = " ".join([*trial.overrides, f"seed={trial.seed}"])
+            if trial in runner.seconds:
+                result += f" after {runner.seconds[trial]:.3f} sec on the clock"
+            setting = " ".join([*trial.changes, f"seed={trial.seed}"])
             print(
                 f"{number}/{len(trials)} {setting}: {result} ({time.perf_counter() - started:.3f} sec)",
                 flush=True,
@@ -125,31 +130,58 @@ def _run_trials(plan: Plan, runner: Runner, folder: Path, outcomes: Outcomes) ->
     return 0
 
 
-def _ranking(outcomes: Outcomes) -> str:
+def _ranking(outcomes: Outcomes, seconds: Mapping[Trial, float]) -> str:
     """A setting that diverged on any seed ranks below all that never did."""
     settings = []
-    for (number, overrides), group in groupby(outcomes, key=lambda trial: (trial.setting, trial.overrides)):
-        results = [outcomes[trial] for trial in group]
+    for (number, overrides), group in groupby(outcomes, key=lambda trial: (trial.setting, trial.changes)):
+        trials = list(group)
+        results = [outcomes[trial] for trial in trials]
+        times = [seconds[trial] for trial in trials if trial in seconds]
+        clock = (
+            (f"{statistics.fmean(times):.3f}", f"{max(times):.3f}")
+            if times
+            else ("-", "-")
+            if seconds
+            else ()
+        )
         scores = [result for result in results if not isinstance(result, str)]
         mean = statistics.fmean(scores) if scores else math.inf
         spread = f"{statistics.stdev(scores):f}" if len(scores) > 1 else "-"
         figures = (f"{mean:f}", spread, f"{min(scores):f}", f"{max(scores):f}") if scores else ("-",) * 4
         diverged = len(results) - len(scores)
-        row = (str(number), *figures, str(len(results)), str(diverged), " ".join(overrides))
+        row = (str(number), *figures, *clock, str(len(results)), str(diverged), " ".join(overrides))
         settings.append((diverged > 0, mean, number, row))
-    headings = ("Rank", "Setting", "Mean", "Std dev", "Best", "Worst", "Runs", "Diverged", "Overrides")
+    timed = ("Seconds", "Slowest") if seconds else ()
+    headings = (
+        "Rank",
+        "Setting",
+        "Mean",
+        "Std dev",
+        "Best",
+        "Worst",
+        *timed,
+        "Runs",
+        "Diverged",
+        "Overrides",
+    )
     return format_table(
         [headings, *((str(rank), *each[-1]) for rank, each in enumerate(sorted(settings), 1))]
     )
 
 
-def _write_results(path: Path, plan: Plan, outcomes: Outcomes) -> None:
+def _write_results(path: Path, plan: Plan, outcomes: Outcomes, seconds: Mapping[Trial, float]) -> None:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["folder", *(axis.partition("=")[0] for axis in plan.grid), "seed", "status", "score"])
+    keys = [axis.partition("=")[0] for axis in plan.grid]
+    columns = ["folder", *["variant"] * any(plan.variants), *keys, "seed", "status", "score"]
+    writer = csv.DictWriter(text, columns + ["seconds"] * plan.options.clock, extrasaction="ignore")
+    writer.writeheader()
     for trial, outcome in outcomes.items():
-        values = [override.partition("=")[2] for override in trial.overrides]
-        result = ("diverged", "") if isinstance(outcome, str) else ("finished", f"{outcome:f}")
-        writer.writerow([trial.name, *values, trial.seed, *result])
+        row = {"folder": trial.name, "variant": trial.variant, "seed": str(trial.seed), "status": "diverged"}
+        row |= zip(keys, (override.partition("=")[2] for override in trial.overrides), strict=True)
+        if not isinstance(outcome, str):
+            row |= {"status": "finished", "score": f"{outcome:f}"}
+        if trial in seconds:
+            row["seconds"] = f"{seconds[trial]:.4f}"
+        writer.writerow(row)
     with checkpoint_file.replacing(path) as file:
         file.write(text.getvalue().encode(errors="replace"))
