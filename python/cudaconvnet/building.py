@@ -20,6 +20,7 @@ from .layers import (
     Matrix,
     Neuron,
     Pool,
+    RandomScale,
     Softmax,
     WeightLayer,
     keys_of,
@@ -31,6 +32,7 @@ from .layers.keys import KeyFault, suggestion
 def build_layers(drafts: Sequence[Draft], data: DataSpec, seed: int | None = None) -> tuple[Layer, ...]:
     """With a seed the net is a new one, and its randSparse layers pick their channels."""
     layers: dict[str, Layer] = {}
+    learnt: set[str] = set()  # the layers that depend on weights
     uses = Counter(name for draft in drafts for name in draft.inputs)
     for position, draft in enumerate(drafts):
         try:
@@ -47,6 +49,10 @@ def build_layers(drafts: Sequence[Draft], data: DataSpec, seed: int | None = Non
             if isinstance(layer, FilterLayer) and any(layer.sparse) and layer.connections is None:
                 require(seed is not None, "randSparse", "its filterConns are missing")
                 layer = _connect(layer, layers, np.random.default_rng([seed or 0, position, 1 << 16]))
+            if isinstance(layer, WeightLayer) or learnt.intersection(layer.inputs):
+                problem = "rscale passes no gradient on, so it must come before every layer with weights"
+                require(not isinstance(layer, RandomScale), "inputs", problem)
+                learnt.add(layer.name)
             if isinstance(layer, Cost):
                 _check_children(layer, layers)
             if isinstance(layer, LogisticCost | CrossEntropyCost):

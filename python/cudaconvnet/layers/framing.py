@@ -76,7 +76,7 @@ class Mirror(ImageLayer):
 class RandomScale(ImageLayer):
     """Training shrinks a square image by a random factor and crops it at random, alike for a whole minibatch.
 
-    Testing shrinks it by `maxScale`. No layer below it may learn.
+    Testing shrinks it by `maxScale`. It must come before every layer with weights.
     """
 
     can_overwrite: ClassVar[bool] = True
