@@ -125,6 +125,7 @@ class Data(Layer):
             "testShifts": max(abs(offset) for shift in self.test_shifts for offset in shift),
         }
         others = {"flip": self.flip not in {None, "none"}, "cutout": self.cutout, "testFlip": self.test_flip}
+        others |= {"brightness": self.brightness > 0, "contrast": self.contrast > 0}
         for name, used in (reaches | others).items():
             require(is_image(image) or not used, name, f"{name} needs an image, and the data is not one")
         size, side = f"{image.height}x{image.width}", min(image.height, image.width)
