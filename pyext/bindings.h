@@ -7,3 +7,4 @@ void bind_nvmatrix(pybind11::module_& module);
 void bind_graph(pybind11::module_& module);
 void bind_ranks(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
+void bind_pictures(pybind11::module_& module);

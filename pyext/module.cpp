@@ -7,4 +7,5 @@ PYBIND11_MODULE(_convnet, module) {
   bind_graph(module);
   bind_ranks(module);
   bind_engine(module);
+  bind_pictures(module);
 }

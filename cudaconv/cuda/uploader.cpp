@@ -44,6 +44,13 @@ std::shared_ptr<void> Uploader::allocate(std::size_t bytes) {
 }
 
 std::shared_ptr<void> Uploader::upload(const HostMatrix& matrix) {
+  std::shared_ptr<void> data = allocate(matrix.bytes());
+  // Packed already. If the memory is pinned too, the processor never touches it.
+  if (matrix.feature_stride == 1 && matrix.case_stride == matrix.features) {
+    stream_.copy_to_device(data.get(), matrix.data, matrix.bytes());
+    stream_.wait();
+    return data;
+  }
   const std::size_t case_bytes = matrix.bytes() / matrix.cases;
   const auto piece_cases =
       std::clamp(static_cast<std::int64_t>(kPieceBytes / case_bytes), std::int64_t{1}, matrix.cases);
@@ -51,7 +58,6 @@ std::shared_ptr<void> Uploader::upload(const HostMatrix& matrix) {
     staging_ = nvmatrix::allocate_pinned(stream_.gpu(), bytes);
     staging_bytes_ = bytes;
   }
-  std::shared_ptr<void> data = allocate(matrix.bytes());
   const auto element_bytes = static_cast<std::int64_t>(case_bytes) / matrix.features;
   for (std::int64_t first = 0; first < matrix.cases; first += piece_cases) {
     HostMatrix piece = matrix;

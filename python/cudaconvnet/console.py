@@ -120,7 +120,7 @@ class Console(Callback):
     def __init__(self, given: Collection[str] = ()) -> None:
         self._given = given
         self._held: deque[tuple[Future[None], list[str]]] = deque()
-        self._in_line = False
+        self._in_line = self._noted_shortfall = False
 
     def run_started(self, trainer: Trainer) -> None:
         lines = [RULE, "Training ConvNet", format_options(trainer.options, self._given), RULE]
@@ -145,6 +145,12 @@ class Console(Callback):
 
     def batch_ended(self, trainer: Trainer, seconds: float) -> None:
         self.write(f"({seconds:.3f} sec)\n")
+        self.note_shortfall(trainer)
+
+    def note_shortfall(self, trainer: Trainer) -> None:
+        if not self._noted_shortfall and (note := trainer.feed.shortfall()):
+            self._noted_shortfall = True
+            self.write(f"{note}\n")
 
     def run_ended(self, trainer: Trainer) -> None:
         self.write("")

@@ -3,17 +3,20 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import normalisation
+from .jpeg_stream import JpegStream
 from .layers import Data, LogisticCost
 from .net import Net
 from .providers import Matrix, Provider, checks
 from .providers.joined import Joined
+from .providers.jpeg_batches import JpegBatches
 
 if TYPE_CHECKING:
     from ._convnet import Batch
-    from .model import Model
+    from .model import ByView, Model
 
 _MOST_READ_EARLY = 1 << 30
 
@@ -23,6 +26,7 @@ class Work(NamedTuple):
     batch: int
     data: "Batch"
     matrices: Sequence[Matrix] | None = None  # left out where the provider can give them again
+    by_view: "ByView | None" = None
 
 
 class Feed:
@@ -33,6 +37,7 @@ class Feed:
         self.room = 0  # bytes that more resident batches may take
         self._resident: dict[tuple[bool, int], Batch] = {}
         self._read_early: dict[tuple[bool, int], list[Matrix]] = {}
+        self._streams: dict[bool, JpegStream] = {}
         self._parts = train
         self._samples: dict[int, list[Matrix]] = {}
         self._cases: dict[int, int] = {}  # of the training batches that never change
@@ -87,6 +92,8 @@ class Feed:
         provider = self.provider(train)
         if (train, batch) in self._resident:
             return Work(epoch, batch, self._resident[train, batch])
+        if isinstance(provider, JpegBatches):
+            return self._decoded(provider, model, train, epoch, batch)
         matrices = self._read_early.pop((train, batch), None) or provider.load(epoch, batch)
         if not provider.static:
             check_labels(model.net, matrices, f"the data provider's batch {batch}")
@@ -98,6 +105,22 @@ class Feed:
             self.room -= _size(matrices)
             self._resident[train, batch] = data
         return Work(epoch, batch, data)
+
+    def _decoded(self, provider: JpegBatches, model: "Model", train: bool, epoch: int, batch: int) -> Work:
+        if train not in self._streams:
+            self._streams[train] = JpegStream(provider, provider.threads or model.device.team.cores)
+        stream, where = self._streams[train], f"the data provider's batch {batch}"
+        data, encoded = stream.upload(model, (epoch, batch), partial(check_labels, model.net, where=where))
+        return Work(epoch, batch, data, by_view=partial(stream.for_view, model, encoded, data))
+
+    def stop_decoding(self) -> None:
+        """Drops what was begun for batches that nobody has asked for yet."""
+        for stream in self._streams.values():
+            stream.stop()
+
+    def shortfall(self) -> str:
+        """Says so if the device has lately waited for its training batches."""
+        return self._streams[True].shortfall() if True in self._streams else ""
 
     @contextmanager
     def reading_early(self, wanted: Sequence[tuple[bool, int]], cap: int | None) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """A Net with weights, on a device."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Mode = Literal["train", "test", "gradient"]
 Tier = Literal["plain", "mma", "hopper"]
 Matrices = Sequence[NDArray[Any] | None] | Mapping[int, NDArray[Any]]  # by dataIdx, each (cases, features)
+ByView = Callable[[int], "Batch"]  # for data of which no one batch holds every view
 
 
 class Costs(NamedTuple):
@@ -157,13 +158,19 @@ class Model:
                     raise ConvnetError(f"layer {layer.name!r} needs uint8 pixels, not {matrix.dtype}")
                 used[layer.index] = matrix.astype(spec.element, copy=False)
         cases = matrices.cases if isinstance(matrices, OwnCases) else None
-        if cases is None and (team := self.device.team).count > 1 and not self._shuffles:
+        if cases is None and (share := self.share):
             cases = max(map(len, used.values()), default=0)
-            places = Share(self.minibatch, team.rank, team.count).places(cases)
+            places = share.places(cases)
             used = {index: matrix[places] for index, matrix in used.items()}
         listed = [used.get(index) for index in range(max(used, default=-1) + 1)]
         batch: Batch = self._engine.upload(listed, share_of=cases)
         return batch
+
+    @property
+    def share(self) -> Share | None:
+        """This rank's part of each batch, unless it needs all."""
+        team = self.device.team
+        return Share(self.minibatch, team.rank, team.count) if team.count > 1 and not self._shuffles else None
 
     @property
     def _shuffles(self) -> bool:
@@ -294,14 +301,16 @@ class Model:
         source = self.net.feature_layer(layer)
         return self.outputs(batch, [source], view)[source]
 
-    def multiview_test(self, batch: "Batch", cost: str) -> Costs:
+    def multiview_test(self, batch: "Batch", cost: str, by_view: ByView | None = None) -> Costs:
         """Computes `cost` on the probabilities averaged over the views; other costs report the last view.
 
         In dialect 2 every cost.logreg averages.
         """
-        return self.multiview(batch, cost)[0]
+        return self.multiview(batch, cost, by_view)[0]
 
-    def multiview(self, batch: "Batch", cost: str) -> tuple[Costs, NDArray[np.float32]]:
+    def multiview(
+        self, batch: "Batch", cost: str, by_view: ByView | None = None
+    ) -> tuple[Costs, NDArray[np.float32]]:
         """As `multiview_test`, and also the averaged probabilities of `cost`."""
         layer, data = self.net[cost], self.net.data
         if not isinstance(layer, LogisticCost):
@@ -320,8 +329,8 @@ class Model:
         inputs = [name for each in classifiers for name in each.inputs]
         views: Sequence[View | None] = data.views or [None]
         totals = {each.inputs[1]: np.zeros((cases, each.sources[1].size)) for each in classifiers}
-        for view in views:
-            values = self._values(batch, [*inputs, *names], "test", view=view)
+        for number, view in enumerate(views):
+            values = self._values(by_view(number) if by_view else batch, [*inputs, *names], "test", view=view)
             for name, total in totals.items():
                 total += values[name].reshape(stacked, cases, -1).sum(axis=0, dtype=np.float64)
         sums = {name: values[name][-cases:].sum(axis=0, dtype=np.float64).tolist() for name in names}

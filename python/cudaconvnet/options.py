@@ -84,6 +84,7 @@ class Options:
 
     inner_size: int = _second("--inner-size", _COUNT, 0, "Side of the crops; 0 sets none", fixed=True)
     scalar_mean: float = _second("--scalar-mean", kinds.real(), -1.0, "Number to subtract from every pixel")
+    color_noise: float = _second("--color-noise", kinds.real(), 0.0, "Strength of random colour shifts")
     layer_path: str = _second("--layer-path", _FOLDER, "", "Folder of both cfg files")
     save_file_override: str = _second(
         "--save-file", _FOLDER, "", "The run folder itself; resumed if it holds a run", once=True

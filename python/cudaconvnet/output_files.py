@@ -48,7 +48,7 @@ class WritingTrainer(Trainer):
         if train or not self.options.test_out:
             costs = super().collect(work, train)
         else:
-            costs, probabilities = self.model.multiview(work.data, self.options.logreg_name)
+            costs, probabilities = self.model.multiview(work.data, self.options.logreg_name, work.by_view)
             note = f"generated from {self.folder.path if self.folder else self.options.load_file}"
             file = Path(self.options.test_out, f"test_preds_{work.batch}")
             if self.model.device.team.leads:

@@ -70,6 +70,7 @@ class ProgressConsole(Console):
         if self._in_test:
             super().batch_ended(trainer, seconds)
         self._in_test = False
+        self.note_shortfall(trainer)
 
     def run_ended(self, trainer: Trainer) -> None:
         if self._bar is not None:

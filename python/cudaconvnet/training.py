@@ -92,6 +92,7 @@ class Trainer:
                     self._save_what_is_sound()
                 raise
             finally:
+                self.feed.stop_decoding()
                 if self.folder is not None:
                     self.folder.close()
                 for callback in self.callbacks:
@@ -166,7 +167,7 @@ class Trainer:
 
     def collect(self, work: Work, train: bool) -> Costs:
         if not train and self.options.multiview_test:
-            return self.model.multiview_test(work.data, self.options.logreg_name)
+            return self.model.multiview_test(work.data, self.options.logreg_name, work.by_view)
         return self.model.finish()
 
     def test_batches(self) -> Iterable[tuple[int, Costs]]:

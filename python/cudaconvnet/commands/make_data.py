@@ -9,7 +9,7 @@ from typing import get_args
 
 import numpy as np
 
-from ..datasets import image_set, listing, shell
+from ..datasets import image_set, jpeg_set, listing, shell
 from ..datasets.listing import Example
 from ..datasets.new_folder import new_folder
 from ..datasets.starter import starter
@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("source", type=Path, help="a folder of class folders, or a CSV file of paths and labels")
     add("-o", "--output", type=Path, required=True, metavar="FOLDER", help="new or empty folder to fill")
+    add("--jpeg", action="store_true", help="keep them as colour squares in JPEG form, for large sets")
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="in pixels (default: from the pictures)")
     add("--channels", type=int, choices=(1, 3), help="1 for grey, 3 for colour (default: from the pictures)")
     add("--fit", choices=get_args(Fit), default="crop", help="for pictures of other proportions (crop)")
@@ -73,24 +74,33 @@ def main(argv: Sequence[str]) -> int:
     workers = min(arguments.jobs or os.cpu_count() or 1, _MOST_WORKERS)
 
     with new_folder(arguments.output) as folder:
-        with image_set.decoder(shape, arguments.fit, workers, len(train) + len(test)) as decode:
-            training = image_set.write_part(folder, 1, train, names, shape, decode)
-            testing = image_set.write_part(folder, 1 + training.batches, test, names, shape, decode)
+        with image_set.side_by_side(workers, len(train) + len(test)) as mapper:
+            how = names, shape, arguments.fit, mapper
+            if arguments.jpeg:
+                training, sums = jpeg_set.write_part(folder, 1, train, *how)
+                testing, _ = jpeg_set.write_part(folder, 1 + training.batches, test, *how)
+            else:
+                training = image_set.write_part(folder, 1, train, *how)
+                testing = image_set.write_part(folder, 1 + training.batches, test, *how)
         if not (training.examples and testing.examples):
             raise ConvnetError(f"no picture is left for {'testing' if training.examples else 'training'}")
         for name in sorted(set(names) - set(training.counts())):
             warn(f"the class {name!r} has no readable picture to train on")
+        entries = (
+            jpeg_set.meta_entries(shape, sums)
+            if arguments.jpeg
+            else {"dp_type": "image-set", "image_set_version": IMAGE_SET_VERSION, "image_shape": tuple(shape)}
+        )
         meta = meta_pickle(
             training.pixel_sum / len(training.examples),
             names,
-            dp_type="image-set",
-            image_set_version=IMAGE_SET_VERSION,
-            image_shape=tuple(shape),
+            **entries,
             fit=arguments.fit,
             mirror=not arguments.no_mirror,
         )
         (folder / META_FILE).write_bytes(meta)
-        net = starter(shape, len(names), training.deviation, len(training.examples), training.batches)
+        cases = len(training.examples)
+        net = starter(shape, len(names), training.deviation, cases, training.batches, arguments.jpeg)
         held_out = "".join(f"{example.path}\n" for example in testing.examples)
         for name, text in (
             (_DEFINITION, net.definition),
@@ -140,6 +150,11 @@ def _examples(arguments: argparse.Namespace) -> tuple[list[Example], list[Exampl
 
 
 def _shape(arguments: argparse.Namespace, train: Sequence[Example]) -> Shape:
+    if arguments.jpeg:
+        width, height = arguments.size or (jpeg_set.USUAL_SIDE,) * 2
+        if width != height or arguments.channels == 1:
+            raise ConvnetError("--jpeg makes colour squares, so give one number as --size, and 3 channels")
+        return Shape(3, height, width)
     usual = image_set.usual_shape(train)
     width, height = arguments.size or (usual.width, usual.height)
     return Shape(arguments.channels or usual.channels, height, width)

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,8 @@ _LARGEST_KEPT_SIDE, _USUAL_SIDE = 96, 64
 _FEWEST_PER_WORKER = 100  # below this, starting a process costs more than it saves
 
 Outcome = NDArray[np.uint8] | str  # a case, or why there is none
-Decoder = Callable[[Sequence[Path]], Iterator[Outcome]]
+# Like `map`, and then the number of items that a process takes at once.
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any], int], Iterator[Any]]
 
 
 def usual_shape(examples: Sequence[Example]) -> Shape:
@@ -62,15 +64,15 @@ def _leave_interrupts_to_parent() -> None:
 
 
 @contextmanager
-def decoder(shape: Shape, fit: Fit, workers: int, pictures: int) -> Iterator[Decoder]:
+def side_by_side(workers: int, pictures: int) -> Iterator[Mapper]:
     """Processes, since most of a small picture's time is Python's. Results keep their order."""
-    decode, workers = partial(_decode, shape, fit), min(workers, pictures // _FEWEST_PER_WORKER)
+    workers = min(workers, pictures // _FEWEST_PER_WORKER)
     if workers < 2:
-        yield lambda paths: map(decode, paths)
+        yield lambda function, items, _: map(function, items)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _leave_interrupts_to_parent)
     try:
-        yield lambda paths: pool.map(decode, paths, chunksize=32)
+        yield lambda function, items, at_once: pool.map(function, items, chunksize=at_once)
     except BrokenExecutor as error:
         raise ConvnetError("a process that decodes pictures was killed; try fewer with --jobs") from error
     finally:
@@ -102,7 +104,8 @@ def write_part(
     examples: Sequence[Example],
     names: Sequence[str],
     shape: Shape,
-    decode: Decoder,
+    fit: Fit,
+    mapper: Mapper,
 ) -> Part:
     """In batches of about equal size. An unreadable picture draws a warning, and is left out."""
     part, numbers = Part(first_batch), {name: number for number, name in enumerate(names)}
@@ -112,7 +115,8 @@ def write_part(
         for index in range(batches):
             members = examples[index * len(examples) // batches : (index + 1) * len(examples) // batches]
             pixels, kept = np.empty((len(members), shape.size), np.uint8), list[Example]()
-            for example, outcome in zip(members, decode([each.path for each in members]), strict=True):
+            outcomes = mapper(partial(_decode, shape, fit), [each.path for each in members], 32)
+            for example, outcome in zip(members, outcomes, strict=True):
                 bar.update()
                 if isinstance(outcome, str):
                     problems.append(outcome)

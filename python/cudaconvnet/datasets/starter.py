@@ -18,7 +18,9 @@ class Starter(NamedTuple):
     flags: list[str]
 
 
-def starter(stored: Shape, classes: int, deviation: float, cases: int, batches: int) -> Starter:
+def starter(
+    stored: Shape, classes: int, deviation: float, cases: int, batches: int, jpeg: bool = False
+) -> Starter:
     """`deviation` is that of the pixels. `cases` and `batches` count the training set."""
     border = min(stored.height, stored.width) // 16
     shape = Shape(stored.channels, stored.height - 2 * border, stored.width - 2 * border)
@@ -26,8 +28,8 @@ def starter(stored: Shape, classes: int, deviation: float, cases: int, batches: 
     steps_per_epoch = batches * math.ceil(cases / batches / minibatch)
     epochs_per_test = math.ceil(max(_LEAST_EPOCHS, _LEAST_STEPS / steps_per_epoch) / _TESTS)
     flags = [
-        "--data-provider=image-set-cropped",
-        f"--crop-border={border}",
+        f"--data-provider={'image' if jpeg else 'image-set-cropped'}",
+        f"--inner-size={shape.width}" if jpeg else f"--crop-border={border}",
         f"--mini={minibatch}",
         f"--epochs={_TESTS * epochs_per_test}",
         f"--lr-steps={(_TESTS - 2) * epochs_per_test}:0.1",

@@ -10,8 +10,10 @@ from cudaconvnet.errors import ConvnetError, warn
 from cudaconvnet.providers import checks, user
 from cudaconvnet.providers.base import Matrix, Provider, ProviderOptions
 from cudaconvnet.providers.dummy import Dummy, FixedDummy
+from cudaconvnet.providers.dummy_images import DummyImages
 from cudaconvnet.providers.folder import META_FILE, read_meta
 from cudaconvnet.providers.image_batches import open_cifar, open_image_set
+from cudaconvnet.providers.jpeg_batches import JpegBatches
 from cudaconvnet.providers.mnist import Mnist
 
 __all__ = ["BUILT_IN", "Matrix", "Provider", "ProviderOptions", "open_built_in", "open_provider"]
@@ -21,9 +23,11 @@ BUILT_IN = {
     "cifar-cropped": "the same, cropped and mirrored at random",
     "image-set": "batches from `convnet make-data`, shuffled",
     "image-set-cropped": "the same, cropped and mirrored at random",
+    "image": "batches of JPEGs, decoded while the net trains",
     "mnist": "MNIST or a look-alike, as IDX files",
     "dummy-cn-n": "random cases of n values, as in dummy-cn-192",
     "dummy-lr-n": "the same seven random cases in every batch",
+    "dummy-image-n": "random pictures of 256x256 pixels in n classes",
 }
 _DUMMIES = ("dummy-cn-n", "dummy-labeled-n", "dummy-n", "dummy-lr-n")
 
@@ -82,6 +86,12 @@ def _choose(
     key: str, size: int | None, path: Path, batch_range: Sequence[int], test: bool, options: ProviderOptions
 ) -> Provider:
     border = options.crop_border if key.endswith("-cropped") else None
+    if key == "image":
+        return JpegBatches(path, batch_range, test, options)
+    if options.colour_noise > 0 and key in BUILT_IN:
+        warn(f"--color-noise has no effect on the data provider {key}")
+    if key == "dummy-image-n" and size is not None:
+        return DummyImages(size, test, options)
     if key in ("cifar", "cifar-cropped"):
         return open_cifar(path, batch_range, border, options)
     if key in ("image-set", "image-set-cropped"):
@@ -92,7 +102,7 @@ def _choose(
         return Mnist(path, batch_range)
     if key in _DUMMIES and size is not None:
         return (FixedDummy if key == "dummy-lr-n" else Dummy)(size, test, options.seed)
-    if key in _DUMMIES:
+    if key in (*_DUMMIES, "dummy-image-n"):
         raise ConvnetError(f"the n in the data provider {key!r} stands for a size, as in {key[:-1]}192")
     known = sorted({*BUILT_IN, *user.registered})
     close = difflib.get_close_matches(key.lower(), known, 1)

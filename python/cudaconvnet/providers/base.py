@@ -33,6 +33,8 @@ class ProviderOptions:
     crop_border: int = 4
     inner_size: int = 0
     scalar_mean: float = -1.0
+    colour_noise: float = 0.0
+    threads: int = 0  # that decode; 0 takes every core
     multiview_test: bool = False
     seed: int = 0
     start: tuple[int, int] | None = None  # epoch and batch of the first load, if a run is resumed

@@ -55,6 +55,16 @@ def find_batches(path: Path) -> dict[int, Path]:
     return dict(sorted(files.items()))
 
 
+def require_batches(path: Path, present: Sequence[int], numbers: Sequence[int]) -> None:
+    for number in numbers:
+        if number not in present:
+            found = ", ".join(map(str, present if len(present) < 12 else [*present[:9], "...", present[-1]]))
+            raise ConvnetError(
+                f"{path / f'data_batch_{number}'}: expected batch {number}, but the file is "
+                f"missing; the folder has {f'batches {found}' if present else 'no batches'}"
+            )
+
+
 @dataclass(frozen=True)
 class BatchFile:
     """How to read one file. Hashable, with the file's size and time, so that results can be remembered."""
@@ -128,16 +138,7 @@ class BatchFolder:
         }
 
     def require(self, numbers: Sequence[int]) -> None:
-        for number in numbers:
-            if number not in self.files:
-                present = list(self.files)
-                found = ", ".join(
-                    map(str, present if len(present) < 12 else [*present[:9], "...", present[-1]])
-                )
-                raise ConvnetError(
-                    f"{self.path / f'data_batch_{number}'}: expected batch {number}, but the file is "
-                    f"missing; the folder has {f'batches {found}' if present else 'no batches'}"
-                )
+        require_batches(self.path, list(self.files), numbers)
 
     def element(self) -> Literal["uint8", "float32"]:
         """One type for the whole folder, since training and testing share a net."""

@@ -39,10 +39,10 @@ class ImageBatches:
         pixels = InputSpec(
             shape=Shape(*mean.shape), element=folder.element(), mean=mean, mean_computed=computed, fit=fit
         )
-        slack = _slack(pixels.shape, border, options.inner_size)
+        slack = crop_slack(pixels.shape, border, options.inner_size)
         self.spec = DataSpec(
             inputs={
-                0: _cropped(pixels, *slack, mirror) if slack else pixels,
+                0: cropped(pixels, *slack, mirror) if slack else pixels,
                 1: InputSpec(shape=Shape(1, 1, 1)),
             },
             classes=len(folder.label_names),
@@ -71,7 +71,7 @@ def corner_views(rows: int, columns: int, mirror: bool = True) -> tuple[View, ..
     return tuple(View(*offset, flip) for flip in ([False, True] if mirror else [False]) for offset in offsets)
 
 
-def _slack(image: Shape, border: int | None, inner_size: int) -> tuple[int, int] | None:
+def crop_slack(image: Shape, border: int | None, inner_size: int) -> tuple[int, int] | None:
     """The rows and columns that a crop leaves out, if there is one."""
     _, height, width = image
     if not 0 <= inner_size <= min(height, width):
@@ -88,7 +88,7 @@ def _slack(image: Shape, border: int | None, inner_size: int) -> tuple[int, int]
     return 2 * border, 2 * border
 
 
-def _cropped(whole: InputSpec, rows: int, columns: int, mirror: bool) -> InputSpec:
+def cropped(whole: InputSpec, rows: int, columns: int, mirror: bool) -> InputSpec:
     assert whole.mean is not None
     shape = whole.shape._replace(height=whole.shape.height - rows, width=whole.shape.width - columns)
     return replace(
