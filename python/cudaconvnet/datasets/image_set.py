@@ -30,6 +30,7 @@ _LARGEST_KEPT_SIDE, _USUAL_SIDE = 96, 64
 _FEWEST_PER_WORKER = 100  # below this, starting a process costs more than it saves
 
 Outcome = NDArray[np.uint8] | str  # a case, or why there is none
+Decoder = Callable[[Sequence[Path]], Iterator[Outcome]]
 # Like `map`, and then the number of items that a process takes at once.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any], int], Iterator[Any]]
 
@@ -79,6 +80,16 @@ def side_by_side(workers: int, pictures: int) -> Iterator[Mapper]:
         pool.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def decoder(shape: Shape, fit: Fit, workers: int, pictures: int) -> Iterator[Decoder]:
+    with side_by_side(workers, pictures) as mapper:
+        yield partial(_decode_all, shape, fit, mapper)
+
+
+def _decode_all(shape: Shape, fit: Fit, mapper: Mapper, paths: Sequence[Path]) -> Iterator[Outcome]:
+    return mapper(partial(_decode, shape, fit), paths, 32)
+
+
 @dataclass
 class Part:
     """The training set or the test set, as it was written."""
@@ -115,7 +126,7 @@ def write_part(
         for index in range(batches):
             members = examples[index * len(examples) // batches : (index + 1) * len(examples) // batches]
             pixels, kept = np.empty((len(members), shape.size), np.uint8), list[Example]()
-            outcomes = mapper(partial(_decode, shape, fit), [each.path for each in members], 32)
+            outcomes = _decode_all(shape, fit, mapper, [each.path for each in members])
             for example, outcome in zip(members, outcomes, strict=True):
                 bar.update()
                 if isinstance(outcome, str):
