@@ -68,7 +68,18 @@ def test_training_and_checkpoints(reader):
 def test_experiments(reader):
     for block in blocks("experiments.md"):
         reader.follow(*block)
-    assert reader.commands == 6
+    assert reader.commands == 7
+
+
+def test_augmentation(project):
+    text = (ROOT / "docs" / "augmentation.md").read_text(encoding="utf-8")
+    definition, parameters = re.findall(r"^```ini\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    project.layers.write_text(
+        project.layers.read_text().replace("[data]\ntype=data\ndataIdx=0\n", definition)
+    )
+    project.params.write_text(f"{project.params.read_text()}\n{parameters}")
+    result = project.train()
+    assert result.err == "" and result.saved.net["data"].means and result.saved.net.shuffles
 
 
 def test_python(reader):
