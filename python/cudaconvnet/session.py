@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import checkpoint, native, normalisation, surgery
+from . import checkpoint, native, normalisation, surgery, whitening
 from .callbacks import Callback
 from .cfg import CfgFile
 from .checkpoint import Checkpoint
@@ -105,6 +105,15 @@ def with_statistics(start: Checkpoint, feed: Feed | None) -> Checkpoint:
 
     found = {name: measure(*matrix) for name, matrix in normalisation.unmeasured(start.net).items()}
     return replace(start, net=normalisation.with_statistics(start.net, found)) if found else start
+
+
+def whitened(start: Checkpoint) -> Checkpoint:
+    """For a caller with no Trainer of its own, which would see to `init=whiten` as its run starts."""
+    if not (layers := whitening.pending(start.net, start.state)):
+        return start
+    own = open_data(start.options, test=False)
+    filters = whitening.filters(start.net, layers, own.load(1, own.batch_range[0]))
+    return replace(start, state=start.state | filters)
 
 
 def starting_point(

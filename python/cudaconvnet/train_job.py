@@ -56,7 +56,7 @@ def run(given: Mapping[str, Any], arguments: Sequence[str] = (), team: Team = AL
     feed = Feed(training, test)
     start = session.suit_data(start, feed)
     if options.check_grads:
-        return _check_gradients(start, feed)
+        return _check_gradients(session.whitened(start), feed)
     if test and not options.test_only and (reason := session.why_finished(start, feed)):
         print(f"Nothing to train: {reason}.")
         return _force_save(start, team)

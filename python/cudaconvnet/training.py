@@ -11,14 +11,16 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple, NoReturn
 
+from . import whitening
 from .callbacks import Callback
 from .checkpoint import Best, Checkpoint, Position
 from .errors import ConvnetError, DivergenceError, warn
 from .feed import Feed, Work
 from .history import Record
-from .layers import LogisticCost
+from .layers import Convolution, LogisticCost
 from .model import Costs, Model, Visit
 from .net import Net
+from .providers import Matrix
 from .ranks.shares import OwnCases
 from .ranks.team import ALONE, FailedElsewhere
 from .run_folder import RunFolder, SaveFailed
@@ -218,6 +220,13 @@ class Trainer:
             callback.saved(self, writing)
 
     def _train(self) -> None:
+        unwhitened = whitening.pending(self.model.net, self.snapshot.state)
+        # Before the batch goes to the device, so that it is read only once.
+        sample = (
+            self.feed.sample(whitening.cases_needed(unwhitened))
+            if unwhitened and self.feed.train.static
+            else None
+        )
         upcoming = self.next_batch()
         if upcoming is not None and not self._first_cases:
             self._first_cases = upcoming.data.cases
@@ -225,6 +234,8 @@ class Trainer:
             self._rehearse()
             self._next_snapshot = math.inf
         self._started = clock = time.perf_counter()
+        if unwhitened and upcoming is not None:
+            self._whiten(unwhitened, sample or upcoming.matrices or [])
         while upcoming is not None:
             work = upcoming
             for callback in self.callbacks:
@@ -252,6 +263,11 @@ class Trainer:
                 callback.batch_ended(self, clock - previous)
             if saving and self._stopping() and not self._running:
                 return
+
+    def _whiten(self, layers: Sequence[Convolution], matrices: Sequence[Matrix]) -> None:
+        filters = self._team.from_leader(lambda: whitening.filters(self.model.net, layers, matrices))
+        self.model.load_state(filters)
+        self.snapshot = replace(self.snapshot, state=self.snapshot.state | filters)
 
     def _stopping(self) -> bool:
         if received := max(self._team.gather(self.signals.received)):

@@ -123,7 +123,8 @@ class ScriptRun:
             self._kept = session.starting_point(options, self._data_of(net), resumed)
         else:
             asked = replace(self._describe([]), inputs=_AskedInputs(self.script.train_data_provider))
-            self._kept = session.with_statistics(session.starting_point(options, asked), self._feed)
+            start = session.with_statistics(session.starting_point(options, asked), self._feed)
+            self._kept = session.whitened(start)
             print("\n".join(self._kept.net.startup_lines()))
         return to_classic(self._kept.net, _copied(self._kept.state))
 
