@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "cudaconv/cuda/kernels/arguments.cuh"
+#include "cudaconv/cuda/large_tiling.h"
 
 namespace cudaconv::cuda {
 namespace {
@@ -143,6 +144,16 @@ void offer_spatial(Options& options, const Geometry& g, bool biased, const Targe
   }
 }
 
+void offer_tiled(Options& options, const Geometry& g, const Target& target) {
+  for (const GradientTile& tile : gradient_tiles(g, target)) {
+    const int most_splits = std::clamp(2 * target.multiprocessors / tile.weight_blocks, 1, tile.turns);
+    for (int splits = 1; splits <= most_splits; ++splits) {
+      const double cycles = tile.fixed_cycles + ceil_div(tile.turns, splits) * tile.turn_cycles;
+      options.offer({{}, cycles, tile.shared_bytes, tile.weight_blocks * splits, splits}, [&] { return tile.members; });
+    }
+  }
+}
+
 void offer_across(Options& options, const Geometry& g, const Target& target) {
   for (const int sets : {1, 2, 4}) {
     for (const int planes : {1, 2, 4, 8}) {
@@ -188,6 +199,7 @@ std::vector<Tiling> tile_jobs(std::span<const Stage* const> jobs, const Target& 
   for (const Stage* job : jobs) {
     Options& options = all.emplace_back(job->geometry, target);
     if (job->kind == Kind::spatial_job) offer_spatial(options, job->geometry, job->sums.size() > 1, target);
+    if (job->kind == Kind::tiled_job) offer_tiled(options, job->geometry, target);
     if (job->kind == Kind::across_job) offer_across(options, job->geometry, target);
     if (job->kind == Kind::plain_job) offer_plain(options, job->geometry, target);
     only_plain = only_plain && job->kind == Kind::plain_job;

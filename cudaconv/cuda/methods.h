@@ -34,6 +34,7 @@ enum class Method : std::uint8_t {
   dense,         // dense.cuh
   across_cases,  // across_cases.cuh
   spatial,       // convolve.cuh and weight_gradient.cuh
+  tiled,         // convolve_tiled.cuh and weight_gradient_tiled.cuh
 };
 
 struct PackedWeights {
@@ -59,6 +60,7 @@ struct Methods {
   std::map<NodeId, Convolution> convolutions;
   std::vector<PackedWeights> packed;
   std::int64_t packed_bytes = 0;
+  bool tiled = false;  // whether any convolution is
 };
 
 Methods choose_methods(const Graph& graph, const Target& target);

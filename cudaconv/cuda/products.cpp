@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cudaconv/cuda/tiling.h"
+#include "cudaconv/cuda/large_tiling.h"
 
 namespace cudaconv::cuda {
 namespace {
@@ -72,6 +72,11 @@ ValueId Products::multiply(const Conv& op, const Convolution& how, Direction dir
       stage.kind = Kind::convolve;
       head.function = "convolve";
       break;
+    case Method::tiled:
+      stage.kind = Kind::tiled;
+      head.function = "convolve_tiled";
+      head.reads[0].layout = Layout::by_plane;
+      break;
   }
   return builder_.add(std::move(stage), result);
 }
@@ -117,6 +122,12 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
       biased = bias.has_value();
       if (bias) stage.sums.push_back({"BiasPartials", bias->param, 1, bias->per_pixel ? 1 : g.out.pixels()});
       break;
+    case Method::tiled:
+      stage.kind = Kind::tiled_job;
+      stage.head.function = "weight_gradient_tiled";
+      stage.head.arrays = {builder_.add_table("Zeros", std::vector<std::byte>(std::size_t{kLongestRun} * 16))};
+      layout = Layout::by_plane;
+      break;
     case Method::spatial: {
       biased = bias && !bias->per_pixel;
       if (biased) stage.sums.push_back({"BiasPartials", bias->param});
@@ -130,6 +141,13 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
   stage.head.reads = {{"In", input, true, layout}, {"Gradient", gradient, true, layout}};
   builder_.add(std::move(stage));
   return biased;
+}
+
+void Products::add_up_bias_gradient(ParamId bias, ValueId& gradient) {
+  const bool wide = builder_.program.values[gradient].wide;
+  gradient = builder_.add_up(gradient, {"AddUp", Members().flag("rounds", false)}, 1);
+  if (wide) builder_.keep_wide(gradient);
+  builder_.program.stages[builder_.producer(gradient)].sums.push_back({"Totals", bias});
 }
 
 void Products::sum_bias_gradient(const BiasUse& bias, ValueId gradient) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cudaconv/cuda/members.h"
@@ -23,7 +24,7 @@ struct Value {
 };
 
 // As tile.cuh describes them.
-enum class Layout : std::uint8_t { by_case, across_cases, rows };
+enum class Layout : std::uint8_t { by_case, across_cases, rows, by_plane };
 
 struct Read {
   std::string name;
@@ -66,10 +67,15 @@ enum class Kind : std::uint8_t {
   convolve,
   gradient_of_case,
   // A kernel of its own spans the minibatch.
+  sweep,
+  tiled,
+  per_channel,
+  rank_sum,
   across_cases,
   blas,
   // Jobs: sums over the minibatch, which wait for the end of the step and share a kernel.
   spatial_job,
+  tiled_job,
   across_job,
   plain_job,
 };
@@ -92,6 +98,9 @@ struct Stage {
   bool can_stream = false;  // each step's weights lie together
   double flops = 0;         // for one case
   int cells_per_task = 1;
+  int tasks_together = 1;
+  int totals = 0;  // for each channel; see totals.cuh
+  bool without_cases = false;  // as in Launch
   // If not 0, it leaves the chain for a kernel of its own, with this many blocks for each case.
   int blocks = 0;
 };
@@ -103,6 +112,9 @@ void for_each_call(const Stage& stage, F visit) {
   for (const Call& link : stage.links) visit(link);
 }
 
+// The link that stands for pooling in a tiled convolution.
+inline constexpr std::string_view kPoolLink = "Pool";
+
 // What the last link that changes anything leaves.
 ValueId last_result(const Stage& stage);
 
@@ -113,6 +125,8 @@ struct Program {
   std::vector<int> sources;  // the data matrix in each slot
   // Each case has a row of results: the costs' values, then the outputs.
   int row_width = 0;
+  // At the start of the arena, for small arrays that last the whole step.
+  std::int64_t reserved_bytes = 0;
 };
 
 // Adds stages to a Program, and joins element-wise work to the stage that makes its input.
@@ -120,6 +134,9 @@ class ProgramBuilder {
  public:
   Program program;
   std::string layer;  // to which whatever is added belongs
+  int minibatch = 1;
+  // Whether images are laid out by plane, and their cells are swept, as suits tiled convolutions.
+  bool by_plane = false;
 
   [[nodiscard]] Shape shape(ValueId value) const { return program.values[value].shape; }
   [[nodiscard]] int producer(ValueId value) const { return program.values[value].producer; }
@@ -136,10 +153,21 @@ class ProgramBuilder {
   ValueId link(ValueId input, Call link);
   // A link that leaves its input as it is.
   void observe(ValueId input, Call link);
+  // A copy in a sweep of its own.
+  ValueId sweep(ValueId input);
+  // A link that adds to `totals` totals. Its stage still needs the array for them.
+  ValueId add_up(ValueId input, Call link, int totals);
+  // Whether `input` is still in the registers of a tiled convolution that can pool it.
+  [[nodiscard]] bool can_pool_in_registers(ValueId input) const;
+  // Over 2x2 windows. Gives the stage its winners.
+  ValueId pool_in_registers(ValueId input, const Shape& result);
+  Array reserve(std::string name, std::int64_t floats);
+  Program finish();
   Array add_table(std::string name, std::span<const std::byte> bytes);
 
  private:
   ValueId new_value(const Shape& shape, int producer);
+  [[nodiscard]] bool can_join(ValueId input, const Call& link) const;
   Call& append(ValueId input, Call link);
 };
 

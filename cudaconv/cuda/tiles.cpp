@@ -19,6 +19,12 @@ Strides::Strides(const Program& program, const Tile& tile, const Target& target)
       of_pixel = units * of_unit;
       minibatch = shape.pixels() * of_pixel;
       break;
+    case Layout::by_plane:
+      of_pixel = 16;
+      of_case = shape.pixels() * of_pixel;
+      of_unit = round_up(of_case * target.minibatch, 128);
+      minibatch = units * of_unit;
+      break;
     case Layout::rows:
       of_unit = 16;
       of_pixel = units * of_unit;

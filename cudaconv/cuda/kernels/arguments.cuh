@@ -6,7 +6,8 @@ namespace cudaconv::kernels {
 // Eight warps with large tiles load less from shared memory than sixteen with small ones.
 inline constexpr int kThreads = 256;
 // Some kernels have four more warps, the porters, which do nothing but start bulk copies.
-inline constexpr int kPorterThreads = 128;
+inline constexpr int kPorters = 4;
+inline constexpr int kPorterThreads = 32 * kPorters;
 
 // Shared memory starts with zeros, which stand in for pixels outside an image, and the barriers of
 // bulk copies. Those come in pairs: one tells that a buffer is full, the next that every warp is done with
@@ -58,6 +59,7 @@ struct Arguments {
   int first_item;
   int share;
   int whole;
+  int profiling;  // then nothing may be learnt
 };
 
 }  // namespace cudaconv::kernels

@@ -79,6 +79,7 @@ struct Block {
   static constexpr int threads = kThreads;
   static constexpr int warps = kThreads / 32;
   static constexpr int workers = kThreads * Blocks;
+  static constexpr bool sweeps = false;  // see totals.cuh
 
   const Arguments& arguments;
   int item;  // the case's place in the rank's share, or in a kernel that spans cases the block's number

@@ -58,16 +58,6 @@ CUDACONV_INLINE void carry_weights(const B& block) {
   }
 }
 
-// Starts the products with planes `First` to `Planes`, in as few and as even parts as the instruction allows.
-template <int Planes, bool Transposed, int First = 0>
-CUDACONV_INLINE void start_products(float (*sums)[4], const Words<4>& a, const SharedOperand& b,
-                                    int plane_stride) {
-  constexpr int part = ceil_div(Planes - First, ceil_div(Planes - First, 8));
-  start_product<part, Transposed>(sums + First, a, b.moved_by(First * plane_stride));
-  if constexpr (First + part < Planes)
-    start_products<Planes, Transposed, First + part>(sums, a, b, plane_stride);
-}
-
 // Each team hands half its planes to the other through S::exchange, and finishes the rest.
 template <class S, class B>
 CUDACONV_INLINE void finish_halves(const B& block, int way, int first_column, int tile,

@@ -8,13 +8,13 @@ namespace cudaconv::kernels {
 CUDACONV_INLINE constexpr int full_barrier(int pair) { return kZeroBytes + pair * kBarrierBytes; }
 CUDACONV_INLINE constexpr int empty_barrier(int pair) { return full_barrier(pair) + kBarrierBytes / 2; }
 
-// Sets up the zeros, and `Pairs` pairs of barriers.
-template <int Pairs, class B>
+// Sets up the zeros, and `Pairs` pairs of barriers for buffers that `Fillers` threads announce.
+template <int Pairs, int Fillers = 1, class B>
 CUDACONV_INLINE void prepare_shared_memory(const B&) {
   if (thread_index() < kZeroBytes / 4) reinterpret_cast<Word*>(shared_memory())[thread_index()] = 0;
   if constexpr (Pairs > 0) {
     if (thread_index() < Pairs) {
-      init_barrier(full_barrier(thread_index()), 1);
+      init_barrier(full_barrier(thread_index()), Fillers);
       init_barrier(empty_barrier(thread_index()), B::threads);
       fence_bulk_copies();
     }
@@ -54,7 +54,7 @@ struct Ring {
     for (int pair = FirstPair; pair < FirstPair + Depth; ++pair) arrive(empty_barrier(pair), 1);
   }
 
-  // Returns the barrier for the copies that then fill the buffer. One porter announces all their bytes.
+  // Returns the barrier for the copies that then fill the buffer.
   CUDACONV_INLINE static int reclaim(int turn) {
     wait_for_phase(empty_barrier(FirstPair + slot(turn)), over(turn, Depth));
     return full_barrier(FirstPair + slot(turn));

@@ -19,6 +19,9 @@ struct Row {
   bool valid = true;
 };
 
+// The zeros are read from the banks that the row would have used, which no other row uses.
+CUDACONV_INLINE int or_zeros(int offset, bool valid) { return valid ? offset : offset & (kZeroBytes - 16); }
+
 // Loads N matrices, as load_matrices does, with row r of matrix m at row_of(m, r). `base` is where the
 // offsets start in global memory; in shared memory they start at Place::offset.
 template <int N, bool Transposed, class Place, class F>
@@ -26,9 +29,7 @@ CUDACONV_INLINE Words<N> load_fragment(const char* base, F row_of) {
   const int lane = lane_index();
   if constexpr (Place::shared) {
     const Row row = row_of(modulo(over(lane, 8), N), modulo(lane, 8));
-    const int offset = static_cast<int>(Place::offset) + row.offset;
-    // The zeros are read from the banks that the row would have used, which no other row uses.
-    return load_matrices<N, Transposed>(row.valid ? offset : offset & (kZeroBytes - 16));
+    return load_matrices<N, Transposed>(or_zeros(static_cast<int>(Place::offset) + row.offset, row.valid));
   } else {
     Words<N> matrices;
 #pragma unroll
@@ -118,6 +119,16 @@ struct Product {
     return S::Shape::planes % N == 0 ? first + n : least(first + n, S::Shape::planes - 1);
   }
 };
+
+// Starts the products with planes `First` to `Planes`, in as few and as even parts as `Widest` allows.
+template <int Planes, bool Transposed, int Widest = 8, int First = 0>
+CUDACONV_INLINE void start_products(float (*sums)[4], const Words<4>& a, const SharedOperand& b,
+                                    int plane_stride) {
+  constexpr int part = ceil_div(Planes - First, ceil_div(Planes - First, Widest));
+  start_product<part, Transposed>(sums + First, a, b.moved_by(First * plane_stride));
+  if constexpr (First + part < Planes)
+    start_products<Planes, Transposed, Widest, First + part>(sums, a, b, plane_stride);
+}
 
 // Stores those of `filter`, which is even, and the next that exist.
 template <int Filters>

@@ -265,8 +265,10 @@ __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.syn
 __device__ __forceinline__ void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
+// Until at most Pending of the committed groups are unfinished.
+template <int Pending = 0>
 __device__ __forceinline__ void finish_products() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
 // Keeps the compiler from moving other uses of the sums across the calls above.
@@ -286,6 +288,14 @@ __device__ __forceinline__ void pin(float (&sums)[N][4]) {
 #define CUDACONV_NAMES_6 CUDACONV_NAMES_5 ", %25, %26, %27, %28"
 #define CUDACONV_NAMES_7 CUDACONV_NAMES_6 ", %29, %30, %31, %32"
 #define CUDACONV_NAMES_8 CUDACONV_NAMES_7 ", %33, %34, %35, %36"
+#define CUDACONV_NAMES_9 CUDACONV_NAMES_8 ", %37, %38, %39, %40"
+#define CUDACONV_NAMES_10 CUDACONV_NAMES_9 ", %41, %42, %43, %44"
+#define CUDACONV_NAMES_11 CUDACONV_NAMES_10 ", %45, %46, %47, %48"
+#define CUDACONV_NAMES_12 CUDACONV_NAMES_11 ", %49, %50, %51, %52"
+#define CUDACONV_NAMES_13 CUDACONV_NAMES_12 ", %53, %54, %55, %56"
+#define CUDACONV_NAMES_14 CUDACONV_NAMES_13 ", %57, %58, %59, %60"
+#define CUDACONV_NAMES_15 CUDACONV_NAMES_14 ", %61, %62, %63, %64"
+#define CUDACONV_NAMES_16 CUDACONV_NAMES_15 ", %65, %66, %67, %68"
 #define CUDACONV_SUMS_OF(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
 #define CUDACONV_SUMS_1 CUDACONV_SUMS_OF(0)
 #define CUDACONV_SUMS_2 CUDACONV_SUMS_1, CUDACONV_SUMS_OF(1)
@@ -295,6 +305,14 @@ __device__ __forceinline__ void pin(float (&sums)[N][4]) {
 #define CUDACONV_SUMS_6 CUDACONV_SUMS_5, CUDACONV_SUMS_OF(5)
 #define CUDACONV_SUMS_7 CUDACONV_SUMS_6, CUDACONV_SUMS_OF(6)
 #define CUDACONV_SUMS_8 CUDACONV_SUMS_7, CUDACONV_SUMS_OF(7)
+#define CUDACONV_SUMS_9 CUDACONV_SUMS_8, CUDACONV_SUMS_OF(8)
+#define CUDACONV_SUMS_10 CUDACONV_SUMS_9, CUDACONV_SUMS_OF(9)
+#define CUDACONV_SUMS_11 CUDACONV_SUMS_10, CUDACONV_SUMS_OF(10)
+#define CUDACONV_SUMS_12 CUDACONV_SUMS_11, CUDACONV_SUMS_OF(11)
+#define CUDACONV_SUMS_13 CUDACONV_SUMS_12, CUDACONV_SUMS_OF(12)
+#define CUDACONV_SUMS_14 CUDACONV_SUMS_13, CUDACONV_SUMS_OF(13)
+#define CUDACONV_SUMS_15 CUDACONV_SUMS_14, CUDACONV_SUMS_OF(14)
+#define CUDACONV_SUMS_16 CUDACONV_SUMS_15, CUDACONV_SUMS_OF(15)
 #define CUDACONV_PRODUCT(planes, width, last)                                                             \
   if constexpr (Planes == (planes)) {                                                                     \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" CUDACONV_NAMES_##planes \
@@ -304,7 +322,7 @@ __device__ __forceinline__ void pin(float (&sums)[N][4]) {
                  : "n"(Transposed ? 1 : 0));                                                              \
   }
 
-// Starts what multiply_add would do for each of `Planes` (1 to 8) matrices along n. Each warp has its own
+// Starts what multiply_add would do for each of `Planes` (1 to 16) matrices along n. Each warp has its own
 // `a`. The matrices of `b` are [n][k], or if Transposed [k][n].
 template <int Planes, bool Transposed>
 __device__ __forceinline__ void start_product(float (*sums)[4], Words<4> a, const SharedOperand& b) {
@@ -317,6 +335,14 @@ __device__ __forceinline__ void start_product(float (*sums)[4], Words<4> a, cons
   CUDACONV_PRODUCT(6, 48, 29)
   CUDACONV_PRODUCT(7, 56, 33)
   CUDACONV_PRODUCT(8, 64, 37)
+  CUDACONV_PRODUCT(9, 72, 41)
+  CUDACONV_PRODUCT(10, 80, 45)
+  CUDACONV_PRODUCT(11, 88, 49)
+  CUDACONV_PRODUCT(12, 96, 53)
+  CUDACONV_PRODUCT(13, 104, 57)
+  CUDACONV_PRODUCT(14, 112, 61)
+  CUDACONV_PRODUCT(15, 120, 65)
+  CUDACONV_PRODUCT(16, 128, 69)
 }
 
 }  // namespace cudaconv::kernels

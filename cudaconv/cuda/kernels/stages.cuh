@@ -2,8 +2,10 @@
 #pragma once
 
 #include "cudaconv/cuda/kernels/across_cases.cuh"
+#include "cudaconv/cuda/kernels/batch_norm.cuh"
 #include "cudaconv/cuda/kernels/convolve.cuh"
 #include "cudaconv/cuda/kernels/convolve_in_teams.cuh"
+#include "cudaconv/cuda/kernels/convolve_tiled.cuh"
 #include "cudaconv/cuda/kernels/costs.cuh"
 #include "cudaconv/cuda/kernels/dense.cuh"
 #include "cudaconv/cuda/kernels/input.cuh"
@@ -12,4 +14,5 @@
 #include "cudaconv/cuda/kernels/rearrange.cuh"
 #include "cudaconv/cuda/kernels/update.cuh"
 #include "cudaconv/cuda/kernels/weight_gradient.cuh"
+#include "cudaconv/cuda/kernels/weight_gradient_tiled.cuh"
 #include "cudaconv/cuda/kernels/windows.cuh"

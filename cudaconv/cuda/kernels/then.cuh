@@ -20,9 +20,15 @@ struct Then {
     (Links::apply(block, at, values), ...);
   }
 
-  template <class B>
-  CUDACONV_INLINE static void words(const B& block, const Spot& at, const Words<4>& cell) {
+  template <int N, class B>
+  CUDACONV_INLINE static void words(const B& block, const Spot& at, const Words<N>& cell) {
     (Links::words(block, at, cell), ...);
+  }
+
+  // Asks the L2 cache for what the links will read there.
+  template <class B>
+  CUDACONV_INLINE static void prefetch(const B& block, const Spot& at) {
+    (Links::prefetch(block, at), ...);
   }
 };
 
@@ -39,10 +45,13 @@ struct Store {
     }
   }
 
-  template <class B>
-  CUDACONV_INLINE static void words(const B& block, const Spot& at, const Words<4>& cell) {
-    if (at.valid) To::words(block, at) = cell;
+  template <int N, class B>
+  CUDACONV_INLINE static void words(const B& block, const Spot& at, const Words<N>& cell) {
+    if (at.valid) To::template words<N>(block, at) = cell;
   }
+
+  template <class B>
+  CUDACONV_INLINE static void prefetch(const B&, const Spot&) {}
 };
 
 // A link that Self defines by `map(block, spot, values)`.
@@ -56,6 +65,9 @@ struct Link {
 #pragma unroll
     for (int m = 0; m < M; ++m) Self::map(block, at[m], values[m]);
   }
+
+  template <class B>
+  CUDACONV_INLINE static void prefetch(const B&, const Spot&) {}
 };
 
 // A link that Self defines by `combine(value, other)`, with `other` from the same place in S::Other.
@@ -67,6 +79,11 @@ struct Combining : Link<Combining<Self, S>> {
     S::Other::load(block, at, others);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = Self::combine(values[i], others[i]);
+  }
+
+  template <class B>
+  CUDACONV_INLINE static void prefetch(const B& block, const Spot& at) {
+    kernels::prefetch(S::Other::address(block, at));
   }
 };
 
@@ -150,27 +167,52 @@ struct Emit : Link<Emit<S>> {
   }
 };
 
-// Calls value_of(spot, y, x, values) for every cell of S::Shape, S::unroll at a time, then S::Next.
+// A thread's share of `PerPlane` tasks in each plane of each case, of which it takes `Together` at a time.
 // With `PairPlanes`, neighbouring lanes take neighbouring planes. Planes lie an odd number of units apart, so
 // reading every second pixel then meets no bank conflict.
+template <class B, int Planes, int PerPlane, bool PairPlanes, int Together = 1>
+struct Tasks {
+  static constexpr int pairing = PairPlanes && Planes % 2 == 0 ? 2 : 1;
+  static constexpr int together = B::sweeps ? Together : least(Together, ceil_div(Planes * PerPlane, B::workers));
+  static constexpr bool come_out_even = !B::sweeps && Planes * PerPlane % (together * B::workers) == 0;
+
+  int first = B::worker();
+  int end = Planes * PerPlane;
+  int step = together * B::workers;
+  const B& block;
+
+  CUDACONV_INLINE explicit Tasks(const B& given) : block(given) {
+    if constexpr (B::sweeps) {
+      first += block.split() * step;
+      end = block.arguments.cases * PerPlane;
+      step *= B::splits;
+    }
+  }
+
+  // Its `pixel` counts the tasks of a plane.
+  [[nodiscard]] CUDACONV_INLINE Spot spot(int task) const {
+    if constexpr (B::sweeps) return {over(task, PerPlane), block.plane(), modulo(task, PerPlane)};
+    return {block.item, over(task, pairing * PerPlane) * pairing + modulo(task, pairing), modulo(over(task, pairing), PerPlane)};
+  }
+};
+
+// Calls value_of(spot, y, x, values) for every cell of S::Shape, S::unroll at a time, then S::Next.
 template <class S, bool PairPlanes = false, class B, class F>
 CUDACONV_INLINE void for_each_cell(const B& block, F value_of) {
   using Shape = typename S::Shape;
-  constexpr int together = least(S::unroll, ceil_div(Shape::cells, B::workers));
-  constexpr int pairing = PairPlanes && Shape::planes % 2 == 0 ? 2 : 1;
+  using Cells = Tasks<B, Shape::planes, Shape::pixels, PairPlanes, S::unroll>;
+  const Cells cells(block);
 #pragma unroll 1
-  for (int first = B::worker(); first < Shape::cells; first += together * B::workers) {
-    Spot at[together];
-    float values[together][8];
+  for (int first = cells.first; first < cells.end; first += cells.step) {
+    Spot at[Cells::together];
+    float values[Cells::together][8];
 #pragma unroll
-    for (int m = 0; m < together; ++m) {
+    for (int m = 0; m < Cells::together; ++m) {
       const int wanted = first + m * B::workers;
-      const bool valid = m == 0 || Shape::cells % (together * B::workers) == 0 || wanted < Shape::cells;
-      const int cell = valid ? wanted : first;
-      const int pixel = modulo(over(cell, pairing), Shape::pixels);
-      const int plane = over(cell, pairing * Shape::pixels) * pairing + modulo(cell, pairing);
-      at[m] = Spot{block.item, plane, pixel, 0, valid};
-      value_of(at[m], over(pixel, Shape::width), modulo(pixel, Shape::width), values[m]);
+      const bool valid = m == 0 || Cells::come_out_even || wanted < cells.end;
+      at[m] = cells.spot(valid ? wanted : first);
+      at[m].valid = valid;
+      value_of(at[m], over(at[m].pixel, Shape::width), modulo(at[m].pixel, Shape::width), values[m]);
     }
     S::Next::apply(block, at, values);
   }

@@ -6,6 +6,7 @@
 //   by case       [case][unit][y][x]    in shared or global memory; a filter tap is a shifted view
 //   across cases  [y][x][unit][case]    8 cases of a cell form a tensor-core matrix
 //   rows          [case][y][x][unit]    what cuBLAS expects
+//   by plane      [unit][case][y][x]    the minibatch's pixels run straight through
 //
 // Every stage takes any tile in either memory, so a net that outgrows shared memory slows down gradually.
 #pragma once
@@ -87,7 +88,7 @@ struct Spot {
   [[nodiscard]] CUDACONV_INLINE int channel() const { return plane * 8 + within; }
 };
 
-template <class Shape, bool Wide, class Place, long long CaseStride, int UnitStride, int PixelStride>
+template <class Shape, bool Wide, class Place, long long CaseStride, long long UnitStride, int PixelStride>
 struct Tile : Shape, Place {
   static constexpr bool wide = Wide;
   static constexpr long long case_stride = CaseStride;
@@ -97,7 +98,8 @@ struct Tile : Shape, Place {
     return Place::base(block) + item * CaseStride;
   }
 
-  CUDACONV_INLINE static int unit(int index, int pixel) { return index * UnitStride + pixel * PixelStride; }
+  using Offset = typename Choice<(Shape::planes * (Wide ? 2 : 1) * UnitStride < (1LL << 31)), int, long long>::Type;
+  CUDACONV_INLINE static Offset unit(int index, int pixel) { return index * static_cast<Offset>(UnitStride) + pixel * PixelStride; }
 
   template <class B>
   CUDACONV_INLINE static char* address(const B& block, const Spot& at) {
@@ -106,10 +108,10 @@ struct Tile : Shape, Place {
                  : unit(at.plane, at.pixel) + at.within * 2);
   }
 
-  template <class B>
-  CUDACONV_INLINE static Words<4>& words(const B& block, const Spot& at) {
+  template <int N = 4, class B>
+  CUDACONV_INLINE static Words<N>& words(const B& block, const Spot& at) {
     static_assert(!Wide);
-    return *reinterpret_cast<Words<4>*>(address(block, at));
+    return *reinterpret_cast<Words<N>*>(address(block, at));
   }
 
   // Zeros unless `present`. In shared memory that is a choice of address, which needs no branch.

@@ -110,17 +110,17 @@ CUDACONV_INLINE void spread_windows(const B& block) {
   constexpr int left = wide == 1 ? 0 : X::start + floor_div(-X::start, 2) * 2;
   constexpr int across = ceil_div(Shape::width - left, wide);
   constexpr int patches = ceil_div(Shape::height - top, tall) * across;
-  constexpr int pairing = wide == 2 && Shape::planes % 2 == 0 ? 2 : 1;
   constexpr int windows_y = ceil_div(Y::size, Y::stride);
   constexpr int windows_x = ceil_div(X::size, X::stride);
   // Whole strides, added so that the divisions below see no negative number.
   constexpr int lift_y = ceil_div(most(Y::start - top, 0), Y::stride);
   constexpr int lift_x = ceil_div(most(X::start - left, 0), X::stride);
 
+  const Tasks<B, Shape::planes, patches, wide == 2> tasks(block);
 #pragma unroll(In::shared ? 1 : 2)
-  for (int task = B::worker(); task < Shape::planes * patches; task += B::workers) {
-    const int plane = over(task, pairing * patches) * pairing + modulo(task, pairing);
-    const int patch = modulo(over(task, pairing), patches);
+  for (int task = tasks.first; task < tasks.end; task += tasks.step) {
+    const Spot own = tasks.spot(task);
+    const int patch = own.pixel;
     const int y = top + over(patch, across) * tall;
     const int x = left + modulo(patch, across) * wide;
     const int lifted_y = y - Y::start + lift_y * Y::stride;
@@ -134,7 +134,7 @@ CUDACONV_INLINE void spread_windows(const B& block) {
       const bool row_valid = (top == 0 && Shape::height % tall == 0) || inside(y + m / wide, Shape::height);
       const bool column_valid = (left == 0 && Shape::width % wide == 0) || inside(x + m % wide, Shape::width);
       const bool valid = row_valid && column_valid;
-      at[m] = Spot{block.item, plane, valid ? (y + m / wide) * Shape::width + x + m % wide : 0, 0, valid};
+      at[m] = Spot{own.item, own.plane, valid ? (y + m / wide) * Shape::width + x + m % wide : 0, 0, valid};
     }
 
 #pragma unroll(windows_y <= 3 ? windows_y : 1)
@@ -145,7 +145,7 @@ CUDACONV_INLINE void spread_windows(const B& block) {
         const int column = over(lifted_x, X::stride) - lift_x - k;
         const bool reaches = wide == 2 || modulo(lifted_x, X::stride) + k * X::stride < X::size;
         const bool exists = reaches && inside(row, In::height) && inside(column, In::width);
-        const Spot window{block.item, plane, exists ? row * In::width + column : 0};
+        const Spot window{own.item, own.plane, exists ? row * In::width + column : 0};
 
         float g[8] = {};
         float weight = 1;
@@ -198,6 +198,56 @@ CUDACONV_INLINE void spread_windows(const B& block) {
   }
 }
 
+// The sum of `Size` values from `first`, cut at a multiple of Size so that overlapping windows share their parts.
+template <int Size, int N>
+CUDACONV_INLINE float sum_of_window(const float (&values)[N], int first) {
+  const int cut = (first / Size + 1) * Size;
+  float before = values[cut - 1];
+#pragma unroll
+  for (int k = 2; k <= Size; ++k) {
+    if (cut - k >= first) before += values[cut - k];
+  }
+  if (first % Size == 0) return before;
+  float after = values[cut];
+#pragma unroll
+  for (int k = 1; k < Size; ++k) {
+    if (cut + k < first + Size) after += values[cut + k];
+  }
+  return before + after;
+}
+
+// The whole gradient of a norm over at most 9 channels, from S::In at its output and its input S::Normed.
+// Working the denominators out again costs less than keeping them in float32.
+template <class S, class B>
+CUDACONV_INLINE void channel_norm_gradient(const B& block) {
+  constexpr int before = S::size / 2;
+  constexpr int after = S::size - 1 - before;
+  for_each_cell<S>(block, [&](const Spot& at, int, int, float (&values)[8]) {
+    float x[3][8];
+    float g[3][8];
+#pragma unroll
+    for (int p = 0; p < 3; ++p) {
+      const Spot near{at.item, at.plane + p - 1, at.pixel};
+      S::Normed::load(block, near, x[p], p == 1 || inside(near.plane, S::Shape::planes));
+      S::In::load(block, near, g[p], p == 1 || inside(near.plane, S::Shape::planes));
+    }
+    float squares[24];
+#pragma unroll
+    for (int i = 0; i < 24; ++i) squares[i] = x[i / 8][i % 8] * x[i / 8][i % 8];
+    float terms[24] = {};
+#pragma unroll
+    for (int i = 8 - after; i < 16 + before; ++i) {
+      const float denominator = S::offset + S::scale * sum_of_window<S::size>(squares, i - before);
+      const float share = g[i / 8][i % 8] * power(denominator, -S::exponent - 1);
+      terms[i] = share * x[i / 8][i % 8];
+      if (i / 8 == 1) values[i % 8] = share * denominator;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      values[i] -= 2 * S::exponent * S::scale * x[1][i] * sum_of_window<S::size>(terms, 8 + i - after);
+  });
+}
+
 // For each channel c, the sum over [c + S::start, c + S::start + S::size), or over its block of S::size.
 template <class S, class B>
 CUDACONV_INLINE void sum_channels(const B& block) {
@@ -213,14 +263,11 @@ CUDACONV_INLINE void sum_channels(const B& block) {
         const int plane = at.plane + first + p;
         In::load(block, Spot{at.item, plane, at.pixel}, near[p], inside(plane, In::planes));
       }
+      float terms[planes * 8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        sums[i] = 0;
+      for (int k = 0; k < planes * 8; ++k) terms[k] = term(near[k / 8][k % 8]);
 #pragma unroll
-        for (int k = i + S::start - 8 * first; k < i + S::start - 8 * first + S::size; ++k) {
-          sums[i] += term(near[k / 8][k % 8]);
-        }
-      }
+      for (int i = 0; i < 8; ++i) sums[i] = sum_of_window<S::size>(terms, i + S::start - 8 * first);
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {

@@ -146,7 +146,8 @@ struct SharedOperand {
 
 inline void begin_products() {}
 inline void commit_products() {}
-inline void finish_products() {}
+template <int Pending = 0>
+void finish_products() {}
 
 template <int N>
 void pin(float (&)[N][4]) {}

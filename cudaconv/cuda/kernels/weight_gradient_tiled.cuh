@@ -1,0 +1,139 @@
+// A convolution's weight gradient as one product over the minibatch's pixels, S::run of them a turn.
+// A unit is one plane of the input at one tap. A block keeps the sums of 16 S::strips units and S::planes planes
+// of filters, over one of S::splits shares of the pixels.
+//
+//                           16 pixels             S::planes planes
+//                      +------------------+    +--------------------+
+//   2 units of a warp  | input, shifted   |  x | gradient, read in  |
+//                      | and transposed   |    | shared memory      |
+//                      +------------------+    +--------------------+
+//
+// Needs: both tensors laid out by plane, and planes of filters that lie within one group.
+#pragma once
+
+#include "cudaconv/cuda/kernels/footprint.cuh"
+#include "cudaconv/cuda/kernels/fragments.cuh"
+#include "cudaconv/cuda/kernels/pipeline.cuh"
+
+namespace cudaconv::kernels {
+
+template <class S, class B>
+struct RunLoads {
+  using G = typename S::Gradient;
+  using F = Footprint<S, G, false>;
+  static constexpr int taps = S::Y::size * S::X::size;
+  static constexpr int channels = S::channels / S::groups;
+  static constexpr int units = ceil_div(channels, 8) * taps;
+  static constexpr int block_units = 2 * B::warps * S::strips;
+  static constexpr int unit_blocks = ceil_div(units, block_units);
+  static constexpr int weight_blocks = unit_blocks * ceil_div(G::planes, S::planes);
+  static constexpr int gradient_bytes = S::planes * S::run * 16;
+
+  const B& block;
+  int split;
+  int first_unit;
+  int first_plane;
+  int turns;
+
+  CUDACONV_INLINE RunLoads(const B& given, int job_block)
+      : block(given),
+        split(over(job_block, weight_blocks)),
+        first_unit(modulo(job_block, unit_blocks) * block_units),
+        first_plane(over(modulo(job_block, weight_blocks), unit_blocks) * S::planes),
+        turns(ceil_div(ceil_div(given.arguments.cases * G::pixels, S::run) - split, S::splits)) {}
+
+  [[nodiscard]] CUDACONV_INLINE int first_pixel(int turn) const { return (split + turn * S::splits) * S::run; }
+  CUDACONV_INLINE static int buffer(int turn) {
+    return kJobBuffers + modulo(turn, S::depth) * (gradient_bytes + S::input_planes * F::plane_bytes);
+  }
+
+  template <class Copy>
+  CUDACONV_INLINE void for_each_piece(int turn, int first, int step, Copy copy) const {
+    const int pixel = first_pixel(turn);
+    const int bytes = least(S::run, block.arguments.cases * G::pixels - pixel) * 16;
+#pragma unroll 1
+    for (int plane = first; plane < least(S::planes, G::planes - first_plane); plane += step) {
+      const int to = buffer(turn) + plane * S::run * 16;
+      copy(to, G::base(block) + G::unit(first_plane + plane, pixel), bytes);
+      // What lay there before might not be finite, and so not vanish when multiplied by zeros.
+      if (bytes < S::run * 16) copy(to + bytes, S::Zeros::base(block), S::run * 16 - bytes);
+    }
+    const int group = S::groups == 1 ? 0 : over(first_plane * 8, S::filters / S::groups);
+    const int first_input = over(first_unit, taps);
+    const int inputs = over(least(first_unit + block_units, units) - 1, taps) + 1 - first_input;
+    const int start = F::start(pixel);
+#pragma unroll 1
+    for (int piece = step - 1 - first; piece < inputs * F::segments; piece += step) {
+      const int plane = over(piece, F::segments);
+      F::copy_segment(block, start, group * (channels / 8) + first_input + plane, modulo(piece, F::segments),
+                      buffer(turn) + gradient_bytes + plane * F::plane_bytes, copy);
+    }
+  }
+};
+
+// A porter's part.
+template <class S, class B>
+CUDACONV_INLINE void carry_runs(const B& block, int job_block) {
+  Pipeline<S, RunLoads<S, B>>{RunLoads<S, B>(block, job_block)}.carry();
+}
+
+template <class S, class B>
+CUDACONV_INLINE void weight_gradient_tiled(const B& block, int job_block) {
+  using L = RunLoads<S, B>;
+  using F = typename L::F;
+  const L loads(block, job_block);
+  const Pipeline<S, L> pipeline{loads};
+  const auto unit_of = [&](int strip, int half) { return loads.first_unit + (strip * B::warps + warp_index()) * 2 + half; };
+  pipeline.open();
+
+  // Of the unit whose rows this lane names to ldmatrix.
+  int ky[S::strips];
+  int kx[S::strips];
+  int shifts[S::strips];
+#pragma unroll
+  for (int strip = 0; strip < S::strips; ++strip) {
+    const int unit = least(unit_of(strip, modulo(over(lane_index(), 8), 2)), L::units - 1);
+    ky[strip] = over(modulo(unit, L::taps), S::X::size);
+    kx[strip] = modulo(unit, S::X::size);
+    shifts[strip] = L::gradient_bytes + (over(unit, L::taps) - over(loads.first_unit, L::taps)) * F::plane_bytes +
+                    F::tap_bytes(ky[strip], kx[strip]);
+  }
+
+  float sums[S::strips * S::planes][4] = {};
+  if constexpr (S::teams) pin(sums);
+#pragma unroll 1
+  for (int turn = 0; turn < loads.turns; ++turn) {
+    const int origin = L::buffer(turn) - F::start(loads.first_pixel(turn)) * 16;
+    const int own_pixel = loads.first_pixel(turn) + over(lane_index(), 16) * 8 + modulo(lane_index(), 8);
+    pipeline.acquire(turn);
+#pragma unroll
+    for (int step = 0; step < S::run / 16; ++step) {
+      const typename F::At at(own_pixel + step * 16);
+      Words<4> inputs[S::strips];
+#pragma unroll
+      for (int strip = 0; strip < S::strips; ++strip) {
+        const bool valid = at.item < block.arguments.cases && F::Y::reaches(at.y, ky[strip]) && F::X::reaches(at.x, kx[strip]);
+        inputs[strip] = load_matrices<4, true>(or_zeros(origin + F::number(at) * 16 + shifts[strip], valid));
+      }
+      pipeline.template multiply<true>(sums, inputs, L::buffer(turn), step * 256, 128, S::run * 16);
+    }
+    pipeline.release(turn);
+  }
+  if constexpr (S::teams) pin(sums);
+
+  float* partials = S::Partials::template as<float>(block) + static_cast<long long>(loads.split) * L::taps * L::channels * S::filters;
+#pragma unroll
+  for (int m = 0; m < 2 * S::strips; ++m) {
+    const int unit = unit_of(m / 2, m % 2);
+    const int channel = over(unit, L::taps) * 8 + over(lane_index(), 4);
+    if (channel >= L::channels) continue;
+    float* row = partials + (modulo(unit, L::taps) * L::channels + channel) * S::filters;
+#pragma unroll
+    for (int n = 0; n < S::planes; ++n) {
+      store_filter_pair<S::filters>(row, (loads.first_plane + n) * 8 + modulo(lane_index(), 4) * 2,
+                                    &sums[m / 2 * S::planes + n][m % 2 * 2]);
+    }
+  }
+}
+
+}  // namespace cudaconv::kernels
