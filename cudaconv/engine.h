@@ -31,6 +31,7 @@ struct Settings {
   int threads = 0;     // on the CPU; 0 takes every core
   bool debug = false;  // no graphs, every launch checked, line information in the kernels
   std::optional<Ranks> ranks;
+  bool tiled = false;  // for tests: the GPU's kernels for large convolutions take small ones too
 
   [[nodiscard]] RankShare share() const {
     return ranks ? RankShare(minibatch, ranks->rank, ranks->count) : RankShare(minibatch);

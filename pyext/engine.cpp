@@ -115,14 +115,15 @@ Part to_part(Text part) {
 }
 
 Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int threads, bool debug,
-                       std::optional<Ranks> ranks) {
+                       std::optional<Ranks> ranks, bool tiled) {
   return {minibatch,
           {gpu < 0 ? -1 : gpu},
           choice<Precision>(precision, {{"fp32", Precision::fp32}, {"bf16", Precision::bf16}}),
           choice<Tier>(tier, {{"plain", Tier::plain}, {"mma", Tier::mma}, {"hopper", Tier::hopper}}),
           threads,
           debug,
-          std::move(ranks)};
+          std::move(ranks),
+          tiled};
 }
 
 Goal make_goal(Text mode, bool costs, std::vector<NodeId> outputs) {
@@ -230,7 +231,7 @@ std::vector<std::tuple<std::string, std::string, int>> planned_kernels(const Gra
 void bind_values(py::module_& module) {
   py::class_<Settings>(module, "Settings")
       .def(py::init(&make_settings), py::kw_only(), "minibatch"_a, "gpu"_a = -1, "precision"_a = "fp32",
-           "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false, "ranks"_a = py::none());
+           "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false, "ranks"_a = py::none(), "tiled"_a = false);
   py::class_<Goal>(module, "Goal")
       .def(py::init(&make_goal), "mode"_a, py::kw_only(), "costs"_a = true, "outputs"_a = py::tuple());
   py::class_<PythonBatch, Holder<PythonBatch>>(module, "Batch")

@@ -4,6 +4,7 @@ import hashlib
 import os
 import signal
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ GPU_BACKENDS = {
     "gpu-plain-bf16": ("plain", "bf16", range(80, 1000)),
     "gpu-mma-bf16": ("mma", "bf16", range(80, 1000)),
     "gpu-hopper-bf16": ("hopper", "bf16", range(90, 1000)),
+    "gpu-mma-tiled": ("mma", "bf16", range(80, 1000)),
+    "gpu-hopper-tiled": ("hopper", "bf16", range(90, 1000)),
 }
 
 
@@ -99,9 +102,10 @@ def _backend(request):
     gpu = request.getfixturevalue("gpu")
     if gpu.capability not in capabilities:
         pytest.skip(f"{gpu.name} lacks the {tier} tier in {precision}")
+    backend = Backend(0, tier, precision, tiled=request.param.endswith("tiled"))
     if request.config.getoption("emulate_gpu", default=False):
-        return Backend(0, tier, precision, work_limit=1e6 * request.config.getoption("emulator_limit"))
-    return Backend(0, tier, precision)
+        return replace(backend, work_limit=1e6 * request.config.getoption("emulator_limit"))
+    return backend
 
 
 @pytest.fixture(scope="session")

@@ -163,6 +163,7 @@ class GpuBackend final : public Backend {
     const Flight flight = begin(std::move(batch), {.goal = goal});
     send_control(flight, {.goal = goal}, std::vector<Rule>(graph_.params().size()), 0);
     kernels::Arguments given = arguments();
+    given.profiling = 1;
     given.all_cases = given.cases =
         static_cast<int>(std::min<std::int64_t>(flight.batch->cases, target_.share.minibatch));
     std::vector<KernelProfile> profiles = runners_.at(goal)->profile(given);

@@ -12,7 +12,8 @@ constexpr std::int64_t kCoefficientRows = 6;
 Stage gathering(const Shape& shape, Array totals, int splits) {
   totals.name = "Totals";
   return {.kind = Kind::per_channel,
-          .head = {.members = Members().type("Shape", dims_type(shape)).number("splits", splits), .arrays = {std::move(totals)}},
+          .head = {.members = Members().type("Shape", dims_type(shape)).number("splits", splits),
+                   .arrays = {std::move(totals)}},
           .geometry = {.out = shape}};
 }
 
@@ -25,22 +26,31 @@ Stage calling(Stage stage, const Call& call) {
 
 }  // namespace
 
-BatchNormStages::BatchNormStages(ProgramBuilder& builder, const Graph& graph, NodeId node, const Target& target)
-    : builder_(&builder), graph_(&graph), target_(&target), op_(std::get<BatchNorm>(graph.node(node).op)), shape_(graph.node(node).shape) {}
+BatchNormStages::BatchNormStages(ProgramBuilder& builder, const Graph& graph, NodeId node,
+                                 const Target& target)
+    : builder_(&builder),
+      graph_(&graph),
+      target_(&target),
+      op_(std::get<BatchNorm>(graph.node(node).op)),
+      shape_(graph.node(node).shape) {}
 
 Call BatchNormStages::with_params(std::string function) const {
-  const auto array = [&](const char* name, ParamId id) { return Array{name, Memory::weights, graph_->param_offset(id) * 4}; };
+  const auto array = [&](const char* name, ParamId id) {
+    return Array{name, Memory::weights, graph_->param_offset(id) * 4};
+  };
   return {std::move(function),
-          Members().flag("scaled", op_.scale.has_value()).flag("biased", op_.bias.has_value()).real("epsilon", op_.epsilon),
+          Members()
+              .flag("scaled", op_.scale.has_value())
+              .flag("biased", op_.bias.has_value())
+              .real("epsilon", op_.epsilon),
           {},
-          {array("Mean", op_.mean), array("Variance", op_.variance), array("Scale", op_.scale.value_or(op_.mean)),
-           array("Bias", op_.bias.value_or(op_.mean))}};
+          {array("Mean", op_.mean), array("Variance", op_.variance),
+           array("Scale", op_.scale.value_or(op_.mean)), array("Bias", op_.bias.value_or(op_.mean))}};
 }
 
-Stage BatchNormStages::add_up(ValueId& value, Call link) {
+Stage BatchNormStages::add_up(ValueId value, Call link) {
   link.members.flag("rounds", target_->bf16 && !builder_->program.values[value].wide);
-  value = builder_->add_up(value, std::move(link), 2);
-  Stage& stage = builder_->program.stages[builder_->producer(value)];
+  Stage& stage = builder_->add_up(value, std::move(link), 2);
   const int splits = tile_alone(builder_->program, stage, *target_).splits;
   stage.head.arrays.push_back(builder_->reserve("Totals", std::int64_t{splits} * 2 * shape_.channels));
   return gathering(shape_, stage.head.arrays.back(), splits);
@@ -50,7 +60,8 @@ Stage BatchNormStages::over_ranks(Stage stage) {
   if (!target_->ranks) return stage;
   const Array merged = builder_->reserve("Merged", std::int64_t{2} * shape_.channels);
   builder_->add(calling(std::move(stage), {.function = "merge_totals", .arrays = {merged}}));
-  builder_->add({.kind = Kind::rank_sum, .head = {.arrays = {merged}}, .geometry = {.out = {2 * shape_.channels}}});
+  builder_->add(
+      {.kind = Kind::rank_sum, .head = {.arrays = {merged}}, .geometry = {.out = {2 * shape_.channels}}});
   return gathering(shape_, merged, 1);
 }
 
@@ -68,13 +79,12 @@ ValueId BatchNormStages::forward(ValueId input, Mode mode) {
 
   coefficients_ = builder_->reserve("Coefficients", kCoefficientRows * round_up(shape_.channels, 8));
   // The mean square less the squared mean keeps the digits of bf16, but not those of float32.
-  const bool wide = builder_->program.values[input].wide;
-  const bool twice = !target_->bf16 || wide;
+  const bool twice = !target_->bf16 || builder_->program.values[input].wide;
   input_ = input;
   add_statistics(add_up(input_, {.function = "AddUp"}), false, !twice && mode == Mode::train);
-  if (wide) builder_->keep_wide(input_);
   if (twice) {
-    ValueId centred = builder_->link(builder_->sweep(input_), {.function = "Centre", .arrays = {coefficients_}});
+    const ValueId centred =
+        builder_->link(builder_->sweep(input_), {.function = "Centre", .arrays = {coefficients_}});
     builder_->keep_wide(centred);
     add_statistics(add_up(centred, {.function = "AddUp"}), true, mode == Mode::train);
   }
@@ -89,14 +99,18 @@ Call BatchNormStages::from_input(Call times_slope) const {
 }
 
 void BatchNormStages::sum_gradient(ValueId gradient) {
-  if (gradient_ != kNoValue) return;
-  gradient_ = gradient;
-  const Stage totals = add_up(gradient_, {.function = "AddUpGradient", .reads = {{"Other", input_}}, .arrays = {coefficients_}});
-  if (builder_->program.values[gradient].wide) builder_->keep_wide(gradient_);
+  if (std::exchange(summed_gradient_, true)) return;
+  const Stage totals = add_up(
+      gradient, {.function = "AddUpGradient", .reads = {{"Other", input_}}, .arrays = {coefficients_}});
 
   const auto add = [&](const Stage& from, bool with_partials) {
-    const auto learns = [&](const std::optional<ParamId>& id) { return with_partials && id && graph_->param(*id).trainable; };
-    Stage stage = calling(from, {"gradient_statistics", Members().flag("scaled", learns(op_.scale)).flag("biased", learns(op_.bias)), {}, {coefficients_}});
+    const auto learns = [&](const std::optional<ParamId>& id) {
+      return with_partials && id && graph_->param(*id).trainable;
+    };
+    Stage stage = calling(from, {"gradient_statistics",
+                                 Members().flag("scaled", learns(op_.scale)).flag("biased", learns(op_.bias)),
+                                 {},
+                                 {coefficients_}});
     if (op_.scale && learns(op_.scale)) stage.sums.push_back({"ScalePartials", *op_.scale});
     if (op_.bias && learns(op_.bias)) stage.sums.push_back({"BiasPartials", *op_.bias});
     builder_->add(std::move(stage));
@@ -108,7 +122,9 @@ void BatchNormStages::sum_gradient(ValueId gradient) {
 
 ValueId BatchNormStages::backward(ValueId gradient) {
   sum_gradient(gradient);
-  return builder_->link(builder_->copy({"In", gradient_}), {.function = "ThroughStatistics", .reads = {{"Other", input_}}, .arrays = {coefficients_}});
+  return builder_->link(
+      builder_->copy({"In", gradient}),
+      {.function = "ThroughStatistics", .reads = {{"Other", input_}}, .arrays = {coefficients_}});
 }
 
 }  // namespace cudaconv::cuda

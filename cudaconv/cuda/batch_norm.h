@@ -20,7 +20,7 @@ class BatchNormStages {
  private:
   [[nodiscard]] Call with_params(std::string function) const;
   // Adds `link` and its totals to whatever makes `value`. Returns the stage that would gather those.
-  Stage add_up(ValueId& value, Call link);
+  Stage add_up(ValueId value, Call link);
   Stage over_ranks(Stage gathering);
   void add_statistics(Stage gathering, bool refines, bool moves);
 
@@ -31,7 +31,7 @@ class BatchNormStages {
   Shape shape_;
   Array coefficients_;
   ValueId input_ = kNoValue;
-  ValueId gradient_ = kNoValue;
+  bool summed_gradient_ = false;
 };
 
 }  // namespace cudaconv::cuda

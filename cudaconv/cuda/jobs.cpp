@@ -149,7 +149,8 @@ void offer_tiled(Options& options, const Geometry& g, const Target& target) {
     const int most_splits = std::clamp(2 * target.multiprocessors / tile.weight_blocks, 1, tile.turns);
     for (int splits = 1; splits <= most_splits; ++splits) {
       const double cycles = tile.fixed_cycles + ceil_div(tile.turns, splits) * tile.turn_cycles;
-      options.offer({{}, cycles, tile.shared_bytes, tile.weight_blocks * splits, splits}, [&] { return tile.members; });
+      options.offer({{}, cycles, tile.shared_bytes, tile.weight_blocks * splits, splits, 1, tile.note},
+                    [&] { return tile.members; });
     }
   }
 }

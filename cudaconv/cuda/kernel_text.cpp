@@ -32,15 +32,15 @@ void KernelText::job(std::string_view function, std::string_view members, int bl
   job_blocks_ += blocks;
 }
 
-void KernelText::porters(const std::vector<std::string>& statements) {
+void KernelText::porters(const std::vector<std::string>& statements, int registers) {
   if (statements.empty()) return;
   threads_ = kThreads + kernels::kPorterThreads;
   line("if (is_porter()) {");
-  line("  give_up_registers();");
+  line(concat("  give_up_registers<", registers, ">();"));
   for (const std::string& statement : statements) line("  " + statement);
   line("  return;");
   line("}");
-  line("take_registers();");
+  line(concat("take_registers<", registers, ">();"));
 }
 
 nvmatrix::Source KernelText::finish(std::string_view kind, const std::vector<std::string>& layers,

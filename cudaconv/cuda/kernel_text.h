@@ -24,7 +24,7 @@ class KernelText {
   // The next `blocks` blocks call `function`.
   void job(std::string_view function, std::string_view members, int blocks, bool timed);
   // Adds porters, who run `statements` and no more.
-  void porters(const std::vector<std::string>& statements);
+  void porters(const std::vector<std::string>& statements, int registers = 24);
 
   [[nodiscard]] int threads() const { return threads_; }
   [[nodiscard]] int job_blocks() const { return job_blocks_; }

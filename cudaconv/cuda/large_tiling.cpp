@@ -11,7 +11,7 @@ using kernels::kDeepestRing;
 using kernels::kJobBuffers;
 
 constexpr int kMostPlanes = 32;
-constexpr int kMostUnrolledSteps = 36;
+constexpr int kMostUnrolledSteps = 18;
 constexpr double kTileBytesPerCycle = 32;
 constexpr double kTurnCycles = 120;
 constexpr double kPieceCycles = 40;
@@ -110,8 +110,10 @@ struct Turn {
     const double products = strips * planes * (target.teams ? 8 + 8.0 / planes : 2 * kProductCycles);
     const double multiplying = steps * (std::max(products, operands + bytes / 128 / steps) + 10) + kTurnCycles * (target.teams ? 1 : 3);
     const double loading = bytes / kTileBytesPerCycle;
-    return std::max({multiplying, loading, pieces * kPieceCycles, (kCopyLatency + loading) / (depth - 1)}) + 0.1 * loading;
+    return std::max({multiplying, loading, pieces * kPieceCycles, (kCopyLatency + loading) / (depth - 1.4)}) + 0.1 * loading;
   }
+  [[nodiscard]] std::string note(int rows) const { return nvmatrix::concat(" in tiles of ", rows, "x", planes * 8, "x", steps * 16,
+ " by ", depth); }
   [[nodiscard]] Members members(const Target& target) const {
     return Members().number("strips", strips).number("planes", planes).number("depth", depth).flag("teams", target.teams)
         ;
@@ -154,7 +156,7 @@ Tiling tile_over_minibatch(const Geometry& g, Direction direction, bool pooled, 
     best = {turn.members(target).append(footprint.members()).number("pairs", pairs).number("columns", columns)
                 .number("splits", splits).flag("pooled", pooled).number("spots", 16)
                 .number("stagger", rounds > 1 && depth > 2 ? static_cast<int>(turn.cycles(target) * 0.5) : 150),
-            cycles, std::max(static_cast<int>(bytes_at(depth)), totals_bytes), plane_tiles * splits, splits};
+            cycles, std::max(static_cast<int>(bytes_at(depth)), totals_bytes), plane_tiles * splits, splits, 1, turn.note(kWarps * 16 * strips)};
   };
 
   for (int strips = 1; strips <= 4; ++strips) {
@@ -192,7 +194,7 @@ std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target
                          ceil_div(units, block_units) * ceil_div(planes_of(g.out.channels), planes),
                          ceil_div(target.minibatch * g.out.pixels(), run), turn.cycles(target),
                          2 * kCopyLatency + (turn.bytes + 4096.0 * strips * planes) / kTileBytesPerCycle,
-                         kJobBuffers + depth * static_cast<int>(bytes)});
+                         kJobBuffers + depth * static_cast<int>(bytes), turn.note(block_units * 8)});
       }
     }
   }

@@ -18,6 +18,7 @@ struct GradientTile {
   double turn_cycles = 0;
   double fixed_cycles = 0;
   int shared_bytes = 0;
+  std::string note;
 };
 inline constexpr int kLongestRun = 256;
 

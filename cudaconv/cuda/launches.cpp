@@ -13,6 +13,7 @@ namespace {
 using nvmatrix::concat;
 
 constexpr std::int64_t kMostBlocksPerCase = 1024;
+constexpr int kTiledPorterRegisters = 40;
 
 std::string title(const Stage& stage) {
   std::string text = concat(joined(stage.layers), ": ", stage.head.function);
@@ -44,6 +45,12 @@ class Writer {
       write_jobs();
     } else if (kind == Kind::across_cases) {
       write_across();
+    } else if (kind == Kind::rank_sum) {
+      return rank_sum_launch(
+          {.offset = stage(0).head.arrays[0].offset, .floats = stage(0).geometry.out.channels},
+          launch_.layers);
+    } else if (kind != Kind::blas) {
+      write_alone();
     } else {
       write_blas();
     }
@@ -65,7 +72,7 @@ class Writer {
     for (const std::string& layer : stage.layers) {
       if (std::ranges::find(launch_.layers, layer) == launch_.layers.end()) launch_.layers.push_back(layer);
     }
-    launch_.stages.push_back(title(stage) + (tiling.team > 1 ? " (wgmma)" : ""));
+    launch_.stages.push_back(title(stage) + (tiling.team > 1 ? " (wgmma)" : "") + tiling.note);
     launch_.flops += stage.flops * target_.minibatch;
     if (stage.flops > 0 && stage.direction != Direction::weights) {
       launch_.bytes += static_cast<double>(stage.geometry.weights()) * (target_.tensor_cores() ? 2 : 4);
@@ -115,12 +122,20 @@ class Writer {
     const Stage& own = stage(time);
     Members members = members_of(own.head, time).append(tiling(time).members);
     std::vector<std::string> links;
-    add_stores(own.head.result, links);
+    const char* list = "Next";
+    // Stores wait for the links that only observe, whose loads could not overtake them.
+    ValueId unstored = own.head.result;
     for (const Call& link : own.links) {
-      links.push_back(concat(link.function, "<", text_.declare(members_of(link, time)), ">"));
-      add_stores(link.result, links);
+      if (link.result != kNoValue) add_stores(std::exchange(unstored, link.result), links);
+      if (link.function == kPoolLink) {
+        members.type(std::exchange(list, "AfterPooling"),
+                     concat("Then<", joined(std::exchange(links, {})), ">"));
+      } else {
+        links.push_back(concat(link.function, "<", text_.declare(members_of(link, time)), ">"));
+      }
     }
-    members.type("Next", concat("Then<", joined(links), ">"));
+    add_stores(unstored, links);
+    members.type(list, concat("Then<", joined(links), ">")).number("totals", own.totals);
     if (own.winners != kNoValue) {
       links.clear();
       add_stores(own.winners, links);
@@ -264,20 +279,48 @@ class Writer {
         text_.finish(stage(0).direction == Direction::forward ? "forward" : "backward", launch_.layers);
   }
 
+  void write_alone() {
+    const Stage& own = stage(0);
+    const std::string name = declare_stage(0);
+    if (own.kind == Kind::tiled) {
+      prepare_rings(kernels::kPorters);
+      if (target_.teams) text_.porters({concat("carry_tiles<", name, ">(block);")}, kTiledPorterRegisters);
+    }
+    text_.wait_for_previous_kernel();
+    if (own.kind == Kind::sweep) {
+      text_.line(concat("const auto sweep = begin_sweep<", name, ">(block);"));
+      text_.line(concat("cudaconv::kernels::", own.head.function, "<", name, ">(sweep);"));
+      text_.line(concat("end_sweep<", name, ">(sweep);"));
+    } else {
+      text_.line(concat(own.head.function, "<", name, ">(block);"));
+    }
+    launch_.without_cases = own.without_cases;
+    launch_.blocks = tiling(0).blocks;
+    launch_.shared_bytes = tiling(0).shared_bytes;
+    launch_.source =
+        text_.finish(own.direction == Direction::backward ? "backward" : own.head.function, launch_.layers);
+  }
+
+  void prepare_rings(int fillers) {
+    text_.line(concat("prepare_shared_memory<", target_.teams ? kernels::kDeepestRing : 0, ", ", fillers,
+                      ">(block);"));
+  }
+
   void write_jobs() {
+    const bool tiled = stage(0).kind == Kind::tiled_job;
     for (int time = 0; time < length(); ++time)
       launch_.shared_bytes = std::max(launch_.shared_bytes, tiling(time).shared_bytes);
-    if (launch_.shared_bytes > 0)
-      text_.line(concat("prepare_shared_memory<", target_.teams ? kernels::kDeepestRing : 0, ">(block);"));
+    if (launch_.shared_bytes > 0) prepare_rings(tiled ? kernels::kPorters : 1);
     std::vector<std::string> names(length());
     std::vector<std::string> carrying;
     for (int time = 0, first = 0; time < length(); first += tiling(time++).blocks) {
       names[time] = declare_stage(time);
-      if (!target_.teams || stage(time).kind != Kind::spatial_job) continue;
+      if (!target_.teams || (!tiled && stage(time).kind != Kind::spatial_job)) continue;
       carrying.push_back(concat("if (inside(block.item - ", first, ", ", tiling(time).blocks,
-                                ")) carry_bands<", names[time], ">(block, block.item - ", first, ");"));
+                                tiled ? ")) carry_runs<" : ")) carry_bands<", names[time],
+                                ">(block, block.item - ", first, ");"));
     }
-    text_.porters(carrying);
+    tiled ? text_.porters(carrying, kTiledPorterRegisters) : text_.porters(carrying);
     // The update's blocks would crowd onto the few idle multiprocessors.
     text_.wait_for_previous_kernel(/*lets_next_start=*/false);
     for (int time = 0; time < length(); ++time) {

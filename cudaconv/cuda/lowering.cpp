@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "cudaconv/cuda/batch_norm.h"
 #include "cudaconv/cuda/calls.h"
 #include "cudaconv/cuda/products.h"
 
@@ -14,6 +15,8 @@ namespace {
 
 // The number of the winning tap is compared as a float16, and larger ones would be NaN.
 constexpr std::int64_t kMostNumberedTaps = 0x7C00;
+// Its gradient then needs only the planes on either side.
+constexpr int kWidestRecomputedNorm = 9;
 
 bool is_max_pool(const Op& op) {
   const auto* pool = std::get_if<Pool>(&op);
@@ -56,19 +59,23 @@ struct Lowered {
   ValueId gradient = kNoValue;
   // Kept for the gradient: a convolution's input, a pool's winners or maxima, a norm's denominator.
   ValueId kept = kNoValue;
+  bool dropped = false;  // whether `value` has become that of the dropout after it
 };
 
 class Lowering {
  public:
   Lowering(const Graph& graph, const Goal& goal, const Methods& methods, const Target& target)
       : graph_(graph),
-        methods_(methods),
+        convolutions_(methods.convolutions),
         target_(target),
+        mode_(goal.mode),
         training_(goal.mode != Mode::test),
         precise_(precise_nodes(graph)),
         readers_(sole_readers(graph, goal)),
         nodes_(graph.nodes().size()),
         products_(builder_, graph, target) {
+    builder_.minibatch = target.minibatch;
+    builder_.by_plane = methods.tiled;
     std::vector<NodeId> returned = goal.costs ? graph.costs() : std::vector<NodeId>{};
     returned.insert(returned.end(), goal.outputs.begin(), goal.outputs.end());
     int& width = builder_.program.row_width;
@@ -104,6 +111,10 @@ class Lowering {
 
   void operator()(const ParamGradient& step) {
     visit(step.node);
+    if (const auto norm = batch_norms_.find(id_); norm != batch_norms_.end()) {
+      norm->second.sum_gradient(own().gradient);
+      return;
+    }
     const auto* conv = std::get_if<Conv>(&node().op);
     if (conv == nullptr) {
       waiting_biases_.push_back({id_, {step.param, graph_.param(step.param).taps > 1}});
@@ -113,7 +124,7 @@ class Lowering {
       return nodes_[waiting.node].gradient;
     });
     const auto use = bias == waiting_biases_.end() ? std::nullopt : std::optional(bias->use);
-    if (products_.sum_weight_gradient(*conv, methods_.convolutions.at(id_), own().kept, own().gradient,
+    if (products_.sum_weight_gradient(*conv, convolutions_.at(id_), own().kept, own().gradient,
                                       use)) {
       waiting_biases_.erase(bias);
     }
@@ -126,7 +137,7 @@ class Lowering {
       visit(bias.node);
       products_.sum_bias_gradient(bias.use, own().gradient);
     }
-    return std::move(builder_.program);
+    return builder_.finish();
   }
 
  private:
@@ -183,15 +194,32 @@ class Lowering {
     return target_.bf16 && std::int64_t{op.y.size} * op.x.size <= kMostNumberedTaps;
   }
 
+  // Of the node's shape: all but the last rows and columns that only a pool would read, if that does not.
+  [[nodiscard]] Shape pooled_part() const {
+    Shape shape = node().shape;
+    for (NodeId id = readers_[id_]; id != kNobody; id = readers_[id]) {
+      const Node& reader = graph_.node(id);
+      if (const auto* pool = std::get_if<Pool>(&reader.op)) {
+        const auto end = [](const Window& window, int outputs) { return window.start + (outputs - 1) * window.stride + window.size; };
+        shape.height = std::min(shape.height, end(pool->y, reader.shape.height));
+        shape.width = std::min(shape.width, end(pool->x, reader.shape.width));
+      }
+      const auto* bias = std::get_if<Bias>(&reader.op);
+      if (bias != nullptr ? graph_.param(bias->biases).taps > 1 : !std::holds_alternative<Neuron>(reader.op)) break;
+    }
+    return shape;
+  }
+
   ValueId forward(const Input& op) { return read_input(builder_, op, node().shape, training_); }
 
   ValueId forward(const Conv& op) {
-    const Convolution& how = methods_.convolutions.at(id_);
+    Convolution& how = convolutions_.at(id_);
+    if (how.method == Method::tiled) how.geometry.out = pooled_part();
     own().kept = products_.prepare_input(op, how, input());
     return products_.multiply(op, how, Direction::forward, own().kept);
   }
   ValueId backward(const Conv& op, const InputGradient&) {
-    return products_.multiply(op, methods_.convolutions.at(id_), Direction::backward, own().gradient);
+    return products_.multiply(op, convolutions_.at(id_), Direction::backward, own().gradient);
   }
 
   ValueId forward(const Bias& op) {
@@ -207,6 +235,9 @@ class Lowering {
   }
   ValueId backward(const Neuron& op, const InputGradient&) {
     if (is_postponed(id_)) return own().gradient;
+    const auto norm = batch_norms_.find(node().inputs[0]);
+    if (norm != batch_norms_.end() && (slope_needs_input(op.function) || (is_relu(node().op) && !own().dropped)))
+      return builder_.link(own().gradient, norm->second.from_input(times_slope(op, input())));
     return builder_.link(own().gradient,
                          times_slope(op, slope_needs_input(op.function) ? input() : own().value));
   }
@@ -218,10 +249,24 @@ class Lowering {
     if (readers_[step.target] != id_ || !ends_in_relu(step.target))
       return builder_.link(own().gradient, drop(op, true));
     nodes_[step.target].value = own().value;
+    nodes_[step.target].dropped = true;
     return own().gradient;
   }
 
   ValueId forward(const Pool& op) {
+    const ValueId pooled = pool(op);
+    return is_postponed(node().inputs[0]) ? builder_.link(pooled, activate({Function::relu})) : pooled;
+  }
+  ValueId pool(const Pool& op) {
+    const Shape& shape = node().shape;
+    constexpr Window kPairs{2, 2, 0};
+    if (op.pooling == Pooling::max && op.y == kPairs && op.x == kPairs &&
+        builder_.shape(input()) == Shape{shape.channels, 2 * shape.height, 2 * shape.width} &&
+        builder_.can_pool_in_registers(input(), target_)) {
+      const ValueId maxima = builder_.pool_in_registers(input(), shape);
+      own().kept = builder_.program.stages[builder_.producer(maxima)].winners;
+      return maxima;
+    }
     Call call{.function = "max_windows",
               .members = Members().axis("Y", op.y).axis("X", op.x),
               .reads = {{"In", input()}},
@@ -236,7 +281,7 @@ class Lowering {
     const ValueId maxima = builder_.add_cells(std::move(call), node().shape, 1);
     if (!has_winners(op)) builder_.keep_wide(maxima);
     own().kept = has_winners(op) ? builder_.add_winners() : maxima;
-    return is_postponed(node().inputs[0]) ? builder_.link(maxima, activate({Function::relu})) : maxima;
+    return maxima;
   }
   ValueId backward(const Pool& op, const InputGradient&) {
     ValueId gradient = own().gradient;
@@ -253,7 +298,7 @@ class Lowering {
       call.reads = {{"In", gradient}, {"Maxima", own().kept}, {"Pooled", input()}};
     }
     call.instructions = 16.0 * ceil_div(op.y.size, op.y.stride) * ceil_div(op.x.size, op.x.stride);
-    return builder_.add({.head = std::move(call), .cells_per_task = op.y.stride == 2 ? 2 : 1}, input_shape());
+    return builder_.add({.head = std::move(call), .cells_per_task = op.y.stride == 2 ? 2 : 1}, builder_.shape(input()));
   }
 
   [[nodiscard]] ValueId squared_input() const { return nodes_[node().inputs.back()].value; }
@@ -266,8 +311,13 @@ class Lowering {
   }
   // With y = x D^-p, x gets g D^-p, and u gets -2 p scale u times the sum of g y / D over its neighbours.
   ValueId backward(const Norm& op, const InputGradient& step) {
-    const ValueId direct = builder_.link(own().gradient, times_power(own().kept, -op.power));
     const bool one_input = node().inputs.size() == 1;
+    if (one_input && op.neighbours == Neighbours::channels && op.size <= kWidestRecomputedNorm && op.offset > 0) {
+      const Members members = Members().number("size", op.size).real("scale", op.scale).real("exponent", op.power).real("offset", op.offset);
+      return builder_.add_cells({.function = "channel_norm_gradient", .members = members,
+                                 .reads = {{"In", own().gradient}, {"Normed", input()}}, .instructions = 140.0 + 14 * op.size}, node().shape, 1);
+    }
+    const ValueId direct = builder_.link(own().gradient, times_power(own().kept, -op.power));
     if (!one_input && step.input == 0) return direct;
     const ValueId terms =
         builder_.link(builder_.link(direct, times_power(input(), 1)), times_power(own().kept, -1));
@@ -277,10 +327,10 @@ class Lowering {
     return one_input ? builder_.link(indirect, add_scaled(direct, 1)) : indirect;
   }
 
-  static ValueId forward(const BatchNorm&) { throw std::invalid_argument("the GPU has no batch norm"); }
-  static ValueId backward(const BatchNorm&, const InputGradient&) {
-    throw std::invalid_argument("the GPU has no batch norm");
+  ValueId forward(const BatchNorm&) {
+    return batch_norms_.try_emplace(id_, builder_, graph_, id_, target_).first->second.forward(input(), mode_);
   }
+  ValueId backward(const BatchNorm&, const InputGradient&) { return batch_norms_.at(id_).backward(own().gradient); }
 
   ValueId forward(const Remap& op) { return remap(builder_, op, input(), node().shape); }
   ValueId backward(const Remap& op, const InputGradient&) {
@@ -350,12 +400,14 @@ class Lowering {
   }
 
   const Graph& graph_;
-  const Methods& methods_;
+  std::map<NodeId, Convolution> convolutions_;
   const Target& target_;
+  Mode mode_;
   bool training_;
   std::vector<bool> precise_;
   std::vector<NodeId> readers_;
   std::vector<Lowered> nodes_;
+  std::map<NodeId, BatchNormStages> batch_norms_;
   std::multimap<NodeId, int> columns_;
   std::vector<WaitingBias> waiting_biases_;
   NodeId id_ = 0;

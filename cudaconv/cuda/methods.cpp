@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cudaconv/cuda/large_tiling.h"
 #include "cudaconv/schedule.h"
 
 namespace cudaconv::cuda {
@@ -10,6 +11,9 @@ namespace {
 
 // Kernels find their way within one array by ints.
 constexpr std::int64_t kLargestArray = std::int64_t{1} << 30;
+constexpr std::int64_t kMostTiledPixels = std::int64_t{1} << 26;
+// In the convolutions of one case.
+constexpr double kMostChainedFlops = 4e8;
 constexpr int kTallestWindow = 16;
 constexpr int kMostUnfoldedChannels = 128;
 constexpr std::int64_t kFewestBlasWeights = 1 << 15;
@@ -46,7 +50,31 @@ Method without_tensor_cores(const Geometry& g, const Target& target) {
   return !target.plain && fully_connected(g) && rows_have_no_gaps && large ? Method::blas : Method::plain;
 }
 
-Method with_tensor_cores(const Geometry& g, const Target& target) {
+bool can_be_tiled(const Geometry& g, bool with_backward, const Target& target) {
+  return std::max(g.y.size, g.x.size) <= kTallestWindow &&
+         std::int64_t{target.minibatch} * std::max(g.in.pixels(), g.out.pixels()) <= kMostTiledPixels &&
+         tile_over_minibatch(g, Direction::forward, false, target).cycles < kNever &&
+         (!with_backward || tile_over_minibatch(g, Direction::backward, false, target).cycles < kNever) &&
+         !gradient_tiles(g, target).empty();
+}
+
+Geometry geometry_of(const Graph& graph, const Node& node, const Conv& conv) {
+  return {graph.node(node.inputs[0]).shape, node.shape, conv.y, conv.x, conv.groups, conv.local};
+}
+
+// Chains gain by keeping a case on chip and by their few launches. Batch norm takes both away, and so do cases
+// with much work and large tensors.
+bool prefers_tiles(const Graph& graph, const Target& target) {
+  double flops = 0;
+  for (const Node& node : graph.nodes()) {
+    if (std::holds_alternative<BatchNorm>(node.op)) return true;
+    const auto* conv = std::get_if<Conv>(&node.op);
+    if (conv != nullptr && !conv->local && node.shape.pixels() > 1) flops += geometry_of(graph, node, *conv).flops();
+  }
+  return target.always_tiled || flops > kMostChainedFlops;
+}
+
+Method with_tensor_cores(const Geometry& g, bool tiles, bool with_backward, const Target& target) {
   const std::int64_t bytes = packed_bytes(g);
   const bool whole_groups = g.groups == 1 || (g.channels() % 16 == 0 && g.filters() % 16 == 0);
   if (!whole_groups || bytes > kLargestArray) return Method::plain;
@@ -56,6 +84,7 @@ Method with_tensor_cores(const Geometry& g, const Target& target) {
     const bool small = bytes <= kAlwaysDenseBytes || bytes * target.waves() <= kMostDenseBytes;
     return fully_connected(g) && small ? Method::dense : Method::across_cases;
   }
+  if (tiles && can_be_tiled(g, with_backward, target)) return Method::tiled;
   // The weight gradient needs two buffers, each with a row of the output and the input that it sees.
   const std::int64_t least_band = (2 * std::int64_t{g.out.width} + std::int64_t{g.y.size} * g.in.width) * 16;
   return g.y.size <= kTallestWindow && 2 * least_band < target.shared_bytes - 1024 ? Method::spatial
@@ -63,7 +92,7 @@ Method with_tensor_cores(const Geometry& g, const Target& target) {
 }
 
 PackedWeights pack(Methods& methods, ParamId param, const Geometry& g, Method method, bool by_filters) {
-  const int rows = method == Method::spatial ? g.y.size : 1;
+  const int rows = method == Method::spatial || method == Method::tiled ? g.y.size : 1;
   const auto found = std::ranges::find_if(methods.packed, [&](const PackedWeights& copy) {
     return copy.param == param && copy.channels == g.channels() && copy.rows == rows &&
            copy.by_filters == by_filters;
@@ -79,13 +108,13 @@ PackedWeights pack(Methods& methods, ParamId param, const Geometry& g, Method me
 
 Methods choose_methods(const Graph& graph, const Target& target) {
   const std::vector<bool> learns = learning_nodes(graph);
+  const bool tiles = prefers_tiles(graph, target);
   Methods methods;
   for (NodeId id = 0; std::cmp_less(id, graph.nodes().size()); ++id) {
     const Node& node = graph.node(id);
     const auto* conv = std::get_if<Conv>(&node.op);
     if (conv == nullptr) continue;
-    const Geometry given{
-        graph.node(node.inputs[0]).shape, node.shape, conv->y, conv->x, conv->groups, conv->local};
+    const Geometry given = geometry_of(graph, node, *conv);
     Convolution& chosen = methods.convolutions[id];
     chosen.geometry = given;
     if (!target.tensor_cores()) {
@@ -94,12 +123,13 @@ Methods choose_methods(const Graph& graph, const Target& target) {
     }
     const bool unfold = !learns[node.inputs[0]] && gains_by_unfolding(given);
     const Geometry geometry = unfold ? unfolded(given) : given;
-    const Method method = with_tensor_cores(geometry, target);
+    const Method method = with_tensor_cores(geometry, tiles, learns[node.inputs[0]], target);
+    methods.tiled |= method == Method::tiled;
     if (method == Method::plain) continue;
-    const bool streams_backward = target.teams && method == Method::spatial && conv->groups == 1 &&
-                                  learns[node.inputs[0]] && packed_bytes(geometry) > kMostReusedBytes;
+    const bool streams = method == Method::tiled || (target.teams && method == Method::spatial && conv->groups == 1 &&
+                                  packed_bytes(geometry) > kMostReusedBytes);
     chosen = {method, geometry, unfold, pack(methods, conv->weights, geometry, method, false),
-              pack(methods, conv->weights, geometry, method, streams_backward)};
+              pack(methods, conv->weights, geometry, method, streams && learns[node.inputs[0]])};
   }
   return methods;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cudaconv/cuda/jobs.h"
+#include "cudaconv/cuda/large_tiling.h"
 #include "cudaconv/cuda/spreading.h"
 
 namespace cudaconv::cuda {
@@ -11,6 +12,9 @@ namespace {
 // Longer kernels compile slowly, and one after the other.
 constexpr std::size_t kLongestChain = 64;
 constexpr std::size_t kMostJobs = 12;
+// Tiled jobs that share a kernel leave fewer partial sums, but their operands stay in memory until it runs.
+constexpr std::size_t kMostTiledJobs = 6;
+constexpr double kMostWaitingFlops = 1.5e11;
 
 // Plain products need many blocks for a case, to hide the latency of their loads.
 bool joins_chains(const Stage& stage) {
@@ -20,8 +24,19 @@ bool joins_chains(const Stage& stage) {
 std::vector<Group> group_stages(const Program& program, const Target& target) {
   std::vector<Group> groups;
   std::vector<Group> jobs;
+  Group waiting;
+  double waiting_flops = 0;
   for (int id = 0; std::cmp_less(id, program.stages.size()); ++id) {
     const Stage& stage = program.stages[id];
+    if (stage.kind == Kind::tiled_job) {
+      waiting.stages.push_back(id);
+      waiting_flops += stage.flops * target.minibatch;
+      if (!target.chained || waiting.stages.size() == kMostTiledJobs || waiting_flops > kMostWaitingFlops) {
+        groups.push_back(std::exchange(waiting, {}));
+        waiting_flops = 0;
+      }
+      continue;
+    }
     std::vector<Group>& list = is_job(stage.kind) ? jobs : groups;
     bool joins = target.chained && !list.empty();
     if (joins && is_job(stage.kind)) {
@@ -34,6 +49,7 @@ std::vector<Group> group_stages(const Program& program, const Target& target) {
     if (!joins) list.emplace_back();
     list.back().stages.push_back(id);
   }
+  if (!waiting.stages.empty()) groups.push_back(waiting);
   groups.insert(groups.end(), jobs.begin(), jobs.end());
   return groups;
 }
@@ -77,7 +93,7 @@ class Placer {
       buffers.push_back(&buffer);
     }
     for (auto& [use, buffer] : placement_.sums) buffers.push_back(&buffer);
-    placement_.arena_bytes = pack_buffers(buffers, 0);
+    placement_.arena_bytes = pack_buffers(buffers, program_.reserved_bytes);
     return std::move(placement_);
   }
 
@@ -91,6 +107,8 @@ class Placer {
       Tiling& tiling = placement_.tilings[group.stages[time]];
       if (is_job(stage.kind)) {
         jobs.push_back(&stage);
+      } else if (stage.kind == Kind::sweep || stage.kind == Kind::tiled || stage.kind == Kind::per_channel) {
+        tiling = tile_alone(program_, stage, target_);
       } else if (stage.kind == Kind::across_cases) {
         tiling = tile_across_cases(stage.geometry, stage.direction, target_);
       } else if (stage.kind == Kind::gradient_of_case) {

@@ -125,7 +125,8 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
     case Method::tiled:
       stage.kind = Kind::tiled_job;
       stage.head.function = "weight_gradient_tiled";
-      stage.head.arrays = {builder_.add_table("Zeros", std::vector<std::byte>(std::size_t{kLongestRun} * 16))};
+      stage.head.arrays = {
+          builder_.add_table("Zeros", std::vector<std::byte>(std::size_t{kLongestRun} * 16))};
       layout = Layout::by_plane;
       break;
     case Method::spatial: {
@@ -143,14 +144,12 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
   return biased;
 }
 
-void Products::add_up_bias_gradient(ParamId bias, ValueId& gradient) {
-  const bool wide = builder_.program.values[gradient].wide;
-  gradient = builder_.add_up(gradient, {"AddUp", Members().flag("rounds", false)}, 1);
-  if (wide) builder_.keep_wide(gradient);
-  builder_.program.stages[builder_.producer(gradient)].sums.push_back({"Totals", bias});
-}
-
 void Products::sum_bias_gradient(const BiasUse& bias, ValueId gradient) {
+  if (builder_.by_plane && !bias.per_pixel) {
+    builder_.add_up(gradient, {"AddUp", Members().flag("rounds", false)}, 1)
+        .sums.push_back({"Totals", bias.param});
+    return;
+  }
   // To the cost model it is a 1x1 filter over one channel.
   const Shape shape = builder_.shape(gradient);
   builder_.add(

@@ -25,8 +25,6 @@ class Products {
   // Returns whether the bias's gradient is summed along with it.
   bool sum_weight_gradient(const Conv& op, const Convolution& how, ValueId input, ValueId gradient,
                            const std::optional<BiasUse>& bias);
-  // For a bias per channel, in the stage that makes the gradient. Later stages should read the new `gradient`.
-  void add_up_bias_gradient(ParamId bias, ValueId& gradient);
   void sum_bias_gradient(const BiasUse& bias, ValueId gradient);
 
  private:

@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "cudaconv/cuda/large_tiling.h"
+
 namespace cudaconv::cuda {
 namespace {
 
@@ -15,7 +17,8 @@ constexpr std::int64_t kMostSweptPixels = std::int64_t{1} << 30;
 
 // Those that take their cases from Tasks in then.cuh.
 bool can_sweep(const std::string& function) {
-  constexpr std::array<std::string_view, 6> kFunctions = {"copy", "sum_windows", "max_windows", "spread_windows", "sum_channels", "channel_norm_gradient"};
+  constexpr std::array<std::string_view, 6> kFunctions = {
+      "copy", "sum_windows", "max_windows", "spread_windows", "sum_channels", "channel_norm_gradient"};
   return std::ranges::find(kFunctions, function) != kFunctions.end();
 }
 
@@ -50,7 +53,8 @@ ValueId ProgramBuilder::add(Stage stage, const Shape& result) {
     stage.kind = Kind::sweep;
   }
   if (stage.kind == Kind::sweep && std::int64_t{minibatch} * result.pixels() > kMostSweptPixels) {
-    throw std::invalid_argument(nvmatrix::concat("layer '", layer, "': the minibatch has too many pixels for the GPU's kernels"));
+    throw std::invalid_argument(
+        nvmatrix::concat("layer '", layer, "': the minibatch has too many pixels for the GPU's kernels"));
   }
   stage.head.result = new_value(result, static_cast<int>(program.stages.size()));
   stage.head.members.type("Shape", dims_type(result));
@@ -76,7 +80,8 @@ ValueId ProgramBuilder::copy(Read from) {
 
 bool ProgramBuilder::can_join(ValueId input, const Call& link) const {
   return last_result(program.stages[producer(input)]) == input &&
-         std::ranges::all_of(link.reads, [&](const Read& read) { return producer(read.value) < producer(input); });
+         std::ranges::all_of(link.reads,
+                             [&](const Read& read) { return producer(read.value) < producer(input); });
 }
 
 Call& ProgramBuilder::append(ValueId input, Call link) {
@@ -98,20 +103,26 @@ void ProgramBuilder::observe(ValueId input, Call link) { append(input, std::move
 
 ValueId ProgramBuilder::sweep(ValueId input) {
   const Shape same = shape(input);
-  return add({.kind = Kind::sweep, .head = {"copy", Members().number("unroll", 4), {{"In", input}}}, .tasks_together = 4}, same);
+  return add({.kind = Kind::sweep,
+              .head = {"copy", Members().number("unroll", 4), {{"In", input}}},
+              .tasks_together = 4},
+             same);
 }
 
-ValueId ProgramBuilder::add_up(ValueId input, Call link, int totals) {
+Stage& ProgramBuilder::add_up(ValueId input, Call link, int totals) {
   const Stage& made = program.stages[producer(input)];
   const bool spans_cases = made.kind == Kind::sweep || made.kind == Kind::tiled;
   if (!spans_cases || made.totals > 0 || !can_join(input, link)) input = sweep(input);
-  program.stages[producer(input)].totals = totals;
-  return append(input, std::move(link)).result;
+  observe(input, std::move(link));
+  Stage& stage = program.stages[producer(input)];
+  stage.totals = totals;
+  return stage;
 }
 
-bool ProgramBuilder::can_pool_in_registers(ValueId input) const {
+bool ProgramBuilder::can_pool_in_registers(ValueId input, const Target& target) const {
   const Stage& made = program.stages[producer(input)];
-  return made.kind == Kind::tiled && made.totals == 0 && made.winners == kNoValue && can_join(input, {});
+  return made.kind == Kind::tiled && made.totals == 0 && made.winners == kNoValue && can_join(input, {}) &&
+         tile_over_minibatch(made.geometry, made.direction, true, target).cycles < kNever;
 }
 
 ValueId ProgramBuilder::pool_in_registers(ValueId input, const Shape& result) {
@@ -122,13 +133,15 @@ ValueId ProgramBuilder::pool_in_registers(ValueId input, const Shape& result) {
 }
 
 Array ProgramBuilder::reserve(std::string name, std::int64_t floats) {
-  return {std::move(name), Memory::arena, std::exchange(program.reserved_bytes, program.reserved_bytes + round_up(floats * 4, 128))};
+  return {std::move(name), Memory::arena,
+          std::exchange(program.reserved_bytes, program.reserved_bytes + round_up(floats * 4, 128))};
 }
 
 Program ProgramBuilder::finish() {
   const auto lay_out = [&](Call& call) {
     for (Read& read : call.reads) {
-      if (by_plane && read.layout == Layout::by_case && shape(read.value).pixels() > 1) read.layout = Layout::by_plane;
+      if (by_plane && read.layout == Layout::by_case && shape(read.value).pixels() > 1)
+        read.layout = Layout::by_plane;
     }
   };
   for (Stage& stage : program.stages) {

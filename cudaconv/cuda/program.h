@@ -99,7 +99,7 @@ struct Stage {
   double flops = 0;         // for one case
   int cells_per_task = 1;
   int tasks_together = 1;
-  int totals = 0;  // for each channel; see totals.cuh
+  int totals = 0;              // for each channel; see totals.cuh
   bool without_cases = false;  // as in Launch
   // If not 0, it leaves the chain for a kernel of its own, with this many blocks for each case.
   int blocks = 0;
@@ -155,10 +155,11 @@ class ProgramBuilder {
   void observe(ValueId input, Call link);
   // A copy in a sweep of its own.
   ValueId sweep(ValueId input);
-  // A link that adds to `totals` totals. Its stage still needs the array for them.
-  ValueId add_up(ValueId input, Call link, int totals);
+  // Observes `input` by a link that adds to `totals` totals. Returns its stage, which needs an array for
+  // them.
+  Stage& add_up(ValueId input, Call link, int totals);
   // Whether `input` is still in the registers of a tiled convolution that can pool it.
-  [[nodiscard]] bool can_pool_in_registers(ValueId input) const;
+  [[nodiscard]] bool can_pool_in_registers(ValueId input, const Target& target) const;
   // Over 2x2 windows. Gives the stage its winners.
   ValueId pool_in_registers(ValueId input, const Shape& result);
   Array reserve(std::string name, std::int64_t floats);

@@ -25,7 +25,8 @@ struct Target {
         plain(settings.tier == Tier::plain),
         chained(!plain && !settings.debug),
         hopper(settings.tier == Tier::hopper && gpu.capability >= 90),
-        teams(hopper && gpu.capability == 90) {}
+        teams(hopper && gpu.capability == 90),
+        always_tiled(settings.tiled) {}
 
   [[nodiscard]] int waves(int blocks_per_case = 1) const {
     return (minibatch * blocks_per_case - 1) / multiprocessors + 1;
@@ -42,6 +43,7 @@ struct Target {
   bool chained;  // a kernel may hold several stages
   bool hopper;   // bulk copies, and kernels that start before the last has ended
   bool teams;    // wgmma and porters, which later GPUs lack
+  bool always_tiled;
 };
 
 template <class T>

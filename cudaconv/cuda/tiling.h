@@ -24,7 +24,8 @@ struct Tiling {
   int shared_bytes = 0;
   int blocks = 1;
   int splits = 1;
-  int team = 1;  // warps that multiply together
+  int team = 1;      // warps that multiply together
+  std::string note;  // for people
 };
 
 // Where a convolution finds its weights. Only teams can use a ring.

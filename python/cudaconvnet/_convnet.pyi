@@ -188,6 +188,7 @@ class Settings:
         threads: int = 0,
         debug: bool = False,
         ranks: Ranks | None = None,
+        tiled: bool = False,
     ) -> None: ...
 
 class Goal:

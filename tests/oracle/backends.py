@@ -109,9 +109,10 @@ class Backend:
     tier: str
     precision: str
     work_limit: float = np.inf  # in multiply-adds; graphs above it are skipped
+    tiled: bool = False
 
     def settings(self, minibatch, **more):
-        options = {"gpu": self.gpu, "precision": self.precision, "tier": self.tier}
+        options = {"gpu": self.gpu, "precision": self.precision, "tier": self.tier, "tiled": self.tiled}
         return native.load().Settings(minibatch=minibatch, **options, **more)
 
     def skip_if_slow(self, graph):

@@ -85,7 +85,8 @@ struct Centre : Link<Centre<S>> {
 template <class S>
 struct AddUpGradient : Adding<AddUpGradient<S>, S> {
   template <int N, class B>
-  CUDACONV_INLINE static void factors(const B& block, const Spot& at, const float (&)[N], float (&factors)[N]) {
+  CUDACONV_INLINE static void factors(const B& block, const Spot& at, const float (&)[N],
+                                      float (&factors)[N]) {
     S::Other::load(block, at, factors);
     Centre<S>::map(block, at, factors);
   }
@@ -107,7 +108,8 @@ struct ThroughStatistics : Link<ThroughStatistics<S>> {
     const CoefficientsAt<S, N> tilt(block, Coefficient::tilt, at);
     const CoefficientsAt<S, N> drift(block, Coefficient::drift, at);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = factor.at[i] * values[i] + (tilt.at[i] * centred[i] + drift.at[i]);
+    for (int i = 0; i < N; ++i)
+      values[i] = factor.at[i] * values[i] + (tilt.at[i] * centred[i] + drift.at[i]);
   }
 };
 
@@ -116,7 +118,8 @@ template <class S, class B, class F>
 CUDACONV_INLINE void gather_totals(const B& block, F finish) {
   constexpr int ways = B::threads / 16;
   const int channel = block.item * 8 + modulo(thread_index(), 8);
-  const float* column = S::Totals::template as<float>(block) + modulo(over(thread_index(), 8), 2) * S::Shape::channels +
+  const float* column = S::Totals::template as<float>(block) +
+                        modulo(over(thread_index(), 8), 2) * S::Shape::channels +
                         least(channel, S::Shape::channels - 1);
   float parts[ceil_div(S::splits, ways)];
 #pragma unroll
@@ -167,7 +170,8 @@ CUDACONV_INLINE void batch_statistics(const B& block) {
     const double offset = sum / count;
     const double spread = squares / count - offset * offset;
     const float variance = spread < 0 ? 0.0F : static_cast<float>(spread);
-    const float mean = static_cast<float>(offset + (S::refines ? coefficients<S>(block, Coefficient::mean)[channel] : 0));
+    const float mean =
+        static_cast<float>(offset + (S::refines ? coefficients<S>(block, Coefficient::mean)[channel] : 0));
     const float inverse = 1 / square_root(variance + S::epsilon);
     coefficients<S>(block, Coefficient::mean)[channel] = mean;
     coefficients<S>(block, Coefficient::inverse_deviation)[channel] = inverse;
@@ -188,10 +192,12 @@ CUDACONV_INLINE void gradient_statistics(const B& block) {
   const float factor = coefficients<S>(block, Coefficient::factor)[own];
   gather_totals<S>(block, [&](int channel, double sum, double products) {
     const double share = -factor / values_per_channel<S>(block);
-    coefficients<S>(block, Coefficient::tilt)[channel] = static_cast<float>(share * products * inverse * inverse);
+    coefficients<S>(block, Coefficient::tilt)[channel] =
+        static_cast<float>(share * products * inverse * inverse);
     coefficients<S>(block, Coefficient::drift)[channel] = static_cast<float>(share * sum);
     if constexpr (S::biased) S::BiasPartials::template as<float>(block)[channel] = static_cast<float>(sum);
-    if constexpr (S::scaled) S::ScalePartials::template as<float>(block)[channel] = static_cast<float>(products * inverse);
+    if constexpr (S::scaled)
+      S::ScalePartials::template as<float>(block)[channel] = static_cast<float>(products * inverse);
   });
 }
 

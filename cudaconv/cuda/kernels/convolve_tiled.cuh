@@ -7,9 +7,9 @@
 //   pixels             +----------------------+    | shared memory    |  to  +------------------+
 //                                                  +------------------+
 //
-// A turn brings the weights of S::pairs pairs of planes and S::columns columns of taps. The first turn of those
-// pairs also brings their pixels; see footprint.cuh.
-// Needs: S::In laid out by plane, and planes that lie within one group.
+// A turn brings the weights of S::pairs pairs of planes and S::columns columns of taps. The first turn of
+// those pairs also brings their pixels; see footprint.cuh. Needs: S::In laid out by plane, and planes that
+// lie within one group.
 #pragma once
 
 #include "cudaconv/cuda/kernels/footprint.cuh"
@@ -42,14 +42,16 @@ struct TileLoads {
       : block(given),
         first_plane(modulo(given.item, plane_tiles) * S::planes),
         split(over(given.item, plane_tiles)),
-        turns(ceil_div(ceil_div(given.arguments.cases * Shape::pixels, tile_pixels) - split, S::splits) * chunks * parts) {}
+        turns(ceil_div(ceil_div(given.arguments.cases * Shape::pixels, tile_pixels) - split, S::splits) *
+              chunks * parts) {}
 
   [[nodiscard]] CUDACONV_INLINE int first_pixel(int turn) const {
     return (split + over(turn, chunks * parts) * S::splits) * tile_pixels;
   }
   CUDACONV_INLINE static int weights(int turn) { return kJobBuffers + modulo(turn, S::depth) * weight_bytes; }
   CUDACONV_INLINE static int inputs(int turn) {
-    return kJobBuffers + S::depth * weight_bytes + modulo(over(turn, parts), input_buffers) * halves * F::plane_bytes;
+    return kJobBuffers + S::depth * weight_bytes +
+           modulo(over(turn, parts), input_buffers) * halves * F::plane_bytes;
   }
 
   template <class Copy>
@@ -72,7 +74,8 @@ struct TileLoads {
     for (; piece < S::columns * halves; piece += step) {
       const int column = modulo(turn, parts) * S::columns + over(piece, halves);
       copy(weights(turn) + piece * half_bytes,
-           S::Weights::base(block) + column * P::Packed::tap_bytes + P::matrix(group, first_plane, first_pair, modulo(piece, halves)),
+           S::Weights::base(block) + column * P::Packed::tap_bytes +
+               P::matrix(group, first_plane, first_pair, modulo(piece, halves)),
            least(S::planes, Shape::planes - first_plane) * S::Y::size * 128);
     }
   }
@@ -130,9 +133,11 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
         Words<4> pixels[S::strips];
 #pragma unroll
         for (int strip = 0; strip < S::strips; ++strip)
-          pixels[strip] = load_matrices<4, false>(or_zeros(windows[strip] + shift, exists && (reached[strip] & tap) == tap));
-        pipeline.template multiply<!S::backward>(sums, pixels, L::weights(turn), step / rows * 2 * L::half_bytes + ky * 128,
-                                                 L::half_bytes, rows * 128);
+          pixels[strip] = load_matrices<4, false>(
+              or_zeros(windows[strip] + shift, exists && (reached[strip] & tap) == tap));
+        pipeline.template multiply<!S::backward>(sums, pixels, L::weights(turn),
+                                                 step / rows * 2 * L::half_bytes + ky * 128, L::half_bytes,
+                                                 rows * 128);
       }
       pipeline.release(turn);
     }

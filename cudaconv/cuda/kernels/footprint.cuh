@@ -68,12 +68,14 @@ struct Footprint {
 
   // Calls copy(to, from, bytes) for as much of a segment as the minibatch has.
   template <class B, class F>
-  CUDACONV_INLINE static void copy_segment(const B& block, int start, int plane, int segment, int to, F copy) {
+  CUDACONV_INLINE static void copy_segment(const B& block, int start, int plane, int segment, int to,
+                                           F copy) {
     const int wanted = start + segment * In::width;
     const int begin = most(wanted, 0);
     const int end = least(wanted + (segments == 1 ? cells : pitch), block.arguments.cases * In::pixels);
     if (plane < In::planes && begin < end)
-      copy(to + (segment * pitch + begin - wanted) * 16, In::base(block) + In::unit(plane, begin), (end - begin) * 16);
+      copy(to + (segment * pitch + begin - wanted) * 16, In::base(block) + In::unit(plane, begin),
+           (end - begin) * 16);
   }
 };
 

@@ -2,8 +2,8 @@
 // at a time. With S::teams, porters fill those by bulk copies and wgmma multiplies; otherwise all warps copy,
 // and multiply by mma.sync.
 //
-// `Loads` has `turns`, and for_each_piece(turn, first, step, copy), which calls copy(to, from, bytes) for every
-// step-th piece of a turn.
+// `Loads` has `turns`, and for_each_piece(turn, first, step, copy), which calls copy(to, from, bytes) for
+// every step-th piece of a turn.
 #pragma once
 
 #include "cudaconv/cuda/kernels/fetch.cuh"
@@ -23,10 +23,11 @@ struct Pipeline {
     for (int turn = 0; turn < loads.turns; ++turn) {
       const int barrier = Buffers::reclaim(turn);
       int announced = 0;
-      loads.for_each_piece(turn, warp_index() - kThreads / 32, kPorters, [&](int to, const char* from, int bytes) {
-        copy_bulk(to, from, bytes, barrier);
-        announced += bytes;
-      });
+      loads.for_each_piece(turn, warp_index() - kThreads / 32, kPorters,
+                           [&](int to, const char* from, int bytes) {
+                             copy_bulk(to, from, bytes, barrier);
+                             announced += bytes;
+                           });
       arrive_announcing(barrier, announced);
     }
   }
@@ -75,8 +76,9 @@ struct Pipeline {
   // Adds the products of each of a warp's S::strips operands with S::planes planes in shared memory.
   // A team returns once the step before has ended, so the next step's loads run beside this one's products.
   template <bool Transposed>
-  CUDACONV_INLINE static void multiply(float (&sums)[S::strips * S::planes][4], const Words<4> (&a)[S::strips],
-                                       int buffer, int offset, int k_stride, int n_stride) {
+  CUDACONV_INLINE static void multiply(float (&sums)[S::strips * S::planes][4],
+                                       const Words<4> (&a)[S::strips], int buffer, int offset, int k_stride,
+                                       int n_stride) {
     if constexpr (S::teams) {
       const SharedOperand b = SharedOperand{buffer, k_stride, n_stride}.moved_by(offset);
       begin_products();
@@ -86,7 +88,8 @@ struct Pipeline {
       commit_products();
       finish_products<1>();
     } else {
-      const int row = buffer + offset + modulo(over(lane_index(), 8), 2) * k_stride + modulo(lane_index(), 8) * 16;
+      const int row =
+          buffer + offset + modulo(over(lane_index(), 8), 2) * k_stride + modulo(lane_index(), 8) * 16;
 #pragma unroll
       for (int n = 0; n < S::planes; n += 2) {
         const int plane = n + 1 < S::planes ? n + over(lane_index(), 16) : n;

@@ -103,9 +103,15 @@ __device__ __forceinline__ long long nanoseconds() {
   return now;
 }
 
-// Moves registers from one warpgroup of three to the other two; only capability 9.0.
-__device__ __forceinline__ void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 24;"); }
-__device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); }
+// Moves registers from one warpgroup of three to the other two, which have 504 in all; only capability 9.0.
+template <int Kept>
+__device__ __forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Kept));
+}
+template <int Kept>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - Kept) / 2));
+}
 
 // Programmatic dependent launch; capability 9.0.
 __device__ __forceinline__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }

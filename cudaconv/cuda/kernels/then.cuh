@@ -173,7 +173,8 @@ struct Emit : Link<Emit<S>> {
 template <class B, int Planes, int PerPlane, bool PairPlanes, int Together = 1>
 struct Tasks {
   static constexpr int pairing = PairPlanes && Planes % 2 == 0 ? 2 : 1;
-  static constexpr int together = B::sweeps ? Together : least(Together, ceil_div(Planes * PerPlane, B::workers));
+  static constexpr int together =
+      B::sweeps ? Together : least(Together, ceil_div(Planes* PerPlane, B::workers));
   static constexpr bool come_out_even = !B::sweeps && Planes * PerPlane % (together * B::workers) == 0;
 
   int first = B::worker();
@@ -192,7 +193,8 @@ struct Tasks {
   // Its `pixel` counts the tasks of a plane.
   [[nodiscard]] CUDACONV_INLINE Spot spot(int task) const {
     if constexpr (B::sweeps) return {over(task, PerPlane), block.plane(), modulo(task, PerPlane)};
-    return {block.item, over(task, pairing * PerPlane) * pairing + modulo(task, pairing), modulo(over(task, pairing), PerPlane)};
+    return {block.item, over(task, pairing * PerPlane) * pairing + modulo(task, pairing),
+            modulo(over(task, pairing), PerPlane)};
   }
 };
 

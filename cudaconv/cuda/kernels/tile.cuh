@@ -98,8 +98,11 @@ struct Tile : Shape, Place {
     return Place::base(block) + item * CaseStride;
   }
 
-  using Offset = typename Choice<(Shape::planes * (Wide ? 2 : 1) * UnitStride < (1LL << 31)), int, long long>::Type;
-  CUDACONV_INLINE static Offset unit(int index, int pixel) { return index * static_cast<Offset>(UnitStride) + pixel * PixelStride; }
+  using Offset =
+      typename Choice<(Shape::planes * (Wide ? 2 : 1) * UnitStride < (1LL << 31)), int, long long>::Type;
+  CUDACONV_INLINE static Offset unit(int index, int pixel) {
+    return index * static_cast<Offset>(UnitStride) + pixel * PixelStride;
+  }
 
   template <class B>
   CUDACONV_INLINE static char* address(const B& block, const Spot& at) {

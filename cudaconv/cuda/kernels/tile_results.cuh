@@ -1,5 +1,5 @@
-// What becomes of a tiled convolution's sums: the links S::Next; with S::pooled, 2x2 max pooling and the links
-// S::AfterPooling; and with S::totals, sums over the minibatch for each channel.
+// What becomes of a tiled convolution's sums: the links S::Next; with S::pooled, 2x2 max pooling and the
+// links S::AfterPooling; and with S::totals, sums over the minibatch for each channel.
 #pragma once
 
 #include "cudaconv/cuda/kernels/footprint.cuh"
@@ -24,7 +24,8 @@ struct TileResults {
   float totals[ceil_div(S::planes, pairing)] = {};
 
   [[nodiscard]] CUDACONV_INLINE Spot spot(const At& at, int plane, int pixel) const {
-    const bool exists = (Shape::planes % S::planes == 0 || first_plane + plane < Shape::planes) && (S::planes % pairing == 0 || plane < S::planes);
+    const bool exists = (Shape::planes % S::planes == 0 || first_plane + plane < Shape::planes) &&
+                        (S::planes % pairing == 0 || plane < S::planes);
     return {least(at.item, block.arguments.cases - 1), exists ? first_plane + plane : 0, pixel,
             modulo(lane_index(), 4) * 2, exists && at.item < block.arguments.cases};
   }
@@ -67,7 +68,8 @@ struct TileResults {
       const At position(first_pixel + row * 8 + over(lane_index(), 4));
       at[m] = spot(position, First + m / rows, position.y * Shape::width + position.x);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) values[m][i] = sums[row / 2 * S::planes + First + m / rows][row % 2 * 2 + i];
+      for (int i = 0; i < 2; ++i)
+        values[m][i] = sums[row / 2 * S::planes + First + m / rows][row % 2 * 2 + i];
     }
     if constexpr (S::pooled) {
       S::Next::apply(block, at, values);
@@ -106,7 +108,8 @@ struct TileResults {
         winners.at[0] = (winners.at[0] & ~won) | (tap * 0x10001U & won);
       }
       const At position(first_pixel + m % S::strips * 16 + over(lane_index(), 4));
-      at[m] = spot(position, First + plane + side, over(position.y, 2) * (Shape::width / 2) + over(position.x, 2));
+      at[m] = spot(position, First + plane + side,
+                   over(position.y, 2) * (Shape::width / 2) + over(position.x, 2));
       S::Winners::words(block, at[m], winners);
       unpack(best, maxima[m]);
     }
@@ -124,7 +127,8 @@ struct TileResults {
 #pragma unroll
       for (int n = 0; n < ceil_div(S::planes, pairing); ++n) {
         const float total = S::pooled ? totals[n] : totals[n] + from_lane_xor(totals[n], 4);
-        const int channel = (S::pooled ? 2 * n + side : n) * 8 + modulo(lane, 4) * 2 + modulo(over(lane, 8), 2);
+        const int channel =
+            (S::pooled ? 2 * n + side : n) * 8 + modulo(lane, 4) * 2 + modulo(over(lane, 8), 2);
         if (S::pooled || side == 0) parts[(warp_index() * 2 + over(lane, 16)) * channels + channel] = total;
       }
       store_totals<S, channels>(block, parts, split, first_plane * 8, S::planes * 8);

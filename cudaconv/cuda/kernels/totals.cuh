@@ -18,7 +18,8 @@ struct Totalling : B {
 template <class Self, class S>
 struct Adding : Link<Self> {
   template <int M, int N, class B, int Planes>
-  CUDACONV_INLINE static void apply(const Totalling<B, Planes, N>& block, const Spot (&at)[M], float (&values)[M][N]) {
+  CUDACONV_INLINE static void apply(const Totalling<B, Planes, N>& block, const Spot (&at)[M],
+                                    float (&values)[M][N]) {
 #pragma unroll
     for (int m = 0; m < M; ++m) {
       float first[N];
@@ -54,7 +55,8 @@ struct AddUp : Adding<AddUp<S>, S> {
 
 // Adds up `parts`, which is [warp][2][Channels] in shared memory, for `count` channels.
 template <class S, int Channels, class B>
-CUDACONV_INLINE void store_totals(const B& block, const float* parts, int split, int first_channel, int count) {
+CUDACONV_INLINE void store_totals(const B& block, const float* parts, int split, int first_channel,
+                                  int count) {
   sync_block();
   for (int i = thread_index(); i < S::totals * Channels; i += B::threads) {
     float total = 0;
@@ -62,7 +64,8 @@ CUDACONV_INLINE void store_totals(const B& block, const float* parts, int split,
     for (int warp = 0; warp < B::warps; ++warp) total += parts[warp * 2 * Channels + i];
     const int channel = first_channel + modulo(i, Channels);
     if (modulo(i, Channels) < count && channel < S::Shape::channels)
-      S::Totals::template as<float>(block)[(split * S::totals + over(i, Channels)) * S::Shape::channels + channel] = total;
+      S::Totals::template as<float>(
+          block)[(split * S::totals + over(i, Channels)) * S::Shape::channels + channel] = total;
   }
 }
 

@@ -1,6 +1,6 @@
 // A convolution's weight gradient as one product over the minibatch's pixels, S::run of them a turn.
-// A unit is one plane of the input at one tap. A block keeps the sums of 16 S::strips units and S::planes planes
-// of filters, over one of S::splits shares of the pixels.
+// A unit is one plane of the input at one tap. A block keeps the sums of 16 S::strips units and S::planes
+// planes of filters, over one of S::splits shares of the pixels.
 //
 //                           16 pixels             S::planes planes
 //                      +------------------+    +--------------------+
@@ -42,7 +42,9 @@ struct RunLoads {
         first_plane(over(modulo(job_block, weight_blocks), unit_blocks) * S::planes),
         turns(ceil_div(ceil_div(given.arguments.cases * G::pixels, S::run) - split, S::splits)) {}
 
-  [[nodiscard]] CUDACONV_INLINE int first_pixel(int turn) const { return (split + turn * S::splits) * S::run; }
+  [[nodiscard]] CUDACONV_INLINE int first_pixel(int turn) const {
+    return (split + turn * S::splits) * S::run;
+  }
   CUDACONV_INLINE static int buffer(int turn) {
     return kJobBuffers + modulo(turn, S::depth) * (gradient_bytes + S::input_planes * F::plane_bytes);
   }
@@ -83,7 +85,9 @@ CUDACONV_INLINE void weight_gradient_tiled(const B& block, int job_block) {
   using F = typename L::F;
   const L loads(block, job_block);
   const Pipeline<S, L> pipeline{loads};
-  const auto unit_of = [&](int strip, int half) { return loads.first_unit + (strip * B::warps + warp_index()) * 2 + half; };
+  const auto unit_of = [&](int strip, int half) {
+    return loads.first_unit + (strip * B::warps + warp_index()) * 2 + half;
+  };
   pipeline.open();
 
   // Of the unit whose rows this lane names to ldmatrix.
@@ -95,7 +99,8 @@ CUDACONV_INLINE void weight_gradient_tiled(const B& block, int job_block) {
     const int unit = least(unit_of(strip, modulo(over(lane_index(), 8), 2)), L::units - 1);
     ky[strip] = over(modulo(unit, L::taps), S::X::size);
     kx[strip] = modulo(unit, S::X::size);
-    shifts[strip] = L::gradient_bytes + (over(unit, L::taps) - over(loads.first_unit, L::taps)) * F::plane_bytes +
+    shifts[strip] = L::gradient_bytes +
+                    (over(unit, L::taps) - over(loads.first_unit, L::taps)) * F::plane_bytes +
                     F::tap_bytes(ky[strip], kx[strip]);
   }
 
@@ -105,23 +110,32 @@ CUDACONV_INLINE void weight_gradient_tiled(const B& block, int job_block) {
   for (int turn = 0; turn < loads.turns; ++turn) {
     const int origin = L::buffer(turn) - F::start(loads.first_pixel(turn)) * 16;
     const int own_pixel = loads.first_pixel(turn) + over(lane_index(), 16) * 8 + modulo(lane_index(), 8);
-    pipeline.acquire(turn);
-#pragma unroll
-    for (int step = 0; step < S::run / 16; ++step) {
+    int offsets[S::strips];
+    const auto find_rows = [&](int step) {
       const typename F::At at(own_pixel + step * 16);
-      Words<4> inputs[S::strips];
 #pragma unroll
       for (int strip = 0; strip < S::strips; ++strip) {
-        const bool valid = at.item < block.arguments.cases && F::Y::reaches(at.y, ky[strip]) && F::X::reaches(at.x, kx[strip]);
-        inputs[strip] = load_matrices<4, true>(or_zeros(origin + F::number(at) * 16 + shifts[strip], valid));
+        const bool valid = at.item < block.arguments.cases && F::Y::reaches(at.y, ky[strip]) &&
+                           F::X::reaches(at.x, kx[strip]);
+        offsets[strip] = or_zeros(origin + F::number(at) * 16 + shifts[strip], valid);
       }
+    };
+    find_rows(0);
+    pipeline.acquire(turn);
+#pragma unroll 2
+    for (int step = 0; step < S::run / 16; ++step) {
+      Words<4> inputs[S::strips];
+#pragma unroll
+      for (int strip = 0; strip < S::strips; ++strip) inputs[strip] = load_matrices<4, true>(offsets[strip]);
+      find_rows(step + 1);
       pipeline.template multiply<true>(sums, inputs, L::buffer(turn), step * 256, 128, S::run * 16);
     }
     pipeline.release(turn);
   }
   if constexpr (S::teams) pin(sums);
 
-  float* partials = S::Partials::template as<float>(block) + static_cast<long long>(loads.split) * L::taps * L::channels * S::filters;
+  float* partials = S::Partials::template as<float>(block) +
+                    static_cast<long long>(loads.split) * L::taps * L::channels * S::filters;
 #pragma unroll
   for (int m = 0; m < 2 * S::strips; ++m) {
     const int unit = unit_of(m / 2, m % 2);

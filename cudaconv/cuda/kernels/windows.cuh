@@ -198,7 +198,8 @@ CUDACONV_INLINE void spread_windows(const B& block) {
   }
 }
 
-// The sum of `Size` values from `first`, cut at a multiple of Size so that overlapping windows share their parts.
+// The sum of `Size` values from `first`, cut at a multiple of Size so that overlapping windows share their
+// parts.
 template <int Size, int N>
 CUDACONV_INLINE float sum_of_window(const float (&values)[N], int first) {
   const int cut = (first / Size + 1) * Size;

@@ -85,8 +85,10 @@ inline float from_lane_xor(float value, int mask) {
 inline void pause(int) {}
 inline long long nanoseconds() { return static_cast<long long>(__builtin_ia32_rdtsc()); }
 
-inline void give_up_registers() {}
-inline void take_registers() {}
+template <int Kept>
+void give_up_registers() {}
+template <int Kept>
+void take_registers() {}
 
 // Emulated kernels never overlap.
 inline void let_next_kernel_start() {}
