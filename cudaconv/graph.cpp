@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "cudaconv/schedule.h"
+#include "cudaconv/zoom.cuh"
 #include "nvmatrix/text.h"
 
 namespace cudaconv {
@@ -120,13 +122,13 @@ class NodeChecker {
   void operator()(const Neuron& op) const {
     require_like_inputs(1, 1);
     require_finite({op.a, op.b}, "a parameter of the neuron");
+    require(op.function != Function::drelu || std::isnormal(op.a), "drelu's parameter must not be 0");
   }
 
   void operator()(const Dropout& op) const {
     require_like_inputs(1, 1);
     require_finite({op.probability}, "the dropout probability");
-    require(op.stream >= kInputStreams && op.stream != std::numeric_limits<std::uint32_t>::max(),
-            "random stream ", op.stream, " is reserved");
+    check_stream(op.stream);
   }
 
   void operator()(const Pool& op) const {
@@ -170,6 +172,38 @@ class NodeChecker {
     require(input(0).size() == shape_.size(), "cannot reshape ", text(input(0)), " to ", text(shape_));
   }
 
+  void operator()(const Concat& /*op*/) const {
+    require_inputs(1, kMostElements);
+    std::int64_t channels = 0;
+    for (std::size_t i = 0; i < node_.inputs.size(); ++i) {
+      require(input(i).height == shape_.height && input(i).width == shape_.width, "input ", i, ", ",
+              text(input(i)), ", cannot be part of ", text(shape_));
+      channels += input(i).channels;
+    }
+    require(channels == shape_.channels, "the inputs have ", channels, " channels, not ", shape_.channels);
+  }
+
+  void operator()(const Slice& op) const {
+    require_inputs(1, 1);
+    const Shape& in = input(0);
+    require(in.height == shape_.height && in.width == shape_.width && op.first >= 0 &&
+                op.first <= in.channels - shape_.channels,
+            "cannot take ", text(shape_), " from channel ", op.first, " of ", text(in));
+  }
+
+  void operator()(const Zoom& op) const {
+    require_inputs(1, 1);
+    const Shape& in = input(0);
+    require(in.channels == shape_.channels && in.height == in.width && shape_.height == shape_.width &&
+                shape_.height <= in.height,
+            "cannot zoom ", text(in), " to ", text(shape_));
+    require(in.height <= kLargestZoomedSide, "cannot zoom images of a side above ", kLargestZoomedSide);
+    require(op.max_scale >= 1 && op.max_scale <= 2, "the largest scale must be from 1 to 2");
+    check_stream(op.stream);
+    require(!learning_nodes(graph_)[node_.inputs[0]],
+            "it passes no gradient, so no layer below it can learn");
+  }
+
   void operator()(const Sum& op) const {
     require_like_inputs(1, kMostElements);
     require(op.coefficients.size() == node_.inputs.size(), "there are ", op.coefficients.size(),
@@ -185,8 +219,23 @@ class NodeChecker {
     require_inputs(2, 2);
     require(input(0).size() == 1, "a label is one number, not ", text(input(0)));
     require(input(1).pixels() == 1, "the probabilities must be a vector, not ", text(input(1)));
-    require(shape_ == Shape{2, 1, 1}, "this cost has two values, not ", text(shape_));
+    require(op.top_k >= 0 && op.top_k <= input(1).channels, "there is no top ", op.top_k, " of ",
+            input(1).channels, " classes");
+    require(op.smoothing >= 0 && op.smoothing <= 1, "the smoothing must be from 0 to 1");
+    check_values(op.top_k > 0 ? 3 : 2);
     require_finite({op.coefficient}, "the coefficient");
+  }
+
+  void operator()(const CrossEntropyCost& op) const {
+    check_targets();
+    check_values(2);
+    require_finite({op.coefficient}, "the coefficient");
+  }
+
+  void operator()(const BinaryCost& op) const {
+    check_targets();
+    check_values(op.counts ? 2 + 3LL * input(1).size() : 3);
+    require_finite({op.coefficient, op.positive_weight}, "the coefficient or the weight of positives");
   }
 
   void operator()(const SquareCost& op) const {
@@ -236,6 +285,22 @@ class NodeChecker {
                 param(id).name, "' with layer '", other.layer, "'");
       }
     }
+  }
+
+  void check_stream(std::uint32_t stream) const {
+    require(stream >= kInputStreams && stream != std::numeric_limits<std::uint32_t>::max(), "random stream ",
+            stream, " is reserved");
+  }
+
+  void check_values(std::int64_t count) const {
+    require(shape_.channels == count && shape_.pixels() == 1, "this cost has ", count, " values, not ",
+            text(shape_));
+  }
+
+  void check_targets() const {
+    require_inputs(2, 2);
+    require(input(0) == input(1), "the targets are ", text(input(0)), ", but the predictions ",
+            text(input(1)));
   }
 
   void check_shape(const Shape& shape, const char* what) const {
@@ -324,9 +389,15 @@ const std::string& Graph::layer_of(ParamId id) const {
 
 std::int64_t Graph::param_offset(ParamId id) const { return offsets_.at(id); }
 
-bool is_cost(const Op& op) {
-  return std::holds_alternative<LogisticCost>(op) || std::holds_alternative<SquareCost>(op);
+std::optional<float> cost_coefficient(const Op& op) {
+  if (const auto* cost = std::get_if<LogisticCost>(&op)) return cost->coefficient;
+  if (const auto* cost = std::get_if<CrossEntropyCost>(&op)) return cost->coefficient;
+  if (const auto* cost = std::get_if<BinaryCost>(&op)) return cost->coefficient;
+  if (const auto* cost = std::get_if<SquareCost>(&op)) return cost->coefficient;
+  return std::nullopt;
 }
+
+bool is_cost(const Op& op) { return cost_coefficient(op).has_value(); }
 
 std::vector<ParamId> params_of(const Op& op) {
   if (const auto* conv = std::get_if<Conv>(&op)) return {conv->weights};

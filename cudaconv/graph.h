@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,8 @@ class Graph {
   std::vector<std::int64_t> offsets_{0};
 };
 
+// Nothing unless the op is a cost.
+std::optional<float> cost_coefficient(const Op& op);
 bool is_cost(const Op& op);
 
 // Every Param that an op reads. A BatchNorm's come in the order of its members.

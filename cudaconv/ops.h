@@ -5,6 +5,7 @@
 // element (c, y, x) is (c * height + y) * width + x, however a backend lays the tensor out.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <variant>
@@ -113,7 +114,17 @@ enum class Function : std::uint8_t {
   tanh,    // a * tanh(b * x)
   linear,  // a * x + b
   lab,     // the CIELAB curve h(x), plus a
+  gelu,    // x times the standard normal distribution function at x
+  silu,    // x * logistic(x)
+  log,     // ln(a + x)
+  drelu,   // x - a * tanh(x / a)
 };
+
+// For the others it follows from the output.
+constexpr bool slope_needs_input(Function function) {
+  return function == Function::softrelu || function == Function::abs || function == Function::square ||
+         function >= Function::lab;
+}
 
 // A gradient of 0 stays 0 even where the slope is infinite, so dropout after `sqrt` is safe.
 struct Neuron {
@@ -130,10 +141,12 @@ struct Dropout {
   std::uint32_t stream = 0;
 };
 
-enum class Pooling : std::uint8_t { max, average };
+// `maxabs` takes the signed value of largest magnitude, and of several the last in row order.
+enum class Pooling : std::uint8_t { max, average, maxabs, sum };
 
 // Windows are clipped to the image and none is empty. In float32 every tie for a maximum gets the whole
-// gradient; in bf16, where rounding makes false ties, one of them does.
+// gradient; in bf16, where rounding makes false ties, one of them does. With `maxabs` every pixel that
+// equals the output does.
 struct Pool {
   Pooling pooling = Pooling::max;
   Window y;
@@ -186,6 +199,21 @@ struct Remap {
 // The same elements by original index, in another shape.
 struct Reshape {};
 
+// The channels of all inputs in order. They have one height and one width.
+struct Concat {};
+
+// As many channels as the node has, from `first` on.
+struct Slice {
+  int first = 0;
+};
+
+// Resizes and crops square images, alike for all cases of a minibatch; zoom.cuh says how. It passes no
+// gradient, so its input may depend on nothing trainable.
+struct Zoom {
+  float max_scale = 1;
+  std::uint32_t stream = 0;  // as a Dropout's
+};
+
 // Inputs of one shape. One input may be listed twice.
 struct Sum {
   std::vector<float> coefficients;
@@ -198,19 +226,47 @@ struct Maximum {};
 struct Softmax {};
 
 // A cost's node has shape {values, 1, 1}. It feeds nothing, and `coefficient` scales only its gradient.
+// Labels and targets get no gradient.
 
 // Inputs: the label and the probabilities, in shape {classes, 1, 1}. Values: -ln p, and the error, with ties
 // sharing the credit. A label out of range gives NaN values and no gradient.
+//
+// With smoothing s, the first value is -(1 - s) ln p less s times the mean of ln max(p_i, 2^-126).
+// A `top_k` above 0 adds a third value, 1 - clamp((top_k - likelier classes) / classes as likely, 0, 1).
 struct LogisticCost {
   float coefficient = 1;
+  float smoothing = 0;
+  int top_k = 0;
 };
+
+// The next two take targets t and predictions y, of one shape. Their logarithm is -50 at 0 and below, and a
+// term of the gradient whose numerator is 0 is 0.
+
+// Values: the sum of -t ln y, and the error, which is 1 - 1 / ties if any largest y has t > 0 and else 1.
+struct CrossEntropyCost {
+  float coefficient = 1;
+};
+
+// Values: the sum of -positive_weight * t ln y - (1 - t) ln(1 - y); the share of elements where [y > 0.5] is
+// not t; and 1 less the mean t of the largest y. With `counts` that third gives way to [y > 0.5], t and their
+// product for each element in turn, by original index.
+struct BinaryCost {
+  float coefficient = 1;
+  float positive_weight = 1;
+  bool counts = false;
+};
+
+template <class Cost>
+concept CostWithTargets = std::same_as<Cost, LogisticCost> || std::same_as<Cost, CrossEntropyCost> ||
+                          std::same_as<Cost, BinaryCost>;
 
 // One value, the sum of squares.
 struct SquareCost {
   float coefficient = 1;
 };
 
-using Op = std::variant<Input, Conv, Bias, Neuron, Dropout, Pool, Norm, BatchNorm, Remap, Reshape, Sum,
-                        Maximum, Softmax, LogisticCost, SquareCost>;
+using Op =
+    std::variant<Input, Conv, Bias, Neuron, Dropout, Pool, Norm, BatchNorm, Remap, Reshape, Concat, Slice,
+                 Zoom, Sum, Maximum, Softmax, LogisticCost, CrossEntropyCost, BinaryCost, SquareCost>;
 
 }  // namespace cudaconv

@@ -38,10 +38,10 @@ std::vector<ParamId> trainable_params(const Graph& graph, const Node& node) {
   return params;
 }
 
-bool starts_gradient(const Op& op) {
-  if (const auto* cost = std::get_if<LogisticCost>(&op)) return cost->coefficient != 0;
-  if (const auto* cost = std::get_if<SquareCost>(&op)) return cost->coefficient != 0;
-  return false;
+bool can_fuse(const Op& cost, const Op& source) {
+  if (!std::holds_alternative<BinaryCost>(cost)) return std::holds_alternative<Softmax>(source);
+  const auto* neuron = std::get_if<Neuron>(&source);
+  return neuron != nullptr && neuron->function == Function::logistic;
 }
 
 void add_backward_steps(const Graph& graph, std::vector<Step>& steps) {
@@ -56,15 +56,14 @@ void add_backward_steps(const Graph& graph, std::vector<Step>& steps) {
   std::vector<bool> param_has_gradient(graph.params().size());
   for (auto id = static_cast<NodeId>(count); id-- > 0;) {
     const Node& node = graph.node(id);
-    if (!has_gradient[id] && !starts_gradient(node.op)) continue;
-    const bool has_label = std::holds_alternative<LogisticCost>(node.op);
-    for (int input = has_label ? 1 : 0; std::cmp_less(input, node.inputs.size()); ++input) {
+    if (!has_gradient[id] && cost_coefficient(node.op).value_or(0) == 0) continue;
+    const bool has_targets = is_cost(node.op) && node.inputs.size() == 2;
+    for (int input = has_targets ? 1 : 0; std::cmp_less(input, node.inputs.size()); ++input) {
       NodeId target = node.inputs[input];
       if (!learns[target]) continue;
-      const bool through_softmax =
-          has_label && consumers[target] == 1 && std::holds_alternative<Softmax>(graph.node(target).op);
-      if (through_softmax) target = graph.node(target).inputs[0];
-      steps.emplace_back(InputGradient{id, input, target, has_gradient[target], through_softmax});
+      const bool fused = has_targets && consumers[target] == 1 && can_fuse(node.op, graph.node(target).op);
+      if (fused) target = graph.node(target).inputs[0];
+      steps.emplace_back(InputGradient{id, input, target, has_gradient[target], fused});
       has_gradient[target] = true;
     }
     for (const ParamId param : trainable_params(graph, node)) {

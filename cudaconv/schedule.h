@@ -30,14 +30,15 @@ struct Forward {
 };
 
 // Passes `node`'s gradient to its input number `input`, which is the node `target`. The first step to reach
-// a target sets its gradient and the others add to it. When a LogisticCost is its Softmax's only consumer,
-// the Softmax has no step of its own, and the cost's has `through_softmax` and the logits as its target.
+// a target sets its gradient and the others add to it. A cost that is the only consumer of a Softmax, or for
+// a BinaryCost of a logistic Neuron, is `fused`: its target is the logits, and that node has no step of its
+// own.
 struct InputGradient {
   NodeId node;
   int input;
   NodeId target;
   bool accumulate;
-  bool through_softmax = false;
+  bool fused = false;
 };
 
 // One node's share of a Param's gradient, summed over the minibatch and times gradient_scale.

@@ -124,13 +124,20 @@ NodeId add_neuron(Graph& graph, Text layer, NodeId input, Text function, float a
                                                   {"sqrt", Function::sqrt},
                                                   {"tanh", Function::tanh},
                                                   {"linear", Function::linear},
-                                                  {"lab", Function::lab}});
+                                                  {"lab", Function::lab},
+                                                  {"gelu", Function::gelu},
+                                                  {"silu", Function::silu},
+                                                  {"log", Function::log},
+                                                  {"drelu", Function::drelu}});
   return add_like_input(graph, layer, Neuron{chosen, a, b}, {input});
 }
 
 NodeId add_pool(Graph& graph, Text layer, NodeId input, const Triple& shape, Text pooling, const Triple& y,
                 const Triple& x) {
-  const Pool op{choice<Pooling>(pooling, {{"max", Pooling::max}, {"average", Pooling::average}}),
+  const Pool op{choice<Pooling>(pooling, {{"max", Pooling::max},
+                                          {"average", Pooling::average},
+                                          {"maxabs", Pooling::maxabs},
+                                          {"sum", Pooling::sum}}),
                 narrow<Window>(y, layer), narrow<Window>(x, layer)};
   return graph.add_node({layer, op, {input}, narrow<Shape>(shape, layer)});
 }
@@ -155,6 +162,37 @@ NodeId add_remap(Graph& graph, Text layer, NodeId input, const Floats& channels,
            sparse(x, from.width, layer)};
   const auto shape = narrow<Shape>({channels.shape(0), y.shape(0), x.shape(0)}, layer);
   return graph.add_node({layer, std::move(op), {input}, shape});
+}
+
+NodeId add_concat(Graph& graph, Text layer, const std::vector<NodeId>& inputs, const Triple& shape) {
+  return graph.add_node({layer, Concat{}, inputs, narrow<Shape>(shape, layer)});
+}
+
+NodeId add_slice(Graph& graph, Text layer, NodeId input, const Triple& shape, std::int64_t first) {
+  return graph.add_node({layer, Slice{narrow(first, layer)}, {input}, narrow<Shape>(shape, layer)});
+}
+
+NodeId add_zoom(Graph& graph, Text layer, NodeId input, const Triple& shape, float max_scale,
+                std::uint32_t stream) {
+  return graph.add_node({layer, Zoom{max_scale, stream}, {input}, narrow<Shape>(shape, layer)});
+}
+
+NodeId add_logistic_cost(Graph& graph, Text layer, NodeId labels, NodeId probabilities, float coefficient,
+                         float smoothing, std::int64_t top_k) {
+  const LogisticCost op{coefficient, smoothing, narrow(top_k, layer)};
+  return graph.add_node({layer, op, {labels, probabilities}, {top_k > 0 ? 3 : 2}});
+}
+
+NodeId add_cross_entropy_cost(Graph& graph, Text layer, NodeId targets, NodeId predictions,
+                              float coefficient) {
+  return graph.add_node({layer, CrossEntropyCost{coefficient}, {targets, predictions}, {2}});
+}
+
+NodeId add_binary_cost(Graph& graph, Text layer, NodeId targets, NodeId predictions, float coefficient,
+                       float positive_weight, bool counts) {
+  const int values = counts ? narrow(2 + 3LL * shape_of(graph, predictions).size(), layer) : 3;
+  return graph.add_node(
+      {layer, BinaryCost{coefficient, positive_weight, counts}, {targets, predictions}, {values}});
 }
 
 }  // namespace
@@ -204,6 +242,9 @@ void bind_graph(py::module_& module) {
             return graph.add_node({layer, Reshape{}, {input}, narrow<Shape>(shape, layer)});
           },
           "layer"_a, "input"_a, "shape"_a)
+      .def("concat", &add_concat, "layer"_a, "inputs"_a, "shape"_a)
+      .def("slice", &add_slice, "layer"_a, "input"_a, "shape"_a, py::kw_only(), "first"_a)
+      .def("zoom", &add_zoom, "layer"_a, "input"_a, "shape"_a, py::kw_only(), "max_scale"_a, "stream"_a)
       .def(
           "sum",
           [](Graph& graph, Text layer, const std::vector<NodeId>& inputs, std::vector<float> coefficients) {
@@ -222,12 +263,12 @@ void bind_graph(py::module_& module) {
             return add_like_input(graph, layer, Softmax{}, {input});
           },
           "layer"_a, "input"_a)
-      .def(
-          "logistic_cost",
-          [](Graph& graph, Text layer, NodeId labels, NodeId probabilities, float coefficient) {
-            return graph.add_node({layer, LogisticCost{coefficient}, {labels, probabilities}, {2, 1, 1}});
-          },
-          "layer"_a, "labels"_a, "probabilities"_a, py::kw_only(), "coefficient"_a)
+      .def("logistic_cost", &add_logistic_cost, "layer"_a, "labels"_a, "probabilities"_a, py::kw_only(),
+           "coefficient"_a, "smoothing"_a = 0.0F, "top_k"_a = 0)
+      .def("cross_entropy_cost", &add_cross_entropy_cost, "layer"_a, "targets"_a, "predictions"_a,
+           py::kw_only(), "coefficient"_a)
+      .def("binary_cost", &add_binary_cost, "layer"_a, "targets"_a, "predictions"_a, py::kw_only(),
+           "coefficient"_a, "positive_weight"_a = 1.0F, "counts"_a = false)
       .def(
           "square_cost",
           [](Graph& graph, Text layer, NodeId input, float coefficient) {

@@ -1,9 +1,11 @@
 #include "cudaconv/cpu/costs.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <limits>
+#include <numeric>
 #include <optional>
 
 namespace cudaconv::cpu {
@@ -22,6 +24,31 @@ double dot(Values a, const float* b) {
   return sum;
 }
 
+float above_zero(float probability) { return std::max(probability, std::numeric_limits<float>::min()); }
+
+float bounded_log(float x) { return x <= 0 ? -50 : std::log(x); }
+
+float ratio(float numerator, float denominator) { return numerator == 0 ? 0 : numerator / denominator; }
+
+Values all_of(const float* y, const Shape& shape) { return {y, static_cast<std::size_t>(shape.size())}; }
+
+// Of the largest predictions: how many tie, the sum of their targets, and whether any of those is above 0.
+struct Leaders {
+  float count = 0;
+  float targets = 0;
+  bool any_right = false;
+
+  Leaders(const float* t, Values y) {
+    const float largest = std::ranges::max(y);
+    for (std::size_t i = 0; i < y.size(); ++i) {
+      if (y[i] != largest) continue;
+      count += 1;
+      targets += t[i];
+      any_right = any_right || t[i] > 0;
+    }
+  }
+};
+
 }  // namespace
 
 void softmax(Values x, float* y) {
@@ -39,29 +66,82 @@ void softmax_gradient(Values g, const float* y, float* gx) {
   for (std::size_t i = 0; i < g.size(); ++i) gx[i] = y[i] * (g[i] - expected);
 }
 
-void logistic_cost(float label, Values probabilities, float* values) {
-  const std::optional<std::size_t> truth = class_of(label, probabilities.size());
+void cost_values(const LogisticCost& op, const Shape& shape, const float* t, const float* y, float* values) {
+  const Values probabilities = all_of(y, shape);
+  const std::optional<std::size_t> truth = class_of(*t, probabilities.size());
   if (!truth) {
-    values[0] = values[1] = std::numeric_limits<float>::quiet_NaN();
+    std::fill_n(values, op.top_k > 0 ? 3 : 2, std::numeric_limits<float>::quiet_NaN());
     return;
   }
-  const float probability = probabilities[*truth];
-  const bool is_top = probability == std::ranges::max(probabilities);
-  values[0] = -std::log(probability);
-  values[1] = is_top ? 1 - 1 / static_cast<float>(std::ranges::count(probabilities, probability)) : 1;
+  const float right = y[*truth];
+  values[0] = -std::log(right);
+  if (op.smoothing > 0) {
+    double logs = 0;
+    for (const float probability : probabilities) logs += std::log(above_zero(probability));
+    values[0] = (1 - op.smoothing) * values[0] - op.smoothing * static_cast<float>(logs / shape.size());
+  }
+  const auto likelier = std::ranges::count_if(probabilities, [&](float other) { return other > right; });
+  const auto ties = static_cast<float>(std::ranges::count(probabilities, right));
+  const auto error = [&](int k) {
+    return ties > 0 ? 1 - std::clamp(static_cast<float>(k - likelier) / ties, 0.0F, 1.0F) : 1;
+  };
+  values[1] = error(1);
+  if (op.top_k > 0) values[2] = error(op.top_k);
 }
 
-void logistic_gradient(float label, Values probabilities, float coefficient, bool through_softmax,
-                       float* gx) {
-  std::fill_n(gx, probabilities.size(), 0.0F);
-  const std::optional<std::size_t> truth = class_of(label, probabilities.size());
-  if (!truth) return;
-  if (!through_softmax) {
-    gx[*truth] = coefficient / probabilities[*truth];
+void cost_gradient(const LogisticCost& op, bool fused, const float* t, Values y, float* gx) {
+  const std::optional<std::size_t> truth = class_of(*t, y.size());
+  if (!truth) {
+    std::fill_n(gx, y.size(), 0.0F);
     return;
   }
-  for (std::size_t i = 0; i < probabilities.size(); ++i) {
-    gx[i] = coefficient * ((i == *truth ? 1.0F : 0.0F) - probabilities[i]);
+  const float even = op.smoothing / static_cast<float>(y.size());
+  for (std::size_t i = 0; i < y.size(); ++i) {
+    const float own = i == *truth ? 1 - op.smoothing : 0.0F;
+    gx[i] = fused ? op.coefficient * (own + even - y[i])
+                  : ratio(op.coefficient * own, y[i]) + ratio(op.coefficient * even, above_zero(y[i]));
+  }
+}
+
+void cost_values(const CrossEntropyCost& /*op*/, const Shape& shape, const float* t, const float* y,
+                 float* values) {
+  double total = 0;
+  for (int i = 0; i < shape.size(); ++i) total -= t[i] * bounded_log(y[i]);
+  const Leaders leaders(t, all_of(y, shape));
+  values[0] = static_cast<float>(total);
+  values[1] = leaders.any_right ? 1 - 1 / leaders.count : 1;
+}
+
+void cost_gradient(const CrossEntropyCost& op, bool fused, const float* t, Values y, float* gx) {
+  const auto mass = static_cast<float>(std::accumulate(t, t + y.size(), 0.0));
+  for (std::size_t i = 0; i < y.size(); ++i) {
+    gx[i] = op.coefficient * (fused ? t[i] - mass * y[i] : ratio(t[i], y[i]));
+  }
+}
+
+void cost_values(const BinaryCost& op, const Shape& shape, const float* t, const float* y, float* values) {
+  double total = 0;
+  int wrong = 0;
+  for (int i = 0; i < shape.size(); ++i) {
+    total -= op.positive_weight * t[i] * bounded_log(y[i]) + (1 - t[i]) * bounded_log(1 - y[i]);
+    const float verdict = y[i] > 0.5F ? 1.0F : 0.0F;
+    wrong += verdict != t[i] ? 1 : 0;
+    if (!op.counts) continue;
+    const int original = i % shape.channels * shape.pixels() + i / shape.channels;
+    std::ranges::copy(std::array{verdict, t[i], verdict * t[i]}, values + 2 + std::ptrdiff_t{3} * original);
+  }
+  values[0] = static_cast<float>(total);
+  values[1] = static_cast<float>(wrong) / static_cast<float>(shape.size());
+  if (op.counts) return;
+  const Leaders leaders(t, all_of(y, shape));
+  values[2] = 1 - leaders.targets / leaders.count;
+}
+
+void cost_gradient(const BinaryCost& op, bool fused, const float* t, Values y, float* gx) {
+  for (std::size_t i = 0; i < y.size(); ++i) {
+    const float yes = op.positive_weight * t[i];
+    const float no = 1 - t[i];
+    gx[i] = op.coefficient * (fused ? yes * (1 - y[i]) - no * y[i] : ratio(yes, y[i]) - ratio(no, 1 - y[i]));
   }
 }
 

@@ -91,7 +91,7 @@ struct Kernels {
   // c must overlap neither a nor b.
   void (*contract)(const Contraction& contraction);
 
-  // Whole vectors. `saved` is the output if slope_from_output(), and otherwise the input.
+  // Whole vectors. `saved` is the input if slope_needs_input(), and otherwise the output.
   void (*neuron)(const Neuron& op, const float* x, float* y, Index count);
   void (*neuron_gradient)(const Neuron& op, const float* g, const float* saved, float* gx, Index count);
   // Whole vectors: p * x + q * z; max(x, z); g where x equals y.
@@ -109,7 +109,7 @@ struct Kernels {
   void (*rescale_rows)(Centred x, const float* factors, const float* addends, Index addend_stride, float* y,
                        Index rows, Index columns);
 
-  // y must not overlap x. An average's gradient reads neither x nor y.
+  // y must not overlap x. The gradient of an average or a sum reads neither x nor y.
   void (*pool)(const PoolShapes& shapes, const float* x, float* y);
   void (*pool_gradient)(const PoolShapes& shapes, const float* x, const float* y, const float* g, float* gx);
 
@@ -121,11 +121,6 @@ struct Kernels {
   void (*descend)(const PartialSums& sums, const Descent& descent, float* weights, float* increments);
   void (*collect)(const PartialSums& sums, float* total);
 };
-
-constexpr bool slope_from_output(Function function) {
-  return function != Function::softrelu && function != Function::abs && function != Function::square &&
-         function != Function::lab;
-}
 
 // The widest that this CPU runs and the variable CUDACONVNET_CPU (avx512, avx2 or portable) allows.
 const Kernels& choose_kernels();

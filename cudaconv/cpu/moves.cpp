@@ -39,6 +39,31 @@ void transpose(const float* from, Index rows, Index columns, float* to) {
   }
 }
 
+void copy_channels(Index pixels, Index count, const float* from, Index from_channels, float* to,
+                   Index to_channels) {
+  for (Index pixel = 0; pixel < pixels; ++pixel) {
+    std::copy_n(from + pixel * from_channels, count, to + pixel * to_channels);
+  }
+}
+
+void zoom(const Framing& framing, const Shape& shape, const float* x, float* y) {
+  const Index channels = shape.channels;
+  for (int row = 0; row < shape.height; ++row) {
+    const Blend down = framing.sample(framing.top + row);
+    for (int column = 0; column < shape.width; ++column, y += channels) {
+      const Blend across = framing.sample(framing.left + column);
+      const auto along = [&](Index line, Index channel) {
+        const float* pixels = x + line * framing.side * channels + channel;
+        return (1 - across.weight) * pixels[across.low * channels] +
+               across.weight * pixels[across.high * channels];
+      };
+      for (Index c = 0; c < channels; ++c) {
+        y[c] = (1 - down.weight) * along(down.low, c) + down.weight * along(down.high, c);
+      }
+    }
+  }
+}
+
 Index remap_workspace(const Remap& op, const Shape& from) {
   return outputs(op.y) * (from.width + outputs(op.x)) * from.channels;
 }

@@ -2,11 +2,19 @@
 #pragma once
 
 #include "cudaconv/cpu/work.h"
+#include "cudaconv/zoom.cuh"
 
 namespace cudaconv::cpu {
 
 // [rows][columns] to [columns][rows].
 void transpose(const float* from, Index rows, Index columns, float* to);
+
+// Copies `count` channels of every pixel, between tensors that have `from_channels` and `to_channels`.
+void copy_channels(Index pixels, Index count, const float* from, Index from_channels, float* to,
+                   Index to_channels);
+
+// `shape` is the output's.
+void zoom(const Framing& framing, const Shape& shape, const float* x, float* y);
 
 // Applies the maps to a tensor of shape `from`.
 Index remap_workspace(const Remap& op, const Shape& from);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -46,6 +47,12 @@ Work reshape_work(std::string name, TensorId x, Shape from, Shape to) {
                         })));
 }
 
+Work slice_work(std::string name, TensorId x, Shape from, int first, int count) {
+  return per_case(std::move(name), {x}, [=](const Frame& f, Index i) {
+    copy_channels(from.pixels(), count, f.in[0][i] + first, from.channels, f.out[i], count);
+  });
+}
+
 Values values(const float* data, Index count) { return {data, static_cast<std::size_t>(count)}; }
 
 class Visitor {
@@ -56,6 +63,7 @@ class Visitor {
         x(site.x),
         y(site.y),
         g(site.g),
+        inputs(site.node.inputs),
         shape(site.node.shape),
         in(x.empty() ? shape : graph.node(site.node.inputs.back()).shape) {}
 
@@ -65,8 +73,16 @@ class Visitor {
   const std::vector<TensorId>& x;
   TensorId y;
   TensorId g;
+  const std::vector<NodeId>& inputs;
   Shape shape;
   Shape in;  // of the last input
+
+  [[nodiscard]] std::vector<int> input_channels() const {
+    std::vector<int> counts;
+    counts.reserve(inputs.size());
+    for (const NodeId id : inputs) counts.push_back(graph.node(id).shape.channels);
+    return counts;
+  }
 };
 
 struct ForwardVisitor : Visitor {
@@ -121,6 +137,26 @@ struct ForwardVisitor : Visitor {
 
   Work operator()(const Reshape& /*op*/) const { return reshape_work("reshape", x[0], in, shape); }
 
+  Work operator()(const Concat& /*op*/) const {
+    return per_case("concat", x, [counts = input_channels(), shape = shape](const Frame& f, Index i) {
+      float* to = f.out[i];
+      for (std::size_t k = 0; k < counts.size(); to += counts[k++]) {
+        copy_channels(shape.pixels(), counts[k], f.in[k][i], counts[k], to, shape.channels);
+      }
+    });
+  }
+
+  Work operator()(const Slice& op) const { return slice_work("slice", x[0], in, op.first, shape.channels); }
+
+  Work operator()(const Zoom& op) const {
+    return per_case("zoom", x, [op, side = in.width, shape = shape, mode = mode](const Frame& f, Index i) {
+      const nvmatrix::RandomSequence draws(f.minibatch.pass.seed, f.minibatch.step, op.stream, 0);
+      zoom(mode == Mode::test ? test_framing(side, shape.width, op.max_scale)
+                              : random_framing(side, shape.width, op.max_scale, draws),
+           shape, f.in[0][i], f.out[i]);
+    });
+  }
+
   Work operator()(const Sum& op) const { return sum_work(x, op.coefficients, shape.size()); }
 
   Work operator()(const Maximum& /*op*/) const {
@@ -137,9 +173,10 @@ struct ForwardVisitor : Visitor {
     }));
   }
 
-  Work operator()(const LogisticCost& /*op*/) const {
-    return per_case("logistic cost", x, [classes = in.size()](const Frame& f, Index i) {
-      logistic_cost(*f.in[0][i], values(f.in[1][i], classes), f.out[i]);
+  template <CostWithTargets Cost>
+  Work operator()(const Cost& op) const {
+    return per_case("cost", x, [op, in = in](const Frame& f, Index i) {
+      cost_values(op, in, f.in[0][i], f.in[1][i], f.out[i]);
     });
   }
 
@@ -167,7 +204,7 @@ struct GradientVisitor : Visitor {
 
   Work operator()(const Neuron& op) const {
     if (op.function == Function::linear) return scale_work("neuron gradient", g, op.a, shape.size());
-    const TensorId saved = slope_from_output(op.function) ? y : x[0];
+    const TensorId saved = slope_needs_input(op.function) ? x[0] : y;
     return in_place(
         per_case("neuron gradient", {g, saved}, [op, size = shape.size()](const Frame& f, Index i) {
           f.kernels.neuron_gradient(op, f.in[0][i], f.in[1][i], f.out[i], size);
@@ -178,7 +215,7 @@ struct GradientVisitor : Visitor {
 
   Work operator()(const Pool& op) const {
     const PoolShapes shapes{op, in, shape};
-    if (op.pooling == Pooling::average) {
+    if (op.pooling == Pooling::average || op.pooling == Pooling::sum) {
       return per_case("pool gradient", {g}, [shapes](const Frame& f, Index i) {
         f.kernels.pool_gradient(shapes, nullptr, nullptr, f.in[0][i], f.out[i]);
       });
@@ -207,6 +244,21 @@ struct GradientVisitor : Visitor {
 
   Work operator()(const Reshape& /*op*/) const { return reshape_work("reshape gradient", g, shape, in); }
 
+  Work operator()(const Concat& /*op*/) const {
+    const std::vector<int> counts = input_channels();
+    const int first = std::accumulate(counts.begin(), counts.begin() + step.input, 0);
+    return slice_work("concat gradient", g, shape, first, counts[step.input]);
+  }
+
+  Work operator()(const Slice& op) const {
+    return per_case("slice gradient", {g}, [op, part = shape.channels, in = in](const Frame& f, Index i) {
+      std::fill_n(f.out[i], in.size(), 0.0F);
+      copy_channels(in.pixels(), part, f.in[0][i], part, f.out[i] + op.first, in.channels);
+    });
+  }
+
+  Work operator()(const Zoom& /*op*/) const { throw std::logic_error("a Zoom passes no gradient"); }
+
   Work operator()(const Sum& op) const {
     return scale_work("sum gradient", g, op.coefficients[step.input], shape.size());
   }
@@ -224,11 +276,11 @@ struct GradientVisitor : Visitor {
     }));
   }
 
-  Work operator()(const LogisticCost& op) const {
-    const auto run = [op, classes = in.size(), fused = step.through_softmax](const Frame& f, Index i) {
-      logistic_gradient(*f.in[0][i], values(f.in[1][i], classes), op.coefficient, fused, f.out[i]);
-    };
-    return per_case("logistic cost gradient", x, run);
+  template <CostWithTargets Cost>
+  Work operator()(const Cost& op) const {
+    return per_case("cost gradient", x, [op, size = in.size(), fused = step.fused](const Frame& f, Index i) {
+      cost_gradient(op, fused, f.in[0][i], values(f.in[1][i], size), f.out[i]);
+    });
   }
 
   Work operator()(const SquareCost& op) const {

@@ -13,10 +13,17 @@ Members function_members(const std::string& name, float a, float b) {
   return Members().constant("function", "Function::" + name).real("a", a).real("b", b);
 }
 
-Members function_members(const Neuron& op) {
-  constexpr const char* kNames[] = {"logistic", "relu", "brelu", "softrelu", "abs",
-                                    "square",   "sqrt", "tanh",  "linear",   "lab"};
-  return function_members(kNames[static_cast<int>(op.function)], op.a, op.b);
+Members function_members(const Neuron& op, bool rounded) {
+  constexpr const char* kNames[] = {"logistic", "relu",   "brelu", "softrelu", "abs",  "square", "sqrt",
+                                    "tanh",     "linear", "lab",   "gelu",     "silu", "log",    "drelu"};
+  const bool quick = rounded && (op.function == Function::gelu || op.function == Function::silu);
+  return function_members(std::string(quick ? "quick_" : "") + kNames[static_cast<int>(op.function)], op.a,
+                          op.b);
+}
+
+double instructions_of(const Neuron& op, bool rounded) {
+  if (op.function < Function::gelu) return Call().instructions;
+  return rounded && op.function <= Function::silu ? 80 : 300;
 }
 
 Array add_map(ProgramBuilder& builder, std::string name, const AxisMap& map) {
@@ -42,20 +49,22 @@ Array add_channels(ProgramBuilder& builder, const Input& op) {
 
 }  // namespace
 
-Call activate(const Neuron& op) { return {"Activate", function_members(op)}; }
+Call activate(const Neuron& op, bool rounded) {
+  return {.function = "Activate",
+          .members = function_members(op, rounded),
+          .instructions = instructions_of(op, rounded)};
+}
 
 Call affine(float factor, float offset) { return activate({Function::linear, factor, offset}); }
 
 Call raised_to(float exponent) { return {"Activate", function_members("power", exponent, 0)}; }
 
-bool slope_needs_input(Function function) {
-  return function == Function::softrelu || function == Function::abs || function == Function::square ||
-         function == Function::lab;
-}
-
-Call times_slope(const Neuron& op, ValueId other) {
+Call times_slope(const Neuron& op, ValueId other, bool rounded) {
   if (op.function == Function::linear) return affine(op.a);
-  return {"TimesSlope", function_members(op), {{"Other", other}}};
+  return {.function = "TimesSlope",
+          .members = function_members(op, rounded),
+          .reads = {{"Other", other}},
+          .instructions = instructions_of(op, rounded)};
 }
 
 Call times_power(ValueId other, float exponent) {
@@ -112,6 +121,26 @@ ValueId remap(ProgramBuilder& builder, const Remap& op, ValueId input, const Sha
   Call call{.function = "remap", .reads = {{"In", input}}, .instructions = 500};
   call.arrays = {add_map(builder, "Channels", op.channels), add_map(builder, "Rows", op.y),
                  add_map(builder, "Columns", op.x)};
+  return builder.add_cells(std::move(call), shape, 1);
+}
+
+ValueId shift_channels(ProgramBuilder& builder, ValueId input, int shift, const Shape& shape) {
+  return builder.add_cells({"shift_channels", Members().number("shift", shift), {{"In", input}}}, shape, 2);
+}
+
+ValueId concatenate(ProgramBuilder& builder, std::span<const ValueId> inputs, const Shape& shape) {
+  ValueId joined = shift_channels(builder, inputs[0], 0, shape);
+  int shift = 0;
+  for (std::size_t i = 1; i < inputs.size(); ++i) {
+    shift -= builder.shape(inputs[i - 1]).channels;
+    joined = builder.link(joined, {"AddShifted", Members().number("shift", shift), {{"Other", inputs[i]}}});
+  }
+  return joined;
+}
+
+ValueId zoom(ProgramBuilder& builder, const Zoom& op, ValueId input, const Shape& shape, bool training) {
+  Call call{.function = "zoom", .reads = {{"In", input}}, .instructions = 120};
+  call.members.number("stream", op.stream).real("max_scale", op.max_scale).flag("training", training);
   return builder.add_cells(std::move(call), shape, 1);
 }
 

@@ -5,12 +5,12 @@
 
 namespace cudaconv::cuda {
 
-Call activate(const Neuron& op);
+// `rounded` tells that the result is bound for bf16, which allows a quicker approximation.
+Call activate(const Neuron& op, bool rounded = false);
 Call affine(float factor, float offset = 0);
 Call raised_to(float exponent);
-// Whether times_slope needs the neuron's input, and not its output.
-bool slope_needs_input(Function function);
-Call times_slope(const Neuron& op, ValueId other);
+// `other` is the neuron's input or its output, as slope_needs_input says.
+Call times_slope(const Neuron& op, ValueId other, bool rounded = false);
 Call times_power(ValueId other, float exponent);
 Call add_scaled(ValueId other, float factor);
 // Its own gradient too.
@@ -18,6 +18,10 @@ Call drop(const Dropout& op, bool training);
 
 ValueId read_input(ProgramBuilder& builder, const Input& op, const Shape& shape, bool training);
 ValueId remap(ProgramBuilder& builder, const Remap& op, ValueId input, const Shape& shape);
+// Channel c of the result is channel c + shift of the input, or 0 if there is none.
+ValueId shift_channels(ProgramBuilder& builder, ValueId input, int shift, const Shape& shape);
+ValueId concatenate(ProgramBuilder& builder, std::span<const ValueId> inputs, const Shape& shape);
+ValueId zoom(ProgramBuilder& builder, const Zoom& op, ValueId input, const Shape& shape, bool training);
 // Forward, the sum of the neighbours' squares. Backward, the plain sum over those whose neighbour each is.
 ValueId sum_neighbours(ProgramBuilder& builder, const Norm& op, ValueId input, Direction direction);
 

@@ -8,6 +8,7 @@
 
 #include "cudaconv/cuda/batch_norm.h"
 #include "cudaconv/cuda/calls.h"
+#include "cudaconv/cuda/costs.h"
 #include "cudaconv/cuda/products.h"
 
 namespace cudaconv::cuda {
@@ -124,8 +125,7 @@ class Lowering {
       return nodes_[waiting.node].gradient;
     });
     const auto use = bias == waiting_biases_.end() ? std::nullopt : std::optional(bias->use);
-    if (products_.sum_weight_gradient(*conv, convolutions_.at(id_), own().kept, own().gradient,
-                                      use)) {
+    if (products_.sum_weight_gradient(*conv, convolutions_.at(id_), own().kept, own().gradient, use)) {
       waiting_biases_.erase(bias);
     }
   }
@@ -171,6 +171,8 @@ class Lowering {
     return is_relu(other.op) || (is_max_pool(other.op) && is_postponed(other.inputs[0]));
   }
 
+  [[nodiscard]] bool is_rounded() const { return target_.bf16 && !precise_[id_]; }
+
   ValueId scaled(ValueId value, float factor) {
     return factor == 1 ? value : builder_.link(value, affine(factor));
   }
@@ -191,7 +193,8 @@ class Lowering {
   }
 
   [[nodiscard]] bool has_winners(const Pool& op) const {
-    return target_.bf16 && std::int64_t{op.y.size} * op.x.size <= kMostNumberedTaps;
+    return target_.bf16 && op.pooling == Pooling::max &&
+           std::int64_t{op.y.size} * op.x.size <= kMostNumberedTaps;
   }
 
   // Of the node's shape: all but the last rows and columns that only a pool would read, if that does not.
@@ -200,12 +203,15 @@ class Lowering {
     for (NodeId id = readers_[id_]; id != kNobody; id = readers_[id]) {
       const Node& reader = graph_.node(id);
       if (const auto* pool = std::get_if<Pool>(&reader.op)) {
-        const auto end = [](const Window& window, int outputs) { return window.start + (outputs - 1) * window.stride + window.size; };
+        const auto end = [](const Window& window, int outputs) {
+          return window.start + (outputs - 1) * window.stride + window.size;
+        };
         shape.height = std::min(shape.height, end(pool->y, reader.shape.height));
         shape.width = std::min(shape.width, end(pool->x, reader.shape.width));
       }
       const auto* bias = std::get_if<Bias>(&reader.op);
-      if (bias != nullptr ? graph_.param(bias->biases).taps > 1 : !std::holds_alternative<Neuron>(reader.op)) break;
+      if (bias != nullptr ? graph_.param(bias->biases).taps > 1 : !std::holds_alternative<Neuron>(reader.op))
+        break;
     }
     return shape;
   }
@@ -231,15 +237,17 @@ class Lowering {
   ValueId backward(const Bias&, const InputGradient&) { return own().gradient; }
 
   ValueId forward(const Neuron& op) {
-    return is_postponed(id_) ? input() : builder_.link(input(), activate(op));
+    return is_postponed(id_) ? input() : builder_.link(input(), activate(op, is_rounded()));
   }
   ValueId backward(const Neuron& op, const InputGradient&) {
     if (is_postponed(id_)) return own().gradient;
     const auto norm = batch_norms_.find(node().inputs[0]);
-    if (norm != batch_norms_.end() && (slope_needs_input(op.function) || (is_relu(node().op) && !own().dropped)))
-      return builder_.link(own().gradient, norm->second.from_input(times_slope(op, input())));
-    return builder_.link(own().gradient,
-                         times_slope(op, slope_needs_input(op.function) ? input() : own().value));
+    if (norm != batch_norms_.end() &&
+        (slope_needs_input(op.function) || (is_relu(node().op) && !own().dropped)))
+      return builder_.link(own().gradient, norm->second.from_input(times_slope(op, input(), is_rounded())));
+    return builder_.link(
+        own().gradient,
+        times_slope(op, slope_needs_input(op.function) ? input() : own().value, is_rounded()));
   }
 
   ValueId forward(const Dropout& op) { return builder_.link(input(), drop(op, training_)); }
@@ -267,13 +275,13 @@ class Lowering {
       own().kept = builder_.program.stages[builder_.producer(maxima)].winners;
       return maxima;
     }
-    Call call{.function = "max_windows",
+    Call call{.function = op.pooling == Pooling::maxabs ? "maxabs_windows" : "max_windows",
               .members = Members().axis("Y", op.y).axis("X", op.x),
               .reads = {{"In", input()}},
               .instructions = 18.0 * op.y.size * op.x.size};
-    if (op.pooling == Pooling::average) {
+    if (op.pooling == Pooling::average || op.pooling == Pooling::sum) {
       call.function = "sum_windows";
-      call.members.flag("squares", false).flag("average", true);
+      call.members.flag("squares", false).flag("average", op.pooling == Pooling::average);
       return builder_.add_cells(std::move(call), node().shape, 1);
     }
     if (!has_winners(op)) builder_.keep_wide(input());
@@ -290,6 +298,8 @@ class Lowering {
     Call call{"spread_windows", Members().axis("Y", op.y).axis("X", op.x), {{"In", gradient}}};
     if (op.pooling == Pooling::average) {
       call.members.constant("spread", "Spread::evenly");
+    } else if (op.pooling == Pooling::sum) {
+      call.members.constant("spread", "Spread::wholly");
     } else if (has_winners(op)) {
       call.members.constant("spread", "Spread::to_winner");
       call.reads = {{"In", gradient, true}, {"Winners", own().kept, true}};
@@ -298,7 +308,8 @@ class Lowering {
       call.reads = {{"In", gradient}, {"Maxima", own().kept}, {"Pooled", input()}};
     }
     call.instructions = 16.0 * ceil_div(op.y.size, op.y.stride) * ceil_div(op.x.size, op.x.stride);
-    return builder_.add({.head = std::move(call), .cells_per_task = op.y.stride == 2 ? 2 : 1}, builder_.shape(input()));
+    return builder_.add({.head = std::move(call), .cells_per_task = op.y.stride == 2 ? 2 : 1},
+                        builder_.shape(input()));
   }
 
   [[nodiscard]] ValueId squared_input() const { return nodes_[node().inputs.back()].value; }
@@ -312,10 +323,18 @@ class Lowering {
   // With y = x D^-p, x gets g D^-p, and u gets -2 p scale u times the sum of g y / D over its neighbours.
   ValueId backward(const Norm& op, const InputGradient& step) {
     const bool one_input = node().inputs.size() == 1;
-    if (one_input && op.neighbours == Neighbours::channels && op.size <= kWidestRecomputedNorm && op.offset > 0) {
-      const Members members = Members().number("size", op.size).real("scale", op.scale).real("exponent", op.power).real("offset", op.offset);
-      return builder_.add_cells({.function = "channel_norm_gradient", .members = members,
-                                 .reads = {{"In", own().gradient}, {"Normed", input()}}, .instructions = 140.0 + 14 * op.size}, node().shape, 1);
+    if (one_input && op.neighbours == Neighbours::channels && op.size <= kWidestRecomputedNorm &&
+        op.offset > 0) {
+      const Members members = Members()
+                                  .number("size", op.size)
+                                  .real("scale", op.scale)
+                                  .real("exponent", op.power)
+                                  .real("offset", op.offset);
+      return builder_.add_cells({.function = "channel_norm_gradient",
+                                 .members = members,
+                                 .reads = {{"In", own().gradient}, {"Normed", input()}},
+                                 .instructions = 140.0 + 14 * op.size},
+                                node().shape, 1);
     }
     const ValueId direct = builder_.link(own().gradient, times_power(own().kept, -op.power));
     if (!one_input && step.input == 0) return direct;
@@ -328,9 +347,12 @@ class Lowering {
   }
 
   ValueId forward(const BatchNorm&) {
-    return batch_norms_.try_emplace(id_, builder_, graph_, id_, target_).first->second.forward(input(), mode_);
+    return batch_norms_.try_emplace(id_, builder_, graph_, id_, target_)
+        .first->second.forward(input(), mode_);
   }
-  ValueId backward(const BatchNorm&, const InputGradient&) { return batch_norms_.at(id_).backward(own().gradient); }
+  ValueId backward(const BatchNorm&, const InputGradient&) {
+    return batch_norms_.at(id_).backward(own().gradient);
+  }
 
   ValueId forward(const Remap& op) { return remap(builder_, op, input(), node().shape); }
   ValueId backward(const Remap& op, const InputGradient&) {
@@ -345,6 +367,27 @@ class Lowering {
   }
   ValueId forward(const Reshape&) { return reshaped(input(), node().shape); }
   ValueId backward(const Reshape&, const InputGradient&) { return reshaped(own().gradient, input_shape()); }
+
+  ValueId forward(const Concat&) {
+    std::vector<ValueId> parts;
+    for (const NodeId id : node().inputs) parts.push_back(nodes_[id].value);
+    return concatenate(builder_, parts, node().shape);
+  }
+  ValueId backward(const Concat&, const InputGradient& step) {
+    int first = 0;
+    for (int i = 0; i < step.input; ++i) first += input_shape(i).channels;
+    return shift_channels(builder_, own().gradient, first, input_shape(step.input));
+  }
+
+  ValueId forward(const Slice& op) { return shift_channels(builder_, input(), op.first, node().shape); }
+  ValueId backward(const Slice& op, const InputGradient&) {
+    return shift_channels(builder_, own().gradient, -op.first, input_shape());
+  }
+
+  ValueId forward(const Zoom& op) { return zoom(builder_, op, input(), node().shape, training_); }
+  static ValueId backward(const Zoom&, const InputGradient&) {
+    throw std::logic_error("a Zoom passes no gradient");
+  }
 
   ValueId forward(const Sum& op) {
     std::vector<Term> terms;
@@ -380,14 +423,9 @@ class Lowering {
                        node().shape);
   }
 
-  ValueId forward(const LogisticCost&) {
-    return in_one_warp("logistic_cost", {{"Labels", input(0)}, {"In", input(1)}}, node().shape);
-  }
-  ValueId backward(const LogisticCost& op, const InputGradient& step) {
-    const Members members =
-        Members().real("coefficient", op.coefficient).flag("through_softmax", step.through_softmax);
-    return builder_.add_cells({"logistic_gradient", members, {{"Labels", input(0)}, {"In", input(1)}}},
-                              input_shape(1), 1);
+  ValueId forward(const CostWithTargets auto&) { return cost_values(builder_, node(), input(0), input(1)); }
+  ValueId backward(const CostWithTargets auto&, const InputGradient& step) {
+    return cost_gradient(builder_, node(), input(0), input(1), step.fused);
   }
 
   ValueId forward(const SquareCost&) { return in_one_warp("square_cost", {{"In", input()}}, node().shape); }

@@ -128,7 +128,7 @@ class Graph:
         input: int,
         shape: _Shape,
         *,
-        pooling: Literal["max", "average"],
+        pooling: Literal["max", "average", "maxabs", "sum"],
         y: _Window,
         x: _Window,
     ) -> int: ...
@@ -158,10 +158,35 @@ class Graph:
     def remap(self, layer: str, input: int, *, channels: _Floats, y: _Floats, x: _Floats) -> int:
         """Each map is a dense (outputs, inputs) matrix, of which the engine keeps the non-zeros."""
     def reshape(self, layer: str, input: int, shape: _Shape) -> int: ...
+    def concat(self, layer: str, inputs: Sequence[int], shape: _Shape) -> int: ...
+    def slice(self, layer: str, input: int, shape: _Shape, *, first: int) -> int: ...
+    def zoom(self, layer: str, input: int, shape: _Shape, *, max_scale: float, stream: int) -> int: ...
     def sum(self, layer: str, inputs: Sequence[int], *, coefficients: Sequence[float]) -> int: ...
     def maximum(self, layer: str, inputs: Sequence[int]) -> int: ...
     def softmax(self, layer: str, input: int) -> int: ...
-    def logistic_cost(self, layer: str, labels: int, probabilities: int, *, coefficient: float) -> int: ...
+    def logistic_cost(
+        self,
+        layer: str,
+        labels: int,
+        probabilities: int,
+        *,
+        coefficient: float,
+        smoothing: float = 0.0,
+        top_k: int = 0,
+    ) -> int: ...
+    def cross_entropy_cost(
+        self, layer: str, targets: int, predictions: int, *, coefficient: float
+    ) -> int: ...
+    def binary_cost(
+        self,
+        layer: str,
+        targets: int,
+        predictions: int,
+        *,
+        coefficient: float,
+        positive_weight: float = 1.0,
+        counts: bool = False,
+    ) -> int: ...
     def square_cost(self, layer: str, input: int, *, coefficient: float) -> int: ...
 
 # cudaconv/engine.h, schedule.h

@@ -13,6 +13,9 @@ from .inputs import Shape
 if TYPE_CHECKING:
     from . import _convnet
 
+_TAKE_A_LIST = {"norm", "concat", "sum", "maximum"}
+_TAKE_A_SHAPE = {"input", "conv", "pool", "reshape", "concat", "slice", "zoom"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Param:
@@ -69,7 +72,7 @@ class Program:
                 trainable=p.trainable,
             )
         for node in self.nodes:
-            inputs = [list(node.inputs)] if node.op in {"norm", "sum", "maximum"} else node.inputs
-            shape = [tuple(node.shape)] if node.op in {"input", "conv", "pool", "reshape"} else []
+            inputs = [list(node.inputs)] if node.op in _TAKE_A_LIST else node.inputs
+            shape = [tuple(node.shape)] if node.op in _TAKE_A_SHAPE else []
             getattr(graph, node.op)(node.layer, *inputs, *shape, **node.attributes)
         return graph

@@ -30,7 +30,7 @@ struct Rehearsal {
   void operator()(const InputGradient& step) {
     read_gradient(step.node);
     const NodeId input = graph.node(step.node).inputs.at(step.input);
-    EXPECT_EQ(step.target, step.through_softmax ? graph.node(input).inputs[0] : input);
+    EXPECT_EQ(step.target, step.fused ? graph.node(input).inputs[0] : input);
     EXPECT_FALSE(gradients_read.contains(step.target));
     EXPECT_EQ(step.accumulate, !gradients.insert(step.target).second);
   }

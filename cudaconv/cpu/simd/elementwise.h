@@ -40,11 +40,19 @@ V value_of(V x, V a, V b) {
     case Function::lab:
       return a + V::if_less(V::all(kLabKnee), x, exp(V::all(kLabPower) * log(x)),
                             V::fused(V::all(kLabSlope), x, V::all(kLabIntercept)));
+    case Function::gelu:
+      return x * normal(x).below;
+    case Function::silu:
+      return x * logistic(x);
+    case Function::log:
+      return V::if_equal(a + x, zero, V::all(-std::numeric_limits<float>::infinity()), log(a + x));
+    case Function::drelu:
+      return x - a * tanh(x / a);
   }
   return x;
 }
 
-// `s` is the output or the input, as slope_from_output says.
+// `s` is the output or the input, as slope_needs_input says.
 template <class V, Function kFunction>
 V gradient_of(V g, V s, V a, V b) {
   const V zero = V::all(0);
@@ -71,11 +79,25 @@ V gradient_of(V g, V s, V a, V b) {
     case Function::lab:
       return g * V::if_less(V::all(kLabKnee), s, V::all(kLabPower) * exp(V::all(kLabPower - 1) * log(s)),
                             V::all(kLabSlope));
+    case Function::gelu: {
+      const Normal<V> at = normal(s);
+      return g * V::fused(s, at.density, at.below);
+    }
+    case Function::silu: {
+      const V gate = logistic(s);
+      return g * gate * V::fused(s, one - gate, one);
+    }
+    case Function::log:
+      return V::if_equal(g, zero, zero, g / (a + s));
+    case Function::drelu: {
+      const V root = tanh(s / a);
+      return g * root * root;
+    }
   }
   return g;
 }
 
-inline constexpr int kFunctions = static_cast<int>(Function::lab) + 1;
+inline constexpr int kFunctions = static_cast<int>(Function::drelu) + 1;
 
 // Each of these two steps through the functions until it is the one compiled for `op`.
 template <class V, int kNumber = 0>

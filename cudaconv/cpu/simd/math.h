@@ -64,6 +64,29 @@ V tanh(V x) {
   return grown / (grown + V::all(2));
 }
 
+// The standard normal distribution function and its density.
+template <class V>
+struct Normal {
+  V below;
+  V density;
+};
+
+// A tail is exp(-x^2 / 2) times a polynomial in 1 / (1 + |x| / 4), fitted for least relative error.
+template <class V>
+inline Normal<V> normal(V x) {
+  const V zero = V::all(0);
+  const V distance = V::if_less(x, zero, zero - x, x);
+  const V bell = V::if_less(V::all(13), distance, zero, exp(V::all(-0.5F) * x * x));
+  const V u = V::all(1) / V::fused(distance, V::all(0.25F), V::all(1));
+  V series = V::all(0.026891943F);
+  for (const float coefficient : {-0.158599809F, 0.308353864F, -0.220140298F, 0.211978073F, 0.028419141F,
+                                  0.104948446F, 0.098340181F, 0.099808436F}) {
+    series = V::fused(series, u, V::all(coefficient));
+  }
+  const V tail = bell * u * series;
+  return {V::if_less(x, zero, tail, V::all(1) - tail), bell * V::all(0.39894228F)};
+}
+
 // ln(1 + x). The second term puts back what the addition rounded away.
 template <class V>
 V log_of_one_plus(V x) {

@@ -31,6 +31,17 @@ void store_vectors(const V* vectors, float* to, Index last_lanes) {
   vectors[kVectors - 1].store(to + (kVectors - 1) * V::kLanes, last_lanes);
 }
 
+template <class V, Pooling kPooling>
+V pooled_with(V pooled, V value) {
+  if constexpr (kPooling == Pooling::max) return V::larger(pooled, value);
+  if constexpr (kPooling == Pooling::maxabs) {
+    const auto magnitude = [](V x) { return V::larger(x, V::all(0) - x); };
+    return V::if_equal(pooled, pooled, V::if_less(magnitude(value), magnitude(pooled), pooled, value),
+                       pooled);
+  }
+  return pooled + value;
+}
+
 // Both loops take kVectors vectors of channels, starting at the pointers, across the whole image.
 template <class V, Pooling kPooling, int kVectors>
 void pool_channels(const PoolShapes shapes, const float* x, float* y, Index last_lanes) {
@@ -48,7 +59,7 @@ void pool_channels(const PoolShapes shapes, const float* x, float* y, Index last
         for (Index ix = xs.begin; ix < xs.end; ++ix) {
           CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) {
             const V value = V::load(x + (iy * in.width + ix) * channels + v * V::kLanes);
-            pooled[v] = kPooling == Pooling::max ? V::larger(pooled[v], value) : pooled[v] + value;
+            pooled[v] = pooled_with<V, kPooling>(pooled[v], value);
           }
         }
       }
@@ -87,8 +98,8 @@ void unpool_channels(const PoolShapes shapes, const float* x, const float* y, co
           } else {
             const Range rows = clipped<V>(op.y, oy, in.height);
             const Range columns = clipped<V>(op.x, ox, in.width);
-            const V share =
-                V::all(1 / static_cast<float>((rows.end - rows.begin) * (columns.end - columns.begin)));
+            const auto area = static_cast<float>((rows.end - rows.begin) * (columns.end - columns.begin));
+            const V share = V::all(kPooling == Pooling::average ? 1 / area : 1);
             CUDACONV_UNROLLED for (int v = 0; v < kVectors; ++v) {
               sums[v] = V::fused(V::load(g + there + v * V::kLanes), share, sums[v]);
             }
@@ -123,19 +134,28 @@ void unpool_from(Index first, const PoolShapes& shapes, const float* x, const fl
 
 template <class V>
 void pool(const PoolShapes& shapes, const float* x, float* y) {
-  if (shapes.op.pooling == Pooling::max) {
-    pool_from<V, Pooling::max>(0, shapes, x, y);
-  } else {
-    pool_from<V, Pooling::average>(0, shapes, x, y);
+  switch (shapes.op.pooling) {
+    case Pooling::max:
+      return pool_from<V, Pooling::max>(0, shapes, x, y);
+    case Pooling::average:
+      return pool_from<V, Pooling::average>(0, shapes, x, y);
+    case Pooling::maxabs:
+      return pool_from<V, Pooling::maxabs>(0, shapes, x, y);
+    case Pooling::sum:
+      return pool_from<V, Pooling::sum>(0, shapes, x, y);
   }
 }
 
 template <class V>
 void pool_gradient(const PoolShapes& shapes, const float* x, const float* y, const float* g, float* gx) {
-  if (shapes.op.pooling == Pooling::max) {
-    unpool_from<V, Pooling::max>(0, shapes, x, y, g, gx);
-  } else {
-    unpool_from<V, Pooling::average>(0, shapes, g, g, g, gx);
+  switch (shapes.op.pooling) {
+    case Pooling::max:
+    case Pooling::maxabs:
+      return unpool_from<V, Pooling::max>(0, shapes, x, y, g, gx);
+    case Pooling::average:
+      return unpool_from<V, Pooling::average>(0, shapes, g, g, g, gx);
+    case Pooling::sum:
+      return unpool_from<V, Pooling::sum>(0, shapes, g, g, g, gx);
   }
 }
 

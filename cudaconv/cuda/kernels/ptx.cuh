@@ -16,6 +16,7 @@ struct alignas(N * 4 < 16 ? N * 4 : 16) Words {
 __device__ __forceinline__ float as_float(Word bits) { return __uint_as_float(bits); }
 __device__ __forceinline__ Word as_word(float value) { return __float_as_uint(value); }
 __device__ __forceinline__ float larger(float a, float b) { return fmaxf(a, b); }
+__device__ __forceinline__ float magnitude(float x) { return fabsf(x); }
 // max(x, 0), but NaN stays NaN.
 __device__ __forceinline__ float positive_part(float x) {
 #if __CUDA_ARCH__ >= 800
@@ -32,7 +33,13 @@ __device__ __forceinline__ float logarithm_1p(float x) { return log1pf(x); }
 __device__ __forceinline__ float hyperbolic_tangent(float x) { return tanhf(x); }
 __device__ __forceinline__ float cosine_of_turns(float x) { return cospif(2 * x); }
 __device__ __forceinline__ float square_root(float x) { return sqrtf(x); }
-// These two hold to a few units in the last place, for x and b that are positive and not denormal.
+__device__ __forceinline__ float error_complement(float x) { return erfcf(x); }
+// These three hold to a few units in the last place, away from denormal numbers. A base must be positive.
+__device__ __forceinline__ float power_of_two(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
 __device__ __forceinline__ float power(float x, float exponent) {
   float y;
   asm("{ lg2.approx.ftz.f32 %0, %1; mul.f32 %0, %0, %2; ex2.approx.ftz.f32 %0, %0; }"

@@ -1,7 +1,9 @@
-// Stages that move elements about: reshaping, fixed linear maps, and unfolding a thin image.
+// Stages that move elements about: reshaping, joining and cutting channels, resampling, and unfolding a thin
+// image.
 #pragma once
 
 #include "cudaconv/cuda/kernels/then.cuh"
+#include "cudaconv/zoom.cuh"
 
 namespace cudaconv::kernels {
 
@@ -14,6 +16,66 @@ CUDACONV_INLINE void reshape(const B& block) {
     for (int i = 0; i < 8; ++i) {
       const int index = least(at.channel() + i, Shape::channels - 1) * Shape::pixels + at.pixel;
       values[i] = In::element(block, at.item, over(index, In::pixels), modulo(index, In::pixels));
+    }
+  });
+}
+
+// Gives channel c the value of In's channel c + Shift, or 0 where there is none.
+template <class In, int Shift, class B>
+CUDACONV_INLINE void load_shifted(const B& block, const Spot& at, float (&values)[8]) {
+  constexpr int planes = floor_div(Shift, 8);
+  constexpr int within = Shift - 8 * planes;
+  float near[2][8];
+#pragma unroll
+  for (int p = 0; p < (within == 0 ? 1 : 2); ++p) {
+    const int plane = at.plane + planes + p;
+    const bool present = inside(plane, In::planes);
+    In::load(block, Spot{at.item, present ? plane : 0, at.pixel}, near[p], present);
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = near[(within + i) / 8][(within + i) % 8];
+}
+
+// Cuts channels out, or puts them among zeros. AddShifted then joins further inputs on.
+template <class S, class B>
+CUDACONV_INLINE void shift_channels(const B& block) {
+  for_each_cell<S>(block, [&](const Spot& at, int, int, float (&values)[8]) {
+    load_shifted<typename S::In, S::shift>(block, at, values);
+  });
+}
+
+template <class S>
+struct AddShifted : Link<AddShifted<S>> {
+  template <class B>
+  CUDACONV_INLINE static void map(const B& block, const Spot& at, float (&values)[8]) {
+    float others[8];
+    load_shifted<typename S::Other, S::shift>(block, at, others);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] += others[i];
+  }
+};
+
+template <class S, class B>
+CUDACONV_INLINE void zoom(const B& block) {
+  using In = typename S::In;
+  const nvmatrix::RandomSequence draws(block.seed, block.step, S::stream, 0);
+  const Framing framing = S::training ? random_framing(In::width, S::Shape::width, S::max_scale, draws)
+                                      : test_framing(In::width, S::Shape::width, S::max_scale);
+  for_each_cell<S>(block, [&](const Spot& at, int y, int x, float (&values)[8]) {
+    const Blend down = framing.sample(framing.top + y);
+    const Blend across = framing.sample(framing.left + x);
+    float corners[4][8];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const int pixel = (k < 2 ? down.low : down.high) * In::width + (k % 2 == 0 ? across.low : across.high);
+      In::load(block, Spot{at.item, at.plane, pixel}, corners[k]);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto along = [&](int k) {
+        return (1 - across.weight) * corners[k][i] + across.weight * corners[k + 1][i];
+      };
+      values[i] = (1 - down.weight) * along(0) + down.weight * along(2);
     }
   });
 }

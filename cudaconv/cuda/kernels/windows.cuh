@@ -93,7 +93,24 @@ CUDACONV_INLINE void max_windows(const B& block) {
   });
 }
 
-enum class Spread : unsigned char { evenly, to_winner, to_ties };
+template <class S, class B>
+CUDACONV_INLINE void maxabs_windows(const B& block) {
+  for_each_cell<S, S::X::stride == 2>(block, [&](const Spot& at, int y, int x, float (&best)[8]) {
+#pragma unroll
+    for (float& value : best) value = 0;
+    for_each_tap<S>(at, y, x, [&](const Spot& from, int, bool is_inside) {
+      float values[8];
+      S::In::load(block, from, values);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const bool wins = magnitude(values[i]) >= magnitude(best[i]) || values[i] != values[i];
+        if (is_inside && wins) best[i] = values[i];
+      }
+    });
+  });
+}
+
+enum class Spread : unsigned char { wholly, evenly, to_winner, to_ties };
 
 // The gradient of pooling, as a gather: S::In is the gradient at the windows. With a stride of 2 a thread
 // takes 2 x 2 pixels, which share their windows and whose taps are known at compile time; or 2 x 1, so that

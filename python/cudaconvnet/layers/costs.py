@@ -64,6 +64,15 @@ class LogisticCost(Cost):
         at_least=1,
         only_in=2,
     )
+    smoothing: float = parameter(
+        "smoothing",
+        FLOAT,
+        "Label smoothing: this share of the target is spread evenly over all classes. "
+        "The first value is then the cross-entropy with that target, in tests too.",
+        default=0.0,
+        at_least=0,
+        at_most=1,
+    )
 
     def check(self) -> None:
         super().check()
@@ -76,8 +85,8 @@ class LogisticCost(Cost):
         return Shape(2 if self.dialect == 1 else 3, 1, 1)
 
     def lower(self, ops: "Lowering", inputs: Sequence[int]) -> int:
-        top_k = {} if self.dialect == 1 else {"top_k": self.top_k}
-        return ops.add("logistic_cost", inputs, self.shape, coefficient=self.coefficient, **top_k)
+        options = {"smoothing": self.smoothing, "top_k": 0 if self.dialect == 1 else self.top_k}
+        return ops.add("logistic_cost", inputs, self.shape, coefficient=self.coefficient, **options)
 
 
 @layer_type("cost.sum2", "sum-of-squares")

@@ -30,6 +30,10 @@ FUNCTIONS = {
     "sqrt": Function("", "sqrt(x)"),
     "tanh": Function("ab", "a * tanh(b * x)"),
     "linear": Function("ab", "a * x + b"),
+    "gelu": Function("", "x * (1 + erf(x / sqrt(2))) / 2"),
+    "silu": Function("", "x / (1 + exp(-x))"),
+    "log": Function("a", "ln(a + x)"),
+    "drelu": Function("a", "x - a * tanh(x / a)"),
 }
 
 
@@ -66,7 +70,10 @@ class Activation:
         if len(items) != wanted:
             advice = ", with a point for any decimal comma" if 0 < wanted < len(items) else ""
             raise ValueError(f"expected {function_syntax(match[1])}{advice}")
-        return cls(match[1], tuple(map(parse_float, items)))
+        values = tuple(map(parse_float, items))
+        if match[1] == "drelu" and abs(values[0]) < 1e-30:
+            raise ValueError("drelu divides by its parameter, which must not be 0")
+        return cls(match[1], values)
 
     @property
     def parameters(self) -> dict[str, float]:
@@ -94,7 +101,7 @@ class Neuron(Layer):
         return ops.add("neuron", inputs, function=self.activation.function, **self.activation.parameters)
 
     def overwrites_input(self) -> bool:
-        return self.activation.function not in {"abs", "square", "log", "drelu"}
+        return self.activation.function not in {"abs", "square", "log", "drelu", "gelu", "silu"}
 
     def yields_output(self) -> bool:
         return self.activation.function in {"ident", "abs", "square", "log", "drelu"}

@@ -17,6 +17,7 @@ struct alignas(N * 4 < 16 ? N * 4 : 16) Words {
 inline float as_float(Word bits) { return __builtin_bit_cast(float, bits); }
 inline Word as_word(float value) { return __builtin_bit_cast(Word, value); }
 inline float larger(float a, float b) { return a > b || b != b ? a : b; }
+inline float magnitude(float x) { return __builtin_fabsf(x); }
 inline float positive_part(float x) { return x <= 0 ? 0.0F : x; }
 inline float exponential(float x) { return expf(x); }
 inline float logarithm(float x) { return logf(x); }
@@ -24,6 +25,8 @@ inline float logarithm_1p(float x) { return log1pf(x); }
 inline float hyperbolic_tangent(float x) { return tanhf(x); }
 inline float cosine_of_turns(float x) { return cosf(6.2831853F * x); }
 inline float square_root(float x) { return sqrtf(x); }
+inline float error_complement(float x) { return __builtin_erfcf(x); }
+inline float power_of_two(float x) { return __builtin_exp2f(x); }
 inline float power(float x, float exponent) { return x < 0 ? __builtin_nanf("") : powf(x, exponent); }
 inline float quotient(float a, float b) { return a / b; }
 
