@@ -56,6 +56,14 @@ def test_average_pool(backend, case):
     check(backend, net, net.pool(net.probe(net.image(case[0])), "average", *case[1:]))
 
 
+@named(classic=((20, 8, 8), 3, 2), starts_outside=((5, 7, 6), 3, 2, -1), large_window=((8, 9, 9), 6, 3))
+@pytest.mark.parametrize("pooling", ["maxabs", "sum"])
+def test_maxabs_and_sum_pool(backend, case, pooling):
+    net = Builder(3)
+    x = net.input(net.rng.integers(-3, 4, (3, *case[0])))  # ties of one sign and of both
+    check(backend, net, net.pool(net.probe(x), pooling, *case[1:]), exact=True)
+
+
 def test_max_pool_ties(backend):
     net = Builder(3)
     check(backend, net, net.pool(net.probe(net.image((8, 9, 9))), "max", 3, 2), exact=True)
@@ -74,11 +82,15 @@ def test_max_pool_ties(backend):
     negative_tanh=("tanh", -1, 0.5),
     linear=("linear", -1.5, 0.25),
     lab=("lab", -0.138),
+    gelu=("gelu",),
+    silu=("silu",),
+    log=("log", 0.5),
+    drelu=("drelu", 1.5),
 )
 @pytest.mark.parametrize("after_conv", [False, True], ids=["alone", "after_conv"])
 def test_neuron(backend, case, after_conv):
     net = Builder(3)
-    positive = case[0] in ("sqrt", "lab")
+    positive = case[0] in ("sqrt", "lab", "log")
     if after_conv:
         x = net.conv(net.probe(net.image((8, 5, 6))), 20, 3, 1, terms=10, factor=0.25)
         x = net.bias(x, 0.125 - net.values[x].min(axis=(0, 2, 3))) if positive else net.bias(x)
@@ -94,6 +106,7 @@ def test_neurons_stay_finite_far_from_zero(backend):
     net = Builder(1)
     x = net.probe(net.input(np.reshape([-256.0, -100, -30, 0, 30, 100, 256, 1], (1, 8, 1, 1))))
     ys = (net.neuron(x, "logistic"), net.neuron(x, "softrelu"), net.neuron(x, "tanh", 1, 1))
+    ys += (net.neuron(x, "gelu"), net.neuron(x, "silu"), net.neuron(x, "drelu", 0.5))
     for y in ys:
         net.square_cost(y)
     with np.errstate(over="ignore"):
@@ -169,6 +182,36 @@ def test_remap(backend, case):
 def test_reshape(backend, case):
     net = Builder(3)
     check(backend, net, net.add(ops.Reshape(case[1]), net.probe(net.image(case[0]))), exact=True)
+
+
+@named(
+    whole_planes=([16, 8, 24], (3, 4)),
+    ragged=([3, 10, 1, 7], (2, 3)),
+    vectors=([130, 5], (1, 1)),
+    one_input=([5], (2, 2)),
+)
+def test_concat(backend, case):
+    net = Builder(3)
+    xs = [net.probe(net.image((channels, *case[1]))) for channels in case[0]]
+    check(backend, net, net.concat(*xs), exact=True)
+
+
+def test_concat_of_one_input_twice(backend):
+    net = Builder(3)
+    x, other = (net.conv(net.probe(net.image((8, 3, 3))), 12, 1, terms=3) for _ in range(2))
+    check(backend, net, net.concat(x, net.relu(other), x), exact=True)
+
+
+# Image, first channel, channels.
+@named(
+    whole_planes=((32, 3, 4), 8, 16),
+    part_of_a_plane=((32, 3, 4), 8, 3),
+    ragged=((21, 2, 3), 5, 14),
+    end_of_a_vector=((130, 1, 1), 127, 3),
+)
+def test_slice(backend, case):
+    net = Builder(3)
+    check(backend, net, net.slice(net.probe(net.image(case[0])), *case[1:]), exact=True)
 
 
 @named(one=([0], [-2.0]), three=([0, 1, 2], [1.0, -0.5, 3.0]), one_twice=([0, 1, 0], [1.0, -1.0, 2.0]))

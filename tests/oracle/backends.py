@@ -20,7 +20,7 @@ def _add_node(graph, name, op, inputs):
             graph.conv(name, *inputs, op.shape, weights=op.param, **options)
         case ops.Bias():
             graph.bias(name, *inputs, biases=op.param)
-        case ops.Pool() | ops.Reshape():
+        case ops.Pool() | ops.Reshape() | ops.Slice() | ops.Zoom():
             getattr(graph, type(op).__name__.lower())(name, *inputs, op.shape, **options)
         case ops.Norm() | ops.Sum() | ops.Maximum():
             getattr(graph, type(op).__name__.lower())(name, inputs, **options)
@@ -32,6 +32,12 @@ def _add_node(graph, name, op, inputs):
             )
         case ops.LogisticCost():
             graph.logistic_cost(name, *inputs, **options)
+        case ops.CrossEntropyCost():
+            graph.cross_entropy_cost(name, *inputs, **options)
+        case ops.BinaryCost():
+            graph.binary_cost(name, *inputs, **options)
+        case ops.Concat():
+            graph.concat(name, inputs, op.shape)
         case ops.SquareCost():
             graph.square_cost(name, *inputs, **options)
         case _:

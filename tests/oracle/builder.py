@@ -154,14 +154,21 @@ class Builder(Graph):
     def sum(self, *inputs, coefficients=None):
         return self.add(ops.Sum(coefficients or [1.0] * len(inputs)), *inputs)
 
+    def concat(self, *inputs):
+        channels = sum(self.shape(x)[0] for x in inputs)
+        return self.add(ops.Concat((channels, *self.shape(inputs[0])[1:])), *inputs)
+
+    def slice(self, x, first, count):
+        return self.add(ops.Slice((count, *self.shape(x)[1:]), first), x)
+
     def square_cost(self, x, coefficient=0.5):
         return self.add(ops.SquareCost(coefficient), x)
 
-    def logistic_cost(self, logits, labels=None, coefficient=1.0):
+    def logistic_cost(self, logits, labels=None, coefficient=1.0, **options):
         if labels is None:
             labels = self.rng.integers(self.shape(logits)[0], size=self.cases)
         probabilities = self.add(ops.Softmax(), logits)
-        return self.add(ops.LogisticCost(coefficient), self.labels(labels), probabilities)
+        return self.add(ops.LogisticCost(coefficient, **options), self.labels(labels), probabilities)
 
     def classifier(self, x, classes=10, coefficient=1.0):
         """fc, bias, softmax and cost, with logits of ordinary size."""

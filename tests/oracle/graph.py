@@ -134,7 +134,7 @@ class Step:
                 continue
             for j, gx in zip(node.inputs, node.op.backward(self, g, values[i], *inputs), strict=True):
                 # 1 / p and the softmax's p cancel, so an engine has no reason to round between them.
-                share = gx if isinstance(node.op, ops.LogisticCost) else self.store(gx, self.precision)
+                share = gx if isinstance(node.op, ops.COSTS_WITH_TARGETS) else self.store(gx, self.precision)
                 arrived[j] = self.store(arrived[j] + share, self.precision) if j in arrived else share
         return sums
 

@@ -4,6 +4,7 @@
 where g = -dE/dy. An op that learns has `param` and `param_gradient(g, x)`. A window is (size, stride, start).
 """
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -100,9 +101,18 @@ class Bias:
 
 _LAB_KNEE = 0.0088564517
 
+
+def _normal_below(x):
+    return np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+
+
+def _logistic(x):
+    return 1 / (1 + np.exp(-x))
+
+
 # For each function, its value from (x, a, b) and its slope from (x, y, a, b).
 FUNCTIONS = {
-    "logistic": (lambda x, a, b: 1 / (1 + np.exp(-x)), lambda x, y, a, b: y * (1 - y)),
+    "logistic": (lambda x, a, b: _logistic(x), lambda x, y, a, b: y * (1 - y)),
     "relu": (lambda x, a, b: np.maximum(x, 0), lambda x, y, a, b: x > 0),
     "brelu": (lambda x, a, b: np.clip(x, 0, a), lambda x, y, a, b: (x > 0) & (x < a)),
     "softrelu": (
@@ -118,6 +128,13 @@ FUNCTIONS = {
         lambda x, a, b: np.where(x > _LAB_KNEE, x**0.3333, 7.787037 * x + 0.13793103) + a,
         lambda x, y, a, b: np.where(x > _LAB_KNEE, 0.3333 * x ** (0.3333 - 1), 7.787037),
     ),
+    "gelu": (
+        lambda x, a, b: x * _normal_below(x),
+        lambda x, y, a, b: _normal_below(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    ),
+    "silu": (lambda x, a, b: x * _logistic(x), lambda x, y, a, b: _logistic(x) * (1 + x * _logistic(-x))),
+    "log": (lambda x, a, b: np.log(a + x), lambda x, y, a, b: 1 / (a + x)),
+    "drelu": (lambda x, a, b: x - a * np.tanh(x / a), lambda x, y, a, b: np.tanh(x / a) ** 2),
 }
 
 
@@ -170,16 +187,18 @@ class Pool:
         return y
 
     def _counts(self, x):
-        return self._fold(np.ones_like(x[:1, :1]), np.add, 0)
+        return self._fold(np.ones_like(x[:1, :1]), np.add, 0) if self.pooling == "average" else 1
 
     def forward(self, step, x):
         if self.pooling == "max":
             return self._fold(x, np.maximum, -np.inf)
+        if self.pooling == "maxabs":
+            return self._fold(x, lambda best, value: np.where(abs(value) < abs(best), best, value), 0)
         return self._fold(x, np.add, 0) / self._counts(x)
 
     def backward(self, step, g, y, x):
         gx = np.zeros_like(x)
-        if self.pooling == "average":
+        if self.pooling in ("average", "sum"):
             shares = g / self._counts(x)
             for _, outputs, inputs in _taps(self, x):
                 gx[inputs] += shares[outputs]
@@ -188,7 +207,7 @@ class Pool:
         for _, outputs, inputs in sorted(_taps(self, x), key=lambda tap: (step.tie_break or tuple)(tap[0])):
             wins = x[inputs] == maxima[outputs]
             gx[inputs] += wins * unclaimed[outputs]
-            if step.tie_break:
+            if step.tie_break and self.pooling == "max":
                 unclaimed[outputs] *= ~wins
         return [gx]
 
@@ -256,6 +275,63 @@ class Reshape:
 
 
 @dataclass
+class Concat:
+    shape: tuple
+
+    def forward(self, step, *inputs):
+        return np.concatenate(inputs, axis=1)
+
+    def backward(self, step, g, y, *inputs):
+        return np.split(g, np.cumsum([x.shape[1] for x in inputs[:-1]], dtype=int), axis=1)
+
+
+@dataclass
+class Slice:
+    shape: tuple
+    first: int
+
+    def forward(self, step, x):
+        return x[:, self.first : self.first + self.shape[0]]
+
+    def backward(self, step, g, y, x):
+        gx = np.zeros_like(x)
+        gx[:, self.first : self.first + self.shape[0]] = g
+        return [gx]
+
+
+def resizing(side, outputs, scale):
+    """Bilinear, about the centre, as a matrix of outputs by inputs."""
+    positions = np.clip(np.arange(outputs) * scale + (side - outputs * scale) / 2, 0, max(side - 1.01, 0))
+    return np.maximum(0, 1 - abs(np.arange(side) - positions[:, None]))
+
+
+@dataclass
+class Zoom:
+    shape: tuple
+    max_scale: float
+    stream: int
+
+    def framing(self, step, side):
+        """The side after resizing, the scale, and the crop's top and left."""
+        if not step.training:
+            return self.shape[1], self.max_scale, 0, 0
+        draws = Draws(step.seed, step.number, self.stream, 0)
+        sizes = side - int(np.float32(side) / np.float32(self.max_scale)) + 1
+        weights = np.cumsum(np.arange(1, sizes + 1) ** 2)
+        slack = int(np.searchsorted(weights, draws.below(0, int(weights[-1])), side="right"))
+        resized = self.shape[1] + slack
+        least = max(1, side / (resized + 1))
+        scale = least + draws.uniform(2)[1] * (side / resized - least)
+        return resized, scale, draws.below(2, slack + 1), draws.below(3, slack + 1)
+
+    def forward(self, step, x):
+        side, target = x.shape[2], self.shape[1]
+        resized, scale, top, left = self.framing(step, side)
+        axis = np.eye(side) if step.training and resized == side else resizing(side, resized, scale)
+        return axis[top : top + target] @ x @ axis[left : left + target].T
+
+
+@dataclass
 class Sum:
     coefficients: list
 
@@ -296,22 +372,79 @@ class Cost:
     coefficient: float = 1.0
 
 
+def _values(*columns):
+    return np.concatenate(columns, axis=1)
+
+
+def _bounded_log(x):
+    with np.errstate(all="ignore"):
+        return np.where(x <= 0, -50, np.log(x))
+
+
+def _ratio(numerator, denominator):
+    return numerator / np.where(numerator == 0, 1, denominator)
+
+
+def _leaders(y):
+    return y == y.max(axis=(1, 2, 3), keepdims=True)
+
+
+@dataclass
 class LogisticCost(Cost):
+    smoothing: float = 0.0
+    top_k: int = 0
+
     @staticmethod
     def _one_hot(labels, probabilities):
         return np.trunc(labels) == np.arange(probabilities.shape[1]).reshape(-1, 1, 1)
 
     def forward(self, step, labels, probabilities):
         truth = self._one_hot(labels, probabilities)
-        best = probabilities == probabilities.max(axis=1, keepdims=True)
-        with np.errstate(divide="ignore"):
-            surprise = -np.log(_case_sums(truth * probabilities))
-        error = 1 - _case_sums(truth & best) / _case_sums(best)
-        return np.where(_case_sums(truth) == 1, np.concatenate([surprise, error], axis=1), np.nan)
+        right = _case_sums(truth * probabilities)
+        likelier, ties = _case_sums(probabilities > right), _case_sums(probabilities == right)
+        with np.errstate(all="ignore"):
+            mean_log = np.log(np.maximum(probabilities, 2.0**-126)).mean(axis=1, keepdims=True)
+            surprise = -(1 - self.smoothing) * np.log(right) - self.smoothing * mean_log
+            errors = [1 - np.clip((k - likelier) / ties, 0, 1) for k in (1, self.top_k) if k]
+        return np.where(_case_sums(truth) == 1, _values(surprise, *errors), np.nan)
 
     def backward(self, step, g, y, labels, probabilities):
         truth = self._one_hot(labels, probabilities)
-        return [np.zeros_like(labels), self.coefficient * truth / np.where(truth, probabilities, 1)]
+        targets = (1 - self.smoothing) * truth + self.smoothing * truth.mean(axis=1, keepdims=True)
+        return [np.zeros_like(labels), self.coefficient * _ratio(targets, probabilities)]
+
+
+class CrossEntropyCost(Cost):
+    def forward(self, step, t, y):
+        credit = (_case_sums(_leaders(y) & (t > 0)) > 0) / _case_sums(_leaders(y))
+        return _values(-_case_sums(t * _bounded_log(y)), 1 - credit)
+
+    def backward(self, step, g, values, t, y):
+        return [np.zeros_like(t), self.coefficient * _ratio(t, y)]
+
+
+@dataclass
+class BinaryCost(Cost):
+    positive_weight: float = 1.0
+    counts: bool = False
+
+    def forward(self, step, t, y):
+        loss = -_case_sums(self.positive_weight * t * _bounded_log(y) + (1 - t) * _bounded_log(1 - y))
+        wrong = _case_sums((y > 0.5) != t) / y[0].size
+        if self.counts:
+            return _values(
+                loss, wrong, np.stack([y > 0.5, t, (y > 0.5) * t], axis=-1).reshape(len(y), -1, 1, 1)
+            )
+        return _values(loss, wrong, 1 - _case_sums(t * _leaders(y)) / _case_sums(_leaders(y)))
+
+    def backward(self, step, g, values, t, y):
+        return [
+            np.zeros_like(t),
+            self.coefficient * (_ratio(self.positive_weight * t, y) - _ratio(1 - t, 1 - y)),
+        ]
+
+
+COSTS_WITH_TARGETS = LogisticCost | CrossEntropyCost | BinaryCost
 
 
 class SquareCost(Cost):
