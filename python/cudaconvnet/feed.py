@@ -47,6 +47,11 @@ class Feed:
     def joined(self) -> bool:
         return self.train is not self._parts
 
+    @property
+    def repeatable(self) -> bool:
+        """Whether any training batch can be had at any time, with the same cases and the same draws."""
+        return self.train.static or isinstance(self.train, JpegBatches)
+
     def join(self, wanted: bool) -> None:
         """Makes the training range one batch, or its own batches again. Only a static one can be joined."""
         if self._parts.static and wanted != self.joined:
@@ -58,8 +63,10 @@ class Feed:
         return (train, batch) in self._resident
 
     def cases(self, batch: int) -> int:
-        """Of a static provider's training batch."""
-        if batch not in self._cases:
+        """Of a repeatable training batch."""
+        if batch not in self._cases and isinstance(self.train, JpegBatches):
+            self._cases[batch] = self.train.read(1, batch).cases
+        elif batch not in self._cases:
             self._read(batch)
         return self._cases[batch]
 

@@ -142,7 +142,7 @@ class Trainer:
         """The step that the run will end at."""
         position, unfinished = self._began
         steps = self._steps_in(self.schedule.batches_in(self.planned_epochs or self.options.num_epochs))
-        if not self.feed.train.static:
+        if not self.feed.repeatable:
             return steps
         # Earlier epochs may have had another minibatch or range.
         missing = 1 - Fraction(*unfinished) if unfinished else Fraction(0)
@@ -235,7 +235,7 @@ class Trainer:
             self._next_snapshot = math.inf
         self._started = clock = time.perf_counter()
         if unwhitened and upcoming is not None:
-            self._whiten(unwhitened, sample or upcoming.matrices or [])
+            self._whiten(unwhitened, sample or upcoming.matrices or self.feed.train.load(*upcoming[:2]))
         while upcoming is not None:
             work = upcoming
             for callback in self.callbacks:
@@ -279,7 +279,7 @@ class Trainer:
 
     def _needs_snapshot(self) -> bool:
         """Batches that cannot be had again cannot be replayed, so they need a recent copy of the weights."""
-        return not self.feed.train.static and self._snapshot_is_due()
+        return not self.feed.repeatable and self._snapshot_is_due()
 
     def _steps(self, cases: int) -> int:
         whole, rest = divmod(cases, self.model.minibatch)
@@ -288,9 +288,7 @@ class Trainer:
     def _steps_in(self, batches: Fraction) -> int:
         """In a run's first so many batches. Those that cannot be read ahead count as the first does."""
         numbers = self.schedule.batch_range
-        cases = (
-            map(self.feed.cases, numbers) if self.feed.train.static else [self._first_cases] * len(numbers)
-        )
+        cases = map(self.feed.cases, numbers) if self.feed.repeatable else [self._first_cases] * len(numbers)
         steps = list(map(self._steps, cases))
         whole, share = divmod(batches, 1)
         epochs, place = divmod(whole, len(steps))
@@ -447,7 +445,7 @@ class Trainer:
         work, train, first_step = self._latest
         model, step = self.model, self.snapshot.position.step
         model.reset(model.net, self.snapshot.state, model.seed)
-        if self.feed.train.static:  # others need not give the same batch twice
+        if self.feed.repeatable:  # others need not give the same batch twice
             for record in self.train_history[len(self.snapshot.train_history) : -1]:
                 again = self.feed.get(model, True, record.epoch, record.batch)
                 model.submit_train(

@@ -225,6 +225,32 @@ def test_a_resumed_run_has_the_same_bits_on_any_number_of_decoders():
     assert whole.test_history[-1] == parts.test_history[-1] != plain.test_history[-1]
 
 
+def test_a_schedule_counts_short_batches_wherever_the_run_resumes():
+    write(1, [jpeg(i) for i in range(16)])
+    write(2, [jpeg(i) for i in range(3)])
+    flags = "--train-range=1-2", "--test-range=1", "--set=scores.schedW=linear", "--epochs=2"
+    assert convnet(*flags, "--save-path=runs", "--test-freq=1", "--max-filesize=9") == 0
+    (folder,) = Path("runs").iterdir()
+    whole = checkpoint.load(folder)
+    assert cli.main(["-f", str(folder / "1.1"), "--save-path=resumed"]) == 0
+    resumed = checkpoint.load(*Path("resumed").iterdir())
+    assert_array_equal(whole.state["scores/weights/0"], resumed.state["scores/weights/0"])
+
+
+def test_normalising_and_whitening_read_the_decoded_images():
+    write(1, [jpeg(i) for i in range(8)])
+    stem = "[stem]\ntype=conv\ninputs=data\nfilters=24\nfilterSize=2\ninit=whiten\n[scores]"
+    Path("layers.cfg").write_text(LAYERS.replace("inputs=data", "inputs=stem").replace("[scores]", stem))
+    Path("params.cfg").write_text(PARAMETERS + "[stem]\nepsW=0\nepsB=0\nmomW=0\nmomB=0\nwc=0\n")
+    flags = "--train-range=1", "--test-range=1", "--save-path=runs", "--epochs=1", "--set=data.normalize=1"
+    assert convnet(*flags) == 0
+    run = checkpoint.load(*Path("runs").iterdir())
+    assert run.state["stem/weights/0"].any(axis=0).all()
+    assert_allclose(
+        run.net["data"].means, provider(1).load(1, 1)[0].reshape(8, 3, -1).mean((0, 2)), rtol=1e-5
+    )
+
+
 @pytest.mark.parametrize("slow", ["input", "net"])
 def test_the_log_says_once_when_the_input_limits_the_speed(slow, monkeypatch, capsys):
     write(1, [jpeg(0)] * 4)

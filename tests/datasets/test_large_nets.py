@@ -41,7 +41,9 @@ def test_they_have_the_published_numbers_of_weights(name, weights):
 
 def test_alexnet_has_the_layers_of_its_authors_cfg(samples):
     theirs = [samples / "cfg" / "akrizhevsky-imagenet-1gpu" / name for name in ("layers.cfg", "params.cfg")]
-    one, other = (Net.from_cfg(*map(CfgFile.read, files), dummy_spec()) for files in (pair("alexnet"), theirs))
+    one, other = (
+        Net.from_cfg(*map(CfgFile.read, files), dummy_spec()) for files in (pair("alexnet"), theirs)
+    )
     assert shapes(one) == shapes(other)
 
 
@@ -57,7 +59,14 @@ def test_the_commands_train_on_jpegs_and_on_dummy_images(name, tmp_path, monkeyp
     (command,) = (command for command in COMMANDS if f"layers-{name}" in command)
     assert re.search("# Train with (.*)", pair(name)[1].read_text())[1] in command
     flags = [*shlex.split(command), *map("--layer-{}={}".format, ("def", "params"), pair(name))]
-    flags += ["--train-range=1", "--test-range=2", "--epochs=2", "--device=cpu", "--mini=4", "--inner-size=67"]
+    flags += [
+        "--train-range=1",
+        "--test-range=2",
+        "--epochs=2",
+        "--device=cpu",
+        "--mini=4",
+        "--inner-size=67",
+    ]
     flags += ["--set=fc6.outputs=32", "--set=fc7.outputs=32"]
     runs = {
         "jpegs": ["--data-path=data/photos", "--set=fc8.outputs=2"],
