@@ -369,7 +369,7 @@ def test_make_data_writes_batches_that_its_starter_net_learns_from(monkeypatch, 
     assert checkpoint.load(run).test_history[-1].costs["logprob"][1] == 0
     capsys.readouterr()
     assert cli.main(["predict", str(run), "in/blue/0.png", "--device=cpu"]) == 0
-    assert capsys.readouterr().out.replace("in/blue", "").replace("in\\blue", "").split()[1] == "blue"
+    assert capsys.readouterr().out.splitlines()[1].split(",")[1] == "blue"
 
 
 @pytest.mark.parametrize("flag", ["--size=16x12", "--channels=1"])

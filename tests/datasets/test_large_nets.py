@@ -1,4 +1,4 @@
-"""The examples `alexnet` and `vgg16`, the commands that docs/large-data.md gives for them, and dummy images."""
+"""The examples `alexnet` and `vgg16`, their commands in docs/large-data.md, and dummy images."""
 
 import re
 import shlex
