@@ -14,6 +14,7 @@ from .folding import fold_batch_norms, scale_and_shift
 from .inputs import Shape, View
 from .layers import Cost, Softmax
 from .layers.base import is_image
+from .layers.imaging import resizing_map
 from .lowering import Window, lower
 from .net import Net
 from .program import Node, Program
@@ -89,6 +90,12 @@ def _margins(node: Node, source: Shape) -> list[int]:
     top, bottom = _overhang(node.attributes["y"], source.height, node.shape.height)
     left, right = _overhang(node.attributes["x"], source.width, node.shape.width)
     return [top, left, bottom, right]
+
+
+def _taps(window: Window, outputs: int) -> NDArray[np.int64]:
+    """The pixel under each tap of each window, even outside the image."""
+    size, stride, start = window
+    return start + np.arange(outputs)[:, None] * stride + np.arange(size)
 
 
 class _Value(NamedTuple):
@@ -252,6 +259,16 @@ class _Writer:
                 line = add("Add", add("Mul", name, 7.787037), 0.13793103)
                 name = add("Where", add("Greater", name, 0.0088564517), add("Pow", name, 0.3333), line)
                 name = add("Add", name, a)
+            case "gelu":
+                name = add(
+                    "Mul", add("Mul", name, 0.5), add("Add", add("Erf", add("Div", name, 2**0.5)), 1.0)
+                )
+            case "silu":
+                name = add("Mul", name, add("Sigmoid", name))
+            case "log":
+                name = add("Log", add("Add", name, a))
+            case "drelu":
+                name = add("Sub", name, add("Mul", add("Tanh", add("Div", name, a)), a))
             case function:
                 name = add(_PLAIN_FUNCTIONS[function], name)
         return x._replace(name=name)
@@ -260,6 +277,8 @@ class _Writer:
         return x._replace(name=self.add("Mul", x.name, 1.0 - node.attributes["probability"]))
 
     def _pool(self, node: Node, x: _Value) -> _Value:
+        if node.attributes["pooling"] in {"maxabs", "sum"}:
+            return self._pool_by_axes(node, x)
         name, margins = self.image(x), _margins(node, x.shape)
         if min(margins) < 0:
             top, left, bottom, right = (max(0, -margin) for margin in margins)
@@ -270,6 +289,22 @@ class _Writer:
         op = "MaxPool" if node.attributes["pooling"] == "max" else "AveragePool"
         pads = [max(0, margin) for margin in margins]
         return _Value(self.add(op, name, kernel_shape=sizes, strides=strides, pads=pads), node.shape)
+
+    def _pool_by_axes(self, node: Node, x: _Value) -> _Value:
+        """ONNX has neither kind. Along the rows first, so that the last in row order wins a tie."""
+        name = self.image(x)
+        for axis, letter in (3, "x"), (2, "y"):
+            taps, extent = _taps(node.attributes[letter], node.shape[axis - 1]), x.shape[axis - 1]
+            if node.attributes["pooling"] == "sum":
+                covered = (taps[:, :, None] == np.arange(extent)).sum(axis=1, dtype=np.float32)
+                name = self.add("MatMul", name, covered.T) if axis == 3 else self.add("MatMul", covered, name)
+                continue
+            name, *others = [self.add("Gather", name, tap, axis=axis) for tap in taps.clip(0, extent - 1).T]
+            for other in others:
+                name = self.add(
+                    "Where", self.add("Less", self.add("Abs", other), self.add("Abs", name)), name, other
+                )
+        return _Value(name, node.shape)
 
     def _norm(self, node: Node, x: _Value, u: _Value | None = None) -> _Value:
         """Not ONNX's LRN, whose even windows lean the other way and which runtimes refuse for them."""
@@ -307,6 +342,19 @@ class _Writer:
 
     def _reshape(self, node: Node, x: _Value) -> _Value:
         return _Value(self.flat(x), node.shape, flat=True)
+
+    def _concat(self, node: Node, *parts: _Value) -> _Value:
+        names = (self._like(parts[0], part) for part in parts)
+        return _Value(self.add("Concat", *names, axis=1), node.shape, parts[0].flat)
+
+    def _slice(self, node: Node, x: _Value) -> _Value:
+        first = node.attributes["first"] * (x.shape.height * x.shape.width if x.flat else 1)
+        part = x._replace(shape=node.shape)
+        return part._replace(name=self.add("Slice", x.name, [first], [first + part.extents[0]], [1]))
+
+    def _zoom(self, node: Node, x: _Value) -> _Value:
+        axis = resizing_map(x.shape.width, node.shape.width, node.attributes["max_scale"])
+        return _Value(self.add("MatMul", self.add("MatMul", axis, self.image(x)), axis.T), node.shape)
 
     def _sum(self, node: Node, *terms: _Value) -> _Value:
         names = [self._like(terms[0], term) for term in terms]

@@ -102,6 +102,28 @@ def test_neuron(backend, case, after_conv):
         check(backend, net, net.neuron(net.probe(x), *case))
 
 
+@pytest.mark.parametrize("function", ["gelu", "silu"])
+def test_smooth_neurons_hold_their_tails(backend, function):
+    """The oracle's tolerance follows a tensor's largest values. Here each is held to its own size."""
+    net = Builder(1)
+    x = np.arange(-160, 160).reshape(1, 8, 5, 8) / 16
+    y = net.neuron(net.probe(net.input(x)), function)
+    total = net.conv(y, 1, (5, 8))
+    net.params[-1].weights[:] = 1
+    # So little of the total reaches the cost that its gradient is a constant.
+    net.add(ops.CrossEntropyCost(), net.labels([1]), net.neuron(total, "linear", 2.0**-40, 1))
+    actual = backend.open(net, 1).run(Pass(minibatch=1, outputs=(y,)))
+    value, slope = ops.FUNCTIONS[function]
+    # A gradient is stored in bf16, to 2^-8. Approximations may add a tenth of that.
+    close = (
+        {"rtol": 1.1 * 2**-8, "atol": 1e-6} if backend.precision == "bf16" else {"rtol": 4e-6, "atol": 1e-7}
+    )
+    np.testing.assert_allclose(actual.outputs[y].ravel(), value(x, 0, 0).ravel(), **close)
+    np.testing.assert_allclose(
+        actual.gradients[0].ravel() * 2**40, slope(x, None, 0, 0).ravel(), rtol=close["rtol"], atol=1e-6
+    )
+
+
 def test_neurons_stay_finite_far_from_zero(backend):
     net = Builder(1)
     x = net.probe(net.input(np.reshape([-256.0, -100, -30, 0, 30, 100, 256, 1], (1, 8, 1, 1))))

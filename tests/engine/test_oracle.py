@@ -14,15 +14,28 @@ def net_of_every_op():
     net = Builder(2, real=True)
     x = net.bias(net.conv(net.probe(net.image((4, 7, 6))), 6, (3, 2), 1, (2, 1), groups=2))
     x = net.conv(net.pool(x, "max", 2, 1), 4, 3, 1, local=True)
-    x = net.sum(*(net.neuron(x, name, 1.5, 0.5) for name in ops.FUNCTIONS if name not in ("sqrt", "lab")))
+    x = net.sum(
+        *(net.neuron(x, name, 1.5, 0.5) for name in ops.FUNCTIONS if name not in ("sqrt", "lab", "log"))
+    )
     positive = net.neuron(net.neuron(x, "square"), "linear", 1, 0.1)
     x = net.add(ops.Maximum(), net.neuron(positive, "sqrt"), net.neuron(positive, "lab", 0.5))
+    x = net.concat(net.slice(x, 1, 3), net.slice(net.neuron(positive, "log", 0.5), 2, 1))
+    x = net.sum(
+        net.pool(x, "maxabs", 3, 1, -1, net.shape(x)[1:]),
+        net.pool(x, "sum", 2, 1, 0, net.shape(x)[1:]),
+        coefficients=[0.5, 0.125],
+    )
     x = net.add(ops.Norm("channels", 2, 0.1, 0.75), net.dropout(x, 0.25))
     x = net.add(ops.Norm("pixels", 2, 0.1, 0.75), x, net.add(ops.Norm("channel_blocks", 3, 0.1, 0.5, 2), x))
     x = net.pool(net.batch_norm(x), "average", 3, 2, -1)
     x = net.add(ops.Remap(*(net.rng.normal(size=(2, n)) for n in net.shape(x))), x)
     net.square_cost(x, 0.25)
-    net.classifier(net.add(ops.Reshape((8, 1, 1)), x), coefficient=2.0)
+    targets = net.input(net.rng.random((2, *net.shape(x))))
+    net.add(ops.CrossEntropyCost(0.5), targets, net.add(ops.Softmax(), x))
+    net.add(ops.BinaryCost(0.5, 3), targets, net.neuron(x, "logistic"))
+    x = net.add(ops.Reshape((8, 1, 1)), x)
+    net.logistic_cost(x, smoothing=0.25)
+    net.classifier(x, coefficient=2.0)
     return net
 
 

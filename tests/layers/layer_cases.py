@@ -7,7 +7,7 @@ from nets import CLASSIFIER
 
 SIDE = 7
 FEATURES = 3 * SIDE * SIDE
-PLAIN_NEURONS = ["ident", "logistic", "relu", "softrelu", "abs", "square"]
+PLAIN_NEURONS = ["ident", "logistic", "relu", "softrelu", "abs", "square", "gelu", "silu"]
 
 # Each starts from `x`, a learnt 7x7 image of 6 channels, or `rgb`, one of 3, and ends in `y`.
 NAMED = {
@@ -87,6 +87,12 @@ NAMED = {
         y rgb2lab inputs=a center=1 neuron=linear[0.05,2]""",
     "dropout before a neuron": "y fc inputs=x outputs=9 initW=0.1 neuron=logistic | dropout=0.3",
     "dropout of sqrt": "a neuron inputs=x neuron=logistic\ny neuron inputs=a neuron=sqrt | dropout=0.5",
+    "log": "a neuron inputs=x neuron=logistic\ny neuron inputs=a neuron=log[0.1]",
+    "label smoothing": """
+        y fc inputs=x outputs=3 initW=0.1
+        p softmax inputs=y
+        truth data dataIdx=1
+        smooth cost.logreg inputs=truth,p | smoothing=0.3""",
     "two costs": "y fc inputs=x outputs=5 initW=0.1\nsize cost.sum2 inputs=y | coeff=0.3",
     "a cost that is only reported": """
         side fc inputs=x outputs=2 initW=0.1
@@ -100,7 +106,7 @@ NAMED = {
         size cost.sum2 inputs=p""",
     **{
         spec: f"a neuron inputs=x neuron=linear[3,0]\ny neuron inputs=a neuron={spec}"
-        for spec in [*PLAIN_NEURONS, "brelu[1.5]", "tanh[1.5,-0.7]", "linear[-2,1]"]
+        for spec in [*PLAIN_NEURONS, "brelu[1.5]", "tanh[1.5,-0.7]", "linear[-2,1]", "drelu[1.5]"]
     },
 }
 _STARTS = {

@@ -97,6 +97,13 @@ class Nailbed(_Resampling):
         return np.eye(side)[self.start(side) :: self.stride]
 
 
+def resizing_map(side: int, outputs: int, scale: float) -> NDArray[np.float64]:
+    position = np.arange(outputs) * scale + (side - outputs * scale) / 2
+    # The original stops just short of the last pixel, and trained nets have seen that.
+    position = position.clip(0, max(0, side - 1.01))
+    return np.asarray(np.maximum(0, 1 - abs(np.arange(side) - position[:, None])))
+
+
 @layer_type("resize", "resize")
 @dataclass(frozen=True, kw_only=True)
 class Resize(_Resampling):
@@ -109,11 +116,7 @@ class Resize(_Resampling):
         return math.floor(side / self.scale)
 
     def axis_map(self, side: int) -> NDArray[np.float64]:
-        outputs = self.output_side(side)
-        position = np.arange(outputs) * self.scale + (side - outputs * self.scale) / 2
-        # The original stops just short of the last pixel, and trained nets have seen that.
-        position = position.clip(0, max(0, side - 1.01))
-        return np.asarray(np.maximum(0, 1 - abs(np.arange(side) - position[:, None])))
+        return resizing_map(side, self.output_side(side), self.scale)
 
 
 @dataclass(frozen=True, kw_only=True)
