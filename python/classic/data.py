@@ -41,6 +41,7 @@ __all__ = [
 ]
 
 _Batch = tuple[int, int, Any]
+_LABEL_MATRICES = ("labels", "all_labels")
 
 dp_types: dict[str, str] = {}
 
@@ -243,7 +244,10 @@ class _BuiltIn(LabeledDataProvider):
             dialect=dp_params.get("dialect") or 1,
             crop_border=self.border_size,
             multiview_test=bool(dp_params.get("multiview_test")),
-            **{name: dp_params[name] for name in ("inner_size", "scalar_mean") if name in dp_params},
+            inner_size=dp_params.get("inner_size", 0),
+            scalar_mean=dp_params.get("scalar_mean", -1),
+            colour_noise=dp_params.get("color_noise", 0),
+            seed=dp_params.get("seed") or 0,
         )
         self.source = providers.open_built_in(name, data_dir, tuple(self.batch_range), test, settings)
         self.spec: DataSpec = self.source.spec
@@ -282,8 +286,9 @@ class _BuiltIn(LabeledDataProvider):
         )
 
     def get_batch(self, batch_num: int) -> dict[str, Matrix]:
-        pixels, labels = self.source.load(1, batch_num)
-        return {"data": pixels.T, "labels": n.tile(labels.T, self.data_mult)}
+        pixels, *labels = self.source.load(self.curr_epoch, batch_num)
+        tiled = (n.tile(matrix.T, self.data_mult) for matrix in labels)
+        return {"data": pixels.T, **dict(zip(_LABEL_MATRICES, tiled, strict=False))}
 
     def get_next_batch(self) -> _Batch:
         if "data_dic" in vars(self):
@@ -295,7 +300,9 @@ class _BuiltIn(LabeledDataProvider):
             data = self._centred(on_host.cropped(data, self.spec, self.test, self.multiview))
         elif "data_dic" not in vars(self):
             data = self._centred(data)
-        return self._deliver([data, batch["labels"]])
+        if self.spec.inputs[0].colour_noise and not self.test:
+            data = on_host.tinted(data, self.spec.inputs[0])
+        return self._deliver([data, *(batch[name] for name in _LABEL_MATRICES if name in batch)])
 
     def _mean(self) -> Any:
         mean = self.spec.inputs[0].mean
@@ -307,7 +314,7 @@ class _BuiltIn(LabeledDataProvider):
         return centred
 
     def get_data_dims(self, idx: int = 0) -> int:
-        return self.spec.inputs[0].shape.size if idx == 0 else 1
+        return self.spec.inputs[idx].shape.size if idx in self.spec.inputs else 1
 
     def get_data_shape(self, idx: int = 0) -> tuple[int, int, int] | None:
         return self.spec.inputs[0].shape if idx == 0 else None

@@ -104,6 +104,32 @@ NAMED = {
         truth data dataIdx=1
         early cost.logreg inputs=truth,p | coeff=-0.5
         size cost.sum2 inputs=p""",
+    "dropout layers": "a dropout inputs=x | keep=0.7\ny dropout2 inputs=a | keep=0.6 dropout=0.1",
+    "concat": "a href inputs=x\ny concat inputs=a,x",
+    "pass of two sizes": "a crop inputs=x startX=1 startY=2 sizeX=4\ny pass inputs=a,x,a",
+    "sfc": "y sfc inputs=x,data outputs=2 parts=3 initW=0.1",
+    "cmpool": "y cmpool inputs=x pool=max size=3 stride=2 start=-1",
+    "rscale": """
+        a rscale inputs=data channels=3 maxScale=1.4 tgtSize=5
+        y fc inputs=a,x outputs=4 initW=0.1""",
+    # A gpu key makes these nets of dialect 2.
+    "rows of the data": """
+        a data dataIdx=0 start=5 end=54
+        y conv inputs=a,x channels=1,6 filters=2 filterSize=3 stride=2 modulesX=4 initW=0.2 gpu=0""",
+    "pools of dialect 2": """
+        a pool inputs=x pool=maxabs sizeX=2 stride=1 gpu=0
+        b pool inputs=a pool=avg sum=1 sizeX=3 stride=2
+        c cmrnorm inputs=b size=3 | scale=2 pow=0.75 minDiv=2
+        y eltsum inputs=b,c | coeffs=0.1,-1""",
+    "costs with targets": """
+        t neuron inputs=data neuron=logistic gpu=0
+        y fc inputs=x outputs=147 initW=0.03
+        p softmax inputs=y
+        q neuron inputs=y neuron=logistic
+        a cost.crossent inputs=t,p | coeff=0.01
+        b cost.bce inputs=t,q | coeff=0.02 posWeight=2
+        c cost.bce inputs=t,p children=b | coeff=0.001
+        d cost.dce inputs=t,q | coeff=0.01""",
     **{
         spec: f"a neuron inputs=x neuron=linear[3,0]\ny neuron inputs=a neuron={spec}"
         for spec in [*PLAIN_NEURONS, "brelu[1.5]", "tanh[1.5,-0.7]", "linear[-2,1]", "drelu[1.5]"]

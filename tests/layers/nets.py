@@ -34,7 +34,9 @@ def sections(text):
     for line in filter(str.strip, text.splitlines()):
         definition, _, parameters = line.partition("|")
         name, kind, *keys = definition.split()
-        usual = RULE if kind in ("fc", "conv", "local") else "coeff=1" if kind.startswith("cost.") else ""
+        usual = (
+            RULE if kind in ("fc", "sfc", "conv", "local") else "coeff=1" if kind.startswith("cost.") else ""
+        )
         if kind == "batchnorm" or "bias=0" in keys:
             usual = " ".join(rule for part, rule in RULE_PARTS.items() if part not in keys)
         layers[name] = (
@@ -89,7 +91,7 @@ def random_state(net, seed=0):
 def random_data(net, cases, classes=3, seed=0):
     """Matrices of one feature are labels."""
     random = np.random.default_rng(seed)
-    sizes = {layer.index: layer.shape.size for layer in net.layers if isinstance(layer, Data)}
+    sizes = {layer.index: layer.matrix.size for layer in net.layers if isinstance(layer, Data)}
     return {
         index: (
             random.integers(classes, size=(cases, 1)) if size == 1 else random.normal(size=(cases, size))

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cudaconvnet.inputs import DataSpec, Shape, View
+from cudaconvnet.inputs import DataSpec, InputSpec, Shape, View
 from cudaconvnet.providers.base import Matrix
 
 
@@ -15,7 +15,7 @@ def cropped(data: Matrix, spec: DataSpec, test: bool, multiview: bool = False) -
     tops, lefts = windows.shape[2:4]
     if test:
         views = np.repeat(
-            np.array(spec.views if multiview else [View(tops // 2, lefts // 2, False)]), cases, 0
+            np.array(spec.views if multiview else [View((tops - 1) // 2, (lefts - 1) // 2, False)]), cases, 0
         )
     else:
         views = np.random.randint([tops, lefts, 2 if pixels.random_mirror else 1], size=(cases, 3))
@@ -23,6 +23,13 @@ def cropped(data: Matrix, spec: DataSpec, test: bool, multiview: bool = False) -
     mirrored = views[:, 2] == 1
     crops[mirrored] = crops[mirrored, :, :, ::-1]
     return crops.reshape(len(crops), -1).T
+
+
+def tinted(data: Matrix, pixels: InputSpec) -> Matrix:
+    """Centred images, a case per column, each with a random shift of its colours."""
+    shifts = np.reshape(pixels.colour_axes, (3, 3)) @ np.random.standard_normal((3, data.shape[1]))
+    shifted = data.reshape(3, -1, data.shape[1]) + pixels.colour_noise * shifts[:, None].astype(np.float32)
+    return np.asarray(shifted.reshape(data.shape) / np.float32(1 + pixels.colour_noise))
 
 
 def pictures(data: Matrix, shape: Shape) -> Matrix:

@@ -68,8 +68,8 @@ def open_class(
 
 
 def newer_parameters(options: Any) -> dict[str, Any]:
-    """The dialect, and what cuda-convnet2 added to `dp_params`. `options` has an attribute for each flag."""
-    names = ("dialect", "inner_size", "scalar_mean", "color_noise", "minibatch_size")
+    """The dialect, the seed, and what cuda-convnet2 added to `dp_params`."""
+    names = ("dialect", "inner_size", "scalar_mean", "color_noise", "minibatch_size", "seed")
     return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 

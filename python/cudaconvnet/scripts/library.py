@@ -85,7 +85,9 @@ class Library:
         if self._ready_data.stacked_views != num_views:
             self._ready_data = replace(self._ready_data, stacked_views=num_views)
         batch = self._upload(data)
-        costs, probabilities = self.model.multiview(batch, cost)
+        costs, probabilities = self.model.multiview(
+            batch, cost, data.by_view if isinstance(data, Work) else None
+        )
         self._results.append(costs)
         return probabilities
 

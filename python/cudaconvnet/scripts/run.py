@@ -245,7 +245,7 @@ class ScriptRun:
     def _built_in_providers(self) -> list[Any]:
         """The training and the test provider, if both are."""
         providers = [getattr(self.script, f"{part}_data_provider", None) for part in ("train", "test")]
-        return providers if all(hasattr(type(provider), "untouched") for provider in providers) else []
+        return providers if all("untouched" in vars(type(provider)) for provider in providers) else []
 
     def _data_of(self, net: Net) -> DataSpec:
         if not hasattr(self.script, "train_data_provider"):
@@ -256,7 +256,9 @@ class ScriptRun:
         provider = self.script.train_data_provider
         if self._built_in_providers():
             spec: DataSpec = provider.spec
-            return replace(spec, inputs={i: spec.inputs[min(i, 1)] for i in (0, 1, *indices)})
+            return replace(
+                spec, inputs={i: spec.inputs.get(i, spec.inputs[1]) for i in (*spec.inputs, *indices)}
+            )
         return user.describe(provider, indices, bool(getattr(self.script, "multiview_test", False)))
 
     def _history(self, known: History, outputs: Sequence[Any], interval: int) -> History:
