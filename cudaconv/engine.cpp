@@ -60,7 +60,7 @@ bool stores_gradient(std::span<const Goal> goals) {
 }
 
 std::size_t store_bytes(const Graph& graph, std::span<const Goal> goals) {
-  return store_length(graph) * sizeof(float) * (stores_gradient(goals) ? 3 : 2);
+  return store_length(graph) * sizeof(float) * (kept_parts(graph).size() + (stores_gradient(goals) ? 1 : 0));
 }
 
 std::size_t free_bytes(nvmatrix::Device device) {
@@ -124,25 +124,25 @@ Engine::Engine(Graph graph, Settings settings)
     throw nvmatrix::OutOfMemory(shortage(allocated_, available, settings_.device) +
                                 "; that is for its weights and their momentum alone");
   }
-  store_.weights = nvmatrix::NVMatrix(1, store_length(graph_), settings_.device);
-  store_.increments = nvmatrix::NVMatrix(1, store_length(graph_), settings_.device);
+  for (const Part part : kept_parts(graph_)) {
+    store_[part] = nvmatrix::NVMatrix(1, store_length(graph_), settings_.device);
+  }
   backend_ = settings_.device.is_gpu() ? cuda::make_backend(graph_, settings_, store_)
                                        : cpu::make_backend(graph_, settings_, store_);
 }
 
 Engine::~Engine() = default;
 
-nvmatrix::NVMatrix Engine::row_of(ParamId param, Part part, std::size_t values) const {
+nvmatrix::NVMatrix Engine::row_of(ParamId param, Part part, std::size_t values) {
   check_param(graph_, param);
   const std::int64_t size = graph_.param(param).size();
   require(std::cmp_equal(values, size), "'", graph_.param(param).name, "' has ", size, " elements, not ",
           values);
-  const nvmatrix::NVMatrix* all = &store_.weights;
-  if (part == Part::increments) all = &store_.increments;
-  if (part == Part::gradient) all = &store_.gradient;
-  require(all->columns() > 0, "no pass has computed a gradient yet");
+  require(part == Part::gradient || keeps(graph_.param(param), part), "'", graph_.param(param).name,
+          "' keeps no such array");
+  require(store_[part].columns() > 0, "no pass has computed a gradient yet");
   const std::int64_t offset = graph_.param_offset(param);
-  return all->slice(0, 1, offset, offset + size);
+  return store_[part].slice(0, 1, offset, offset + size);
 }
 
 void Engine::read(ParamId param, Part part, std::span<float> values) {
@@ -165,14 +165,13 @@ void Engine::write(ParamId param, Part part, std::span<const float> values) {
   swap_middle_axes(extents, extents.channels, extents.taps, values.data(), stored.data());
   backend_->drain();
   row.copy_from(stored);
-  if (part == Part::weights) backend_->weights_changed();
+  if (part == Part::weights || part == Part::average) backend_->weights_changed();
 }
 
 void Engine::set_rule(ParamId param, Rule rule) {
   check_param(graph_, param);
-  require(std::isfinite(rule.rate) && std::isfinite(rule.momentum) && std::isfinite(rule.decay), "'",
-          graph_.param(param).name, "': the rate, momentum or decay is not finite");
-  rules_[param] = rule;
+  check(graph_.param(param).name, graph_.param(param).learning, rule);
+  rules_[param] = std::move(rule);
 }
 
 std::shared_ptr<Batch> Engine::upload(std::span<const std::optional<HostMatrix>> matrices,
@@ -246,7 +245,13 @@ void Engine::check_batch(const Batch* batch, const Pass& pass) const {
 void Engine::submit(std::shared_ptr<const Batch> batch, const Pass& pass) {
   check_batch(batch.get(), pass);
   prepare({&pass.goal, 1});
-  backend_->submit(std::move(batch), pass, rules_);
+  std::vector<Rule> rules = pass.goal.mode == Mode::train ? rules_ : std::vector<Rule>();
+  const std::int64_t steps = std::min(pass.end_minibatch, (batch->cases - 1) / settings_.minibatch + 1);
+  const auto covers = [&](const auto& entries) { return entries.empty() || std::ssize(entries) >= steps; };
+  for (const Rule& rule : rules) {
+    require(covers(rule.rates) && covers(rule.rescales), "a rule has too few entries for ", steps, " minibatches");
+  }
+  backend_->submit(std::move(batch), pass, std::move(rules));
   ++unfinished_;
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cudaconv/graph.h"
+#include "cudaconv/param_store.h"
 #include "cudaconv/ranks.h"
 #include "cudaconv/schedule.h"
 #include "nvmatrix/nvmatrix.h"
@@ -36,14 +37,6 @@ struct Settings {
   [[nodiscard]] RankShare share() const {
     return ranks ? RankShare(minibatch, ranks->rank, ranks->count) : RankShare(minibatch);
   }
-};
-
-// increment = momentum * increment + rate * (gradient / cases - decay * weight); weight += increment.
-// A rate of 0 or less leaves both as they are, and a decay below 0 counts as 0.
-struct Rule {
-  float rate = 0;
-  float momentum = 0;
-  float decay = 0;
 };
 
 // A caller's matrix of cases by original index, in any memory order. Strides count elements.
@@ -116,15 +109,6 @@ struct KernelProfile {
   std::vector<std::pair<std::string, double>> stages;
 };
 
-enum class Part : std::uint8_t { weights, increments, gradient };
-
-// Three flat rows, each holding every Param at its Graph::param_offset.
-struct ParamStore {
-  nvmatrix::NVMatrix weights;
-  nvmatrix::NVMatrix increments;
-  nvmatrix::NVMatrix gradient;  // empty until a pass in Mode::gradient is prepared
-};
-
 // What a device supplies. Engine has checked every argument, and keeps the Graph and the ParamStore alive.
 class Backend {
  public:
@@ -142,7 +126,7 @@ class Backend {
   virtual Result finish() = 0;
   // Waits for every pass, keeping the results for finish().
   virtual void drain() = 0;
-  // The ParamStore's weights were written from outside.
+  // The ParamStore's weights or their average were written from outside.
   virtual void weights_changed() = 0;
   virtual std::string describe(const Goal& goal) = 0;
   // Times each kernel on the batch's first minibatch, with rules that change nothing.
@@ -181,7 +165,7 @@ class Engine {
   std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal);
 
  private:
-  [[nodiscard]] nvmatrix::NVMatrix row_of(ParamId param, Part part, std::size_t values) const;
+  [[nodiscard]] nvmatrix::NVMatrix row_of(ParamId param, Part part, std::size_t values);
   void check_batch(const Batch* batch, const Pass& pass) const;
 
   Graph graph_;

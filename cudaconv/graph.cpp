@@ -360,6 +360,7 @@ ParamId Graph::add_param(Param param) {
   if (const char* fault = fault_of_extents({param.positions, param.channels, param.taps, param.filters})) {
     throw std::invalid_argument(concat("'", param.name, "', ", text(param), ", ", fault));
   }
+  check(param.name, param.learning);
   offsets_.push_back(offsets_.back() +
                      (param.size() + kParamAlignment - 1) / kParamAlignment * kParamAlignment);
   params_.push_back(std::move(param));

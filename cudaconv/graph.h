@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "cudaconv/learning.h"
 #include "cudaconv/ops.h"
 
 namespace cudaconv {
@@ -19,6 +20,7 @@ struct Param {
   int taps = 1;
   int filters = 1;
   bool trainable = true;
+  Learning learning;
 
   [[nodiscard]] std::int64_t size() const { return std::int64_t{positions} * channels * taps * filters; }
 };

@@ -111,7 +111,7 @@ class PythonEngine {
 
 Part to_part(Text part) {
   return choice<Part>(
-      part, {{"weights", Part::weights}, {"increments", Part::increments}, {"gradient", Part::gradient}});
+      part, {{"weights", Part::weights}, {"increments", Part::increments}, {"gradient", Part::gradient}, {"squares", Part::squares}, {"pending", Part::pending}, {"average", Part::average}});
 }
 
 Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int threads, bool debug,
@@ -147,6 +147,13 @@ Floats read_param(PythonEngine& self, ParamId param, Text part) {
 void write_param(PythonEngine& self, ParamId param, Text part, const Floats& values) {
   const std::span<const float> span(values.data(), values.size());
   self.use([&](Engine& engine) { engine.write(param, to_part(part), span); });
+}
+
+void set_rule(PythonEngine& self, ParamId param, float rate, float momentum, float decay, int cases, float square_momentum, float epsilon,
+ const std::tuple<float, float, float>& polynomial, float average_keeps, const Floats& rates, std::vector<bool> rescales) {
+  const auto [a, b, c] = polynomial;
+  Rule rule{rate, momentum, decay, cases, square_momentum, epsilon, a, b, c, average_keeps, {rates.data(), rates.data() + rates.size()}, std::move(rescales)};
+  self.use([&](Engine& engine) { engine.set_rule(param, std::move(rule)); });
 }
 
 // Replaces the array by a copy if its strides are not whole elements, as in a field of a record array.
@@ -259,12 +266,8 @@ void bind_engine(py::module_& module) {
       .def(py::init(&make_engine), "graph"_a, "settings"_a)
       .def("read", &read_param, "param"_a, "part"_a)
       .def("write", &write_param, "param"_a, "part"_a, "values"_a)
-      .def(
-          "set_rule",
-          [](PythonEngine& self, ParamId param, float rate, float momentum, float decay) {
-            self.use([&](Engine& engine) { engine.set_rule(param, {rate, momentum, decay}); });
-          },
-          "param"_a, py::kw_only(), "rate"_a, "momentum"_a, "decay"_a)
+      .def("set_rule", &set_rule, "param"_a, py::kw_only(), "rate"_a, "momentum"_a, "decay"_a, "cases"_a = 0,
+      "square_momentum"_a = 0.999F, "epsilon"_a = 1e-8F, "polynomial"_a = std::tuple(1.0F, 0.0F, 0.0F), "average_keeps"_a = 0.0F, "rates"_a = py::tuple(), "rescales"_a = py::tuple())
       .def("upload", &upload, "matrices"_a, py::kw_only(), "share_of"_a = py::none())
       .def(
           "prepare",

@@ -72,9 +72,12 @@ AxisMap sparse(const Floats& dense, int inputs, Text layer) {
 }
 
 ParamId add_param(Graph& graph, Text name, std::int64_t positions, std::int64_t channels, std::int64_t taps,
-                  std::int64_t filters, bool trainable) {
+                  std::int64_t filters, bool trainable, Text optimiser, int rounds, int period, bool averaged,
+  const std::pair<float, float>& spread, float ball, bool ball_by_position) {
+  const Learning learning{choice<Optimiser>(optimiser, {{"momentum", Optimiser::momentum}, {"nesterov", Optimiser::nesterov},
+  {"adamw", Optimiser::adamw}, {"muon", Optimiser::muon}}), rounds, period, averaged, {spread.first, spread.second, ball, ball_by_position}};
   return graph.add_param({name, narrow(positions, name), narrow(channels, name), narrow(taps, name),
-                          narrow(filters, name), trainable});
+                          narrow(filters, name), trainable, learning});
 }
 
 std::vector<float> flat(const std::optional<Floats>& values) {
@@ -201,7 +204,7 @@ void bind_graph(py::module_& module) {
   py::class_<Graph>(module, "Graph")
       .def(py::init<>())
       .def("param", &add_param, "name"_a, py::kw_only(), "positions"_a = 1, "channels"_a, "taps"_a = 1,
-           "filters"_a = 1, "trainable"_a)
+           "filters"_a = 1, "trainable"_a, "optimiser"_a = "momentum", "rounds"_a = 3, "period"_a = 1, "averaged"_a = false, "spread"_a = std::pair(0.0F, 0.0F), "ball"_a = 0.0F, "ball_by_position"_a = false)
       .def(
           "shape",
           [](const Graph& graph, NodeId node) {

@@ -29,8 +29,10 @@ class Run {
         plan_(plan),
         works_(plan.program.works),
         share_(machine.settings.share()),
+        rules_(rules),
+        step_rules_(machine.graph.params().size()),
         results_(make_results(share_.of(cases))),
-        minibatch_{machine.kernels, batch, pass, rules, machine.store, results_, machine.arena, 0, 0, 0},
+        minibatch_{machine.kernels, batch, pass, step_rules_, machine.store, results_, machine.arena, 0, 0, 0},
         cases_(cases) {
     if (machine.settings.ranks) minibatch_.ranks = &*machine.settings.ranks;
     minibatch_.first_item = share_.first;
@@ -39,6 +41,10 @@ class Run {
     // The excess keeps the workers off each other's cache lines.
     operands_.assign(plan.threads, std::vector<Cases>(most_reads + 8));
     std::fill_n(machine.arena, plan.program.sum_floats, 0.0F);
+    if (!machine.store.uses_average(pass.goal.mode)) return;
+    for (const auto& [offset, length] : unaveraged_runs(machine.graph)) {
+      std::copy_n(machine.store.weights.data() + offset, length, machine.store.average.data() + offset);
+    }
   }
 
   void step(Index number) {
@@ -47,6 +53,7 @@ class Run {
     minibatch_.first_row = number * share_.size;
     minibatch_.all_cases = std::min<Index>(share_.minibatch, cases_ - number * share_.minibatch);
     minibatch_.cases = share_.of(minibatch_.all_cases);
+    rules_of_step(machine_.graph, rules_, minibatch_.pass.first_step, number, minibatch_.all_cases, step_rules_.data());
     if (machine_.settings.debug) {
       std::fill(machine_.arena + plan_.program.sum_floats, machine_.arena + plan_.arena_floats(),
                 std::numeric_limits<float>::quiet_NaN());
@@ -159,6 +166,8 @@ class Run {
   const Plan& plan_;
   const std::vector<Work>& works_;
   RankShare share_;
+  const std::vector<Rule>& rules_;
+  std::vector<StepRule> step_rules_;
   std::vector<std::vector<float>> results_;
   Minibatch minibatch_;
   Index cases_;
@@ -182,7 +191,7 @@ Result run_pass(const Machine& machine, const Plan& plan, const Batch& batch, co
 std::vector<KernelProfile> profile_step(const Machine& machine, const Plan& plan, const Batch& batch,
                                         const Goal& goal) {
   const Pass pass{goal};
-  const std::vector<Rule> frozen(machine.graph.params().size());
+  const std::vector<Rule> frozen;
   const Index cases = std::min<Index>(batch.cases, plan.minibatch);
   Run run(machine, plan, batch, pass, frozen, cases);
   std::vector<double> best = run.timed_step();

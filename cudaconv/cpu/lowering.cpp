@@ -12,12 +12,10 @@
 #include "cudaconv/cpu/moves.h"
 #include "cudaconv/cpu/node_works.h"
 #include "cudaconv/cpu/rank_sums.h"
+#include "cudaconv/cpu/update.h"
 
 namespace cudaconv::cpu {
 namespace {
-
-// How many floats of the sums a task of the update takes, over all the copies.
-constexpr Index kSumsPerTask = 16384;
 
 // A node's gradient is last read by its InputGradient, which can then overwrite it.
 std::vector<Step> with_param_gradients_first(std::vector<Step> steps) {
@@ -28,32 +26,6 @@ std::vector<Step> with_param_gradients_first(std::vector<Step> steps) {
       std::swap(steps[i - 1], steps[i]);
   }
   return steps;
-}
-
-Work update_work(const Graph& graph, ParamId id, GradientSums sums) {
-  const Index size = graph.param(id).size();
-  const Index offset = graph.param_offset(id);
-  const Index per_task = round_up(kSumsPerTask / std::max<Index>(1, sums.copies), 4 * kSlack);
-  Work work{"update", {}, [=](const Frame& frame) {
-              const Minibatch& minibatch = frame.minibatch;
-              const Index first = frame.task * per_task;
-              const PartialSums part{sums.copies == 0 ? nullptr : sums.of(frame, 0) + first,
-                                     std::min(per_task, size - first), sums.copies, sums.stride};
-              const Rule& rule = minibatch.rules[id];
-              if (minibatch.pass.goal.mode == Mode::gradient) {
-                frame.kernels.collect(part, minibatch.store.gradient.data() + offset + first);
-              } else if (rule.rate <= 0) {
-                frame.kernels.collect(part, nullptr);
-              } else {
-                const Descent descent{rule.momentum, rule.rate / static_cast<float>(minibatch.all_cases),
-                                      -rule.rate * std::max(0.0F, rule.decay)};
-                frame.kernels.descend(part, descent, frame.weights(offset + first),
-                                      minibatch.store.increments.data() + offset + first);
-              }
-            }};
-  work.tasks = divide_up(size, per_task);
-  work.param_bytes = static_cast<double>((4 + 2 * sums.copies) * size) * sizeof(float);
-  return work;
 }
 
 class Lowering {
@@ -214,7 +186,8 @@ class Lowering {
       std::ranges::move(rank_sum_works(graph_, sums_, totals_), std::back_inserter(program_.works));
       sums_ = std::exchange(totals_, {});
     }
-    add(update_work(graph_, step.param, sums_[step.param]), graph_.layer_of(step.param));
+    const Index room = reserve(update_floats(graph_.param(step.param)));
+    add(update_work(graph_, step.param, sums_[step.param], room), graph_.layer_of(step.param));
   }
 
   const Graph& graph_;

@@ -37,7 +37,7 @@ struct Minibatch {
   const Kernels& kernels;
   const Batch& batch;
   const Pass& pass;
-  std::span<const Rule> rules;
+  std::span<const StepRule> rules;
   const ParamStore& store;
   // For each of Goal::outputs and then each cost, [place][original index].
   std::span<std::vector<float>> results;
@@ -68,7 +68,9 @@ struct Frame {
   Index task;  // for a piece, its lane
   float* workspace;
 
-  [[nodiscard]] float* weights(Index offset) const { return minibatch.store.weights.data() + offset; }
+  [[nodiscard]] float* weights(Index offset) const {
+    return minibatch.store.weights_for(minibatch.pass.goal.mode).data() + offset;
+  }
 };
 
 struct Work {

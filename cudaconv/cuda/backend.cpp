@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "cudaconv/cuda/muon.h"
 #include "cudaconv/cuda/runner.h"
 #include "cudaconv/cuda/uploader.h"
 #include "nvmatrix/error.h"
@@ -15,7 +16,6 @@ namespace cudaconv::cuda {
 namespace {
 
 using kernels::PassState;
-using kernels::UpdateRule;
 
 // Enough for a CIFAR-10 batch in one graph. Longer graphs take longer to record, and save nothing.
 constexpr int kMostStepsInGraph = 128;
@@ -74,9 +74,11 @@ class GpuBackend final : public Backend {
         stream_(gpu_),
         uploader_(gpu_),
         sources_offset_(sizeof(PassState)),
-        rules_offset_(sources_offset_ + graph.nodes().size() * sizeof(void*)),
-        control_bytes_(round_up(rules_offset_ + graph.params().size() * sizeof(UpdateRule), 16)),
-        control_(nvmatrix::allocate_device(gpu_, control_bytes_)) {}
+        rules_offset_(round_up(sources_offset_ + graph.nodes().size() * sizeof(void*), 16)),
+        step_bytes_(graph.params().size() * sizeof(StepRule)),
+        control_bytes_(rules_offset_ + kMostStepsInGraph * step_bytes_),
+        // The last step prefetches rules that are not there.
+        control_(nvmatrix::allocate_device(gpu_, control_bytes_ + step_bytes_)) {}
 
   ~GpuBackend() override {
     try {
@@ -100,6 +102,9 @@ class GpuBackend final : public Backend {
     if (packed_.reserve(nvmatrix::allocate_device, gpu_, methods_.packed_bytes)) {
       stream_.fill_bytes(packed_.data(), 0, packed_.bytes);
     }
+    if (muon_.reserve(nvmatrix::allocate_device, gpu_, muon_bytes(graph_, target_))) {
+      stream_.fill_bytes(muon_.data(), 0, muon_.bytes);
+    }
     std::span<const nvmatrix::Binary> rest = binaries;
     for (std::size_t i = 0; i < plans.size(); ++i) {
       const auto count = std::ranges::count_if(plans[i].launches, &Launch::is_kernel);
@@ -116,11 +121,11 @@ class GpuBackend final : public Backend {
     Runner& runner = *runners_.at(pass.goal);
     Flight flight = begin(std::move(batch), pass);
     for (const auto [first, count, last_cases] : replays(flight)) {
-      send_control(flight, pass, rules, first);
+      send_control(flight, pass, rules, first, count);
       if (debug_) {
-        runner.launch(arguments(), count, last_cases, true);
+        runner.launch(arguments(pass.goal.mode), count, last_cases, true);
       } else if (!runner.plan().launches.empty()) {
-        runner.replay(arguments(), count, last_cases);
+        runner.replay(arguments(pass.goal.mode), count, last_cases);
       }
     }
     stream_.copy_to_host(flight.results.data(), results_.data(), result_bytes(flight));
@@ -136,7 +141,7 @@ class GpuBackend final : public Backend {
     Runner& runner = *runners_.at(pass.goal);
     for (const Replay& replay : replays(flights.front())) {
       if (!debug_ && !runner.plan().launches.empty())
-        runner.record(arguments(), replay.count, replay.last_cases);
+        runner.record(arguments(pass.goal.mode), replay.count, replay.last_cases);
     }
     for (Flight& flight : flights) {
       flight.batch.reset();
@@ -156,13 +161,13 @@ class GpuBackend final : public Backend {
   }
 
   void drain() override { stream_.wait(); }
-  void weights_changed() override { packed_is_stale_ = true; }
+  void weights_changed() override { packed_from_ = nullptr; }
   std::string describe(const Goal& goal) override { return runners_.at(goal)->plan().describe(); }
 
   std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) override {
     const Flight flight = begin(std::move(batch), {.goal = goal});
-    send_control(flight, {.goal = goal}, std::vector<Rule>(graph_.params().size()), 0);
-    kernels::Arguments given = arguments();
+    send_control(flight, {.goal = goal}, {}, 0, 1);
+    kernels::Arguments given = arguments(goal.mode);
     given.profiling = 1;
     given.all_cases = given.cases =
         static_cast<int>(std::min<std::int64_t>(flight.batch->cases, target_.share.minibatch));
@@ -180,16 +185,20 @@ class GpuBackend final : public Backend {
     arena_.reserve(nvmatrix::allocate_device, gpu_, bytes);
   }
 
-  [[nodiscard]] kernels::Arguments arguments() const {
+  [[nodiscard]] kernels::Arguments arguments(Mode mode) const {
     const char* control = static_cast<const char*>(control_.get());
     return {.arena = arena_.data(),
             .packed = packed_.data(),
-            .weights = reinterpret_cast<char*>(store_.weights.data()),
+            .weights = reinterpret_cast<char*>(store_.weights_for(mode).data()),
             .increments = reinterpret_cast<char*>(store_.increments.data()),
             .gradient = reinterpret_cast<char*>(store_.gradient.data()),
+            .squares = reinterpret_cast<char*>(store_.squares.data()),
+            .pending = reinterpret_cast<char*>(store_.pending.data()),
+            .average = reinterpret_cast<char*>(store_.average.data()),
+            .muon = muon_.data(),
             .pass = reinterpret_cast<const PassState*>(control),
             .sources = reinterpret_cast<const void* const*>(control + sources_offset_),
-            .rules = reinterpret_cast<const UpdateRule*>(control + rules_offset_),
+            .rules = reinterpret_cast<const StepRule*>(control + rules_offset_),
             .first_item = target_.share.first,
             .share = target_.share.size,
             .whole = target_.share.minibatch};
@@ -229,13 +238,25 @@ class GpuBackend final : public Backend {
     flight.results.reserve(nvmatrix::allocate_pinned, gpu_, result_bytes(flight));
     if (result_bytes(flight) > results_.bytes) drain();
     results_.reserve(nvmatrix::allocate_device, gpu_, result_bytes(flight));
-    if (packed_is_stale_) packer_->launch(arguments(), 1, 1, debug_);
-    packed_is_stale_ = false;
+    pack_for(pass.goal.mode);
     return flight;
   }
 
+  // Tests and training share the bf16 copies, though they may use different weights.
+  void pack_for(Mode mode) {
+    if (packed_from_ == &store_.weights_for(mode)) return;
+    if (store_.uses_average(mode)) {
+      for (const auto& [offset, length] : unaveraged_runs(graph_)) {
+        stream_.copy_on_device(store_.average.data() + offset, store_.weights.data() + offset,
+                               length * sizeof(float));
+      }
+    }
+    packer_->launch(arguments(mode), 1, 1, debug_);
+    packed_from_ = &store_.weights_for(mode);
+  }
+
   void send_control(const Flight& flight, const Pass& pass, const std::vector<Rule>& rules,
-                    std::int64_t first_minibatch) {
+                    std::int64_t first_minibatch, int count) {
     char* control = flight.controls.data() + first_minibatch / kMostStepsInGraph * control_bytes_;
     const View view = pass.view.value_or(View{});
     const std::optional<RankShare>& share = flight.batch->share;
@@ -257,10 +278,15 @@ class GpuBackend final : public Backend {
     std::ranges::transform(runners_.at(pass.goal)->plan().sources,
                            reinterpret_cast<void**>(control + sources_offset_),
                            [&](int source) { return flight.batch->matrices[source].data.get(); });
-    std::ranges::transform(
-        rules, reinterpret_cast<UpdateRule*>(control + rules_offset_),
-        [](const Rule& rule) { return UpdateRule{rule.rate, rule.momentum, std::max(rule.decay, 0.0F)}; });
-    stream_.copy_to_device(control_.get(), control, control_bytes_);
+    const int steps = pass.goal.mode == Mode::train ? count : 0;
+    const int whole = target_.share.minibatch;
+    for (int step = 0; step < steps; ++step) {
+      const std::int64_t minibatch = first_minibatch + step;
+      rules_of_step(graph_, rules, pass.first_step, minibatch,
+                    std::min<std::int64_t>(flight.end_place - minibatch * whole, whole),
+                    reinterpret_cast<StepRule*>(control + rules_offset_ + step * step_bytes_));
+    }
+    stream_.copy_to_device(control_.get(), control, rules_offset_ + steps * step_bytes_);
   }
 
   [[nodiscard]] Result gather(const Flight& flight) const {
@@ -293,15 +319,17 @@ class GpuBackend final : public Backend {
   Methods methods_;
   nvmatrix::Stream stream_;
   Uploader uploader_;
-  // What changes between replays: a PassState, the data matrices' addresses, and the rules.
+  // What changes between replays: a PassState, the data matrices' addresses, and each step's rules.
   std::size_t sources_offset_;
   std::size_t rules_offset_;
+  std::size_t step_bytes_;
   std::size_t control_bytes_;
   nvmatrix::Handle control_;
   Growing arena_;
   Growing packed_;
+  Growing muon_;
   Growing results_;
-  bool packed_is_stale_ = true;
+  const nvmatrix::NVMatrix* packed_from_ = nullptr;
   std::unique_ptr<Runner> packer_;
   std::map<Goal, std::unique_ptr<Runner>> runners_;
   std::deque<Flight> flights_;
@@ -324,7 +352,7 @@ std::size_t memory_needed(const Graph& graph, const Settings& settings, std::spa
     arena_bytes = std::max(arena_bytes, plan.arena_bytes);
     table_bytes += plan.tables.size();
   }
-  return methods.packed_bytes + arena_bytes + table_bytes;
+  return methods.packed_bytes + muon_bytes(graph, target) + arena_bytes + table_bytes;
 }
 
 std::vector<Launch> planned_launches(const Graph& graph, const Settings& settings, const Goal& goal,

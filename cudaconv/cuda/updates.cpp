@@ -2,109 +2,118 @@
 
 #include <algorithm>
 #include <bit>
-#include <span>
+#include <functional>
 
-#include "cudaconv/cuda/kernel_text.h"
+#include "cudaconv/cuda/muon.h"
+#include "cudaconv/cuda/weight_jobs.h"
 
 namespace cudaconv::cuda {
 namespace {
 
 using nvmatrix::concat;
 
-constexpr std::size_t kMostParams = 48;
 constexpr int kLoadsInFlight = 16;
-constexpr const char* kActionNames[] = {"update", "store_gradient", "only_pack"};
+constexpr const char* kActionNames[] = {"update", "store_gradient", "only_pack", "update"};
+constexpr const char* kOptimiserNames[] = {"momentum", "nesterov", "adamw", "muon"};
+
+// The terms of a Param's gradient.
+struct Uses {
+  std::vector<std::string> types;
+  int most_splits = 1;
+};
 
 struct Writer {
-  const Graph& graph;
-  const Methods& methods;
+  const WeightJobs& jobs;
   const Program& program;
   const Placement& placement;
   Action action;
-  const Target& target;
 
-  [[nodiscard]] Launch write(std::span<const ParamId> params) const {
-    Launch launch{.shared_bytes = kWarps * 64};
-    KernelText text(target);
-    text.wait_for_previous_kernel();
-    for (const ParamId id : params) add(id, text, launch);
-    launch.blocks = text.job_blocks();
-    launch.source = text.finish(kActionNames[static_cast<int>(action)], launch.layers);
-    return launch;
-  }
+  [[nodiscard]] bool updates() const { return action == Action::update || action == Action::apply_gradient; }
 
-  void add(ParamId id, KernelText& text, Launch& launch) const {
-    const Param& param = graph.param(id);
-    std::vector<std::string> uses;
-    int most_splits = 1;
+  Uses uses_of(ParamId id, KernelText& text, Launch& launch) const {
+    if (action == Action::apply_gradient) return {{concat("Stored<", jobs.graph.param_offset(id), ">")}};
+    Uses uses;
     for (const auto& [use, buffer] : placement.sums) {
       const Stage& stage = program.stages[use.first];
       const PartialSums& sums = stage.sums[use.second];
       if (sums.param != id) continue;
       const int splits = placement.tilings[use.first].splits * sums.per_split;
-      most_splits = std::max(most_splits, splits);
+      uses.most_splits = std::max(uses.most_splits, splits);
       const Members members = Members()
                                   .type("Sums", array_type(Memory::arena, buffer.offset))
                                   .number("splits", splits)
                                   .number("in_flight", kLoadsInFlight)
                                   .flag("per_case", stage.kind == Kind::gradient_of_case)
                                   .real("scale", sums.scale);
-      uses.push_back(concat("Partials<", text.declare(members), ">"));
+      uses.types.push_back(concat("Partials<", text.declare(members), ">"));
       launch.bytes += static_cast<double>(buffer.bytes);
     }
+    return uses;
+  }
 
-    std::vector<std::string> copies;
-    for (const PackedWeights& packed : methods.packed) {
-      if (packed.param != id) continue;
-      const Members members = Members()
-                                  .number("channels", packed.channels)
-                                  .number("rows", packed.rows)
-                                  .number("columns", packed.columns)
-                                  .flag("by_filters", packed.by_filters)
-                                  .type("To", array_type(Memory::packed, packed.offset));
-      copies.push_back(concat("Copy<", text.declare(members), ">"));
-      launch.bytes += static_cast<double>(packed.bytes);
-    }
-
-    const std::int64_t run = copies.empty() ? param.size() : param.filters;
-    const int width = run % 4 == 0 ? 4 : run % 2 == 0 ? 2 : 1;
-    const auto ways = static_cast<int>(
-        std::min(std::bit_ceil(static_cast<unsigned>(ceil_div(most_splits, kLoadsInFlight))), 8U * kWarps));
-    const Members members =
-        Members()
+  void update(ParamId id, KernelText& text, Launch& launch) const {
+    const Param& param = jobs.graph.param(id);
+    const Learning learning = updates() ? param.learning : Learning{};
+    const Uses uses = uses_of(id, text, launch);
+    const bool muon = learning.optimiser == Optimiser::muon;
+    const bool packed = std::ranges::count(jobs.methods.packed, id, &PackedWeights::param) > 0;
+    const int width = width_of(packed || muon ? param.filters : param.size());
+    const auto ways = static_cast<int>(std::min(
+        std::bit_ceil(static_cast<unsigned>(ceil_div(uses.most_splits, kLoadsInFlight))), 8U * kWarps));
+    Members members =
+        jobs.publishing(id, learning.elementwise(), text, launch)
             .constant("action", concat("Action::", kActionNames[static_cast<int>(action)]))
-            .number("param", id)
-            .number("offset", graph.param_offset(id))
-            .number("size", param.size())
-            .number("filters", param.filters)
+            .constant("optimiser", concat("Optimiser::", kOptimiserNames[static_cast<int>(learning.optimiser)]))
+            .flag("gathers", learning.period > 1)
             .number("width", width)
             .number("ways", ways)
-            .type("Uses", concat("Each<", joined(uses), ">"))
-            .type("Copies", concat("Each<", joined(copies), ">"));
+            .type("Uses", concat("Each<", joined(uses.types), ">"));
+    if (muon) members.type("Direction", muon_input(jobs.graph, id, jobs.target));
     text.job("update", text.declare(members),
              static_cast<int>(ceil_div(param.size() / width * ways, kThreads)), false);
     launch.bytes += 16.0 * static_cast<double>(param.size());
+    launch.without_cases = action == Action::apply_gradient || action == Action::only_pack;
+  }
 
-    const std::string& layer = graph.layer_of(id);
-    if (std::ranges::find(launch.layers, layer) == launch.layers.end()) launch.layers.push_back(layer);
+  void limit(ParamId id, KernelText& text, Launch& launch) const {
+    const Param& param = jobs.graph.param(id);
+    const Limits& limits = param.learning.limits;
+    const int sets = limits.by_position ? param.positions : 1;
+    const Members members = jobs.publishing(id, true, text, launch)
+                                .number("rows", param.size() / param.filters / sets)
+                                .real("least_spread", limits.least_spread)
+                                .real("most_spread", limits.most_spread)
+                                .real("ball", limits.ball)
+                                .flag("by_position", limits.by_position);
+    text.job("limit", text.declare(members), sets * ceil_div(param.filters, 8), false);
+    launch.bytes += 8.0 * static_cast<double>(param.size());
   }
 };
+
+std::vector<ParamId> concerned(const Graph& graph, const Methods& methods, Action action) {
+  std::vector<ParamId> params;
+  for (ParamId id = 0; std::cmp_less(id, graph.params().size()); ++id) {
+    const bool packed = std::ranges::count(methods.packed, id, &PackedWeights::param) > 0;
+    if (action == Action::only_pack ? packed : graph.param(id).trainable) params.push_back(id);
+  }
+  return params;
+}
 
 }  // namespace
 
 std::vector<Launch> write_updates(const Graph& graph, const Methods& methods, const Program& program,
-                                  const Placement& placement, Action action, const Target& target) {
-  std::vector<ParamId> params;
-  for (ParamId id = 0; std::cmp_less(id, graph.params().size()); ++id) {
-    const bool packed = std::ranges::find(methods.packed, id, &PackedWeights::param) != methods.packed.end();
-    if (action == Action::only_pack ? packed : graph.param(id).trainable) params.push_back(id);
-  }
-  const Writer writer{graph, methods, program, placement, action, target};
+                                  const Placement& placement, Action action, const Target& target,
+                                  std::optional<std::vector<ParamId>> params) {
+  if (!params) params = concerned(graph, methods, action);
+  const WeightJobs jobs{graph, methods, target};
+  const Writer writer{jobs, program, placement, action};
   std::vector<Launch> launches;
-  for (std::size_t first = 0; first < params.size(); first += kMostParams) {
-    launches.push_back(
-        writer.write(std::span(params).subspan(first, std::min(kMostParams, params.size() - first))));
-  }
+  jobs.write(kActionNames[static_cast<int>(action)], *params, std::bind_front(&Writer::update, writer), launches);
+  if (!writer.updates()) return launches;
+
+  write_muon(jobs, *params, launches);
+  std::erase_if(*params, [&](ParamId id) { return !graph.param(id).learning.is_limited(); });
+  jobs.write("limit", *params, std::bind_front(&Writer::limit, writer), launches);
   return launches;
 }
 

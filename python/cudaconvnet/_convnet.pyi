@@ -10,7 +10,7 @@ _Shape = tuple[int, int, int]  # channels, height, width
 _Window = tuple[int, int, int]  # size, stride, start
 _Floats = NDArray[np.float32]
 _Mode = Literal["train", "test", "gradient"]
-_Part = Literal["weights", "increments", "gradient"]
+_Part = Literal["weights", "increments", "gradient", "squares", "pending", "average"]
 
 def describe_build() -> str: ...
 
@@ -80,6 +80,13 @@ class Graph:
         taps: int = 1,
         filters: int = 1,
         trainable: bool,
+        optimiser: str = "momentum",
+        rounds: int = 3,
+        period: int = 1,
+        averaged: bool = False,
+        spread: tuple[float, float] = (0.0, 0.0),
+        ball: float = 0.0,
+        ball_by_position: bool = False,
     ) -> int: ...
     def shape(self, node: int) -> _Shape: ...
     def input(
@@ -244,7 +251,8 @@ class Engine:
         """Flat, in the original's order."""
     def write(self, param: int, part: _Part, values: _Floats) -> None:
         """Takes any shape of the right size, in logical row-major order."""
-    def set_rule(self, param: int, *, rate: float, momentum: float, decay: float) -> None: ...
+    def set_rule(self, param: int, *, rate: float, momentum: float, decay: float, cases: int = 0, square_momentum: float = 0.999, epsilon: float = 1e-8,
+        polynomial: tuple[float, float, float] = (1.0, 0.0, 0.0), average_keeps: float = 0.0, rates: _Floats = ..., rescales: Sequence[bool] = ()) -> None: ...
     def upload(self, matrices: Sequence[NDArray[Any] | None], *, share_of: int | None = None) -> Batch:
         """Each is (cases, features), uint8 or float32, with any strides: pass a classic matrix's `.T`."""
     def prepare(self, goals: Sequence[Goal]) -> None: ...

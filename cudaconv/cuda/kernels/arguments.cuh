@@ -1,6 +1,8 @@
 // What the host hands to every kernel. Both sides compile this file.
 #pragma once
 
+#include "cudaconv/step_rule.cuh"
+
 namespace cudaconv::kernels {
 
 // Eight warps with large tiles load less from shared memory than sixteen with small ones.
@@ -16,12 +18,6 @@ inline constexpr int kZeroBytes = 128;
 inline constexpr int kBarrierBytes = 16;
 inline constexpr int kDeepestRing = 8;
 inline constexpr int kJobBuffers = kZeroBytes + kDeepestRing * kBarrierBytes;
-
-struct UpdateRule {
-  float rate;
-  float momentum;
-  float decay;
-};
 
 // Lives in device memory and is rewritten between replays, so that one recorded graph serves every batch.
 struct PassState {
@@ -47,10 +43,14 @@ struct Arguments {
   char* weights;
   char* increments;
   char* gradient;
+  char* squares;
+  char* pending;
+  char* average;
+  char* muon;  // its matrices
   char* tables;
   const PassState* pass;
   const void* const* sources;
-  const UpdateRule* rules;
+  const StepRule* rules;  // for each minibatch of the replay, and each parameter
   long long* stamps;  // when profiling: the time at which the kernel began, then one for each stage
   int minibatch;      // counted from the start of the replay
   int cases;          // this rank's, in this minibatch

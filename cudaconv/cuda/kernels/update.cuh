@@ -1,9 +1,10 @@
-// One parameter's share of a step's last kernel: add up the partial sums in a fixed order, apply momentum and
-// decay, and write the bf16 copies. A thread takes S::width neighbouring filters, and S::ways threads share
+// One parameter's share of a step's update: add up the partial sums in a fixed order, apply the
+// optimiser, and write the bf16 copies. A thread takes S::width neighbouring filters, and S::ways threads share
 // their partial sums: up to 8 in a warp, so that neighbouring lanes still read whole sectors.
 #pragma once
 
-#include "cudaconv/cuda/kernels/fragments.cuh"
+#include "cudaconv/cuda/kernels/limits.cuh"
+#include "cudaconv/cuda/kernels/muon.cuh"
 
 namespace cudaconv::kernels {
 
@@ -31,6 +32,15 @@ struct Partials {
   }
 };
 
+// The whole sum, at `Offset` in Arguments::gradient.
+template <long long Offset>
+struct Stored {
+  template <int Size, int Ways, int N, class B>
+  CUDACONV_INLINE static void add(const B& block, int index, int /*way*/, float (&total)[N]) {
+    load_floats<N>(reinterpret_cast<const float*>(block.arguments.gradient) + Offset + index, total);
+  }
+};
+
 // A bf16 copy in which each tap has S::channels channels. With several S::rows it is kept by S::columns.
 template <class S>
 struct Copy {
@@ -45,22 +55,67 @@ struct Copy {
                           : modulo(tap, S::columns) * Packed::tap_bytes + over(tap, S::columns) * 128;
     char* to = S::To::base(block) + start + Packed::matrix(over(channel, 8), over(filter, 8)) +
                modulo(channel, 8) * 16 + modulo(filter, 8) * 2;
-    if constexpr (N == 1) {
-      *reinterpret_cast<unsigned short*>(to) = static_cast<unsigned short>(pack_bf16(weights[0], 0));
-    } else {
-      Words<N / 2> pairs;
-#pragma unroll
-      for (int i = 0; i < N / 2; ++i) pairs.at[i] = pack_bf16(weights[2 * i], weights[2 * i + 1]);
-      *reinterpret_cast<Words<N / 2>*>(to) = pairs;
-    }
+    store_bf16(to, weights);
   }
 };
 
-template <class... Items>
-struct Each {
-  template <class F>
-  CUDACONV_INLINE static void visit([[maybe_unused]] F function) {
-    (function(Items{}), ...);
+// What a thread keeps of its weights while it waits for their gradient.
+template <class S>
+struct Learnt {
+  static constexpr int width = S::width;
+  static constexpr bool muon = S::optimiser == Optimiser::muon;
+  static constexpr bool adamw = S::optimiser == Optimiser::adamw;
+
+  float weights[width] = {};
+  float increments[width] = {};
+  float squares[width] = {};
+  float pending[width] = {};
+
+  CUDACONV_INLINE void load(const Arguments& arguments, int index) {
+    if constexpr (!muon) load_floats<width>(own<S>(arguments.weights, index), weights);
+    if constexpr (S::action == Action::update) load_floats<width>(own<S>(arguments.increments, index), increments);
+    if constexpr (adamw) load_floats<width>(own<S>(arguments.squares, index), squares);
+    if constexpr (S::gathers) load_floats<width>(own<S>(arguments.pending, index), pending);
+  }
+
+  CUDACONV_INLINE void store(const Arguments& arguments, int index) const {
+    store_floats<width>(own<S>(arguments.increments, index), increments);
+    if constexpr (!muon) store_floats<width>(own<S>(arguments.weights, index), weights);
+    if constexpr (adamw) store_floats<width>(own<S>(arguments.squares, index), squares);
+    if constexpr (S::gathers) store_floats<width>(own<S>(arguments.pending, index), pending);
+  }
+
+  // Muon leaves the weights alone, and turns `sums` into its X.
+  CUDACONV_INLINE void learn(const StepRule& rule, float (&sums)[width]) {
+    const float per_case = 1 / rule.cases;
+#pragma unroll
+    for (int i = 0; i < width; ++i) {
+      if (rule.rate <= 0) continue;
+      if constexpr (S::gathers) {
+        sums[i] += pending[i];
+        pending[i] = rule.turn == Turn::gather ? sums[i] : 0;
+        if (rule.turn == Turn::gather) continue;
+      }
+      move(rule, sums[i], per_case, i);
+    }
+  }
+
+  CUDACONV_INLINE void move(const StepRule& rule, float& sum, float per_case, int i) {
+    if constexpr (S::optimiser == Optimiser::momentum) {
+      increments[i] = rule.momentum * increments[i] + rule.rate * (sum * per_case - rule.decay * weights[i]);
+      weights[i] += increments[i];
+    } else if constexpr (adamw) {
+      const float gradient = sum * per_case;
+      increments[i] += (1 - rule.momentum) * (gradient - increments[i]);
+      squares[i] += (1 - rule.square_momentum) * (gradient * gradient - squares[i]);
+      const float direction = quotient(rule.correction * increments[i], square_root(squares[i]) + rule.epsilon);
+      weights[i] += rule.rate * (direction - rule.decay * weights[i]);
+    } else {
+      const float push = muon ? sum * per_case : sum * per_case - rule.decay * weights[i];
+      increments[i] = rule.momentum * increments[i] + push;
+      sum = push + rule.momentum * increments[i];
+      if constexpr (!muon) weights[i] += rule.rate * sum;
+    }
   }
 };
 
@@ -76,14 +131,15 @@ CUDACONV_INLINE void update(const B& block, int job_block) {
   const int index = wanted < S::size ? static_cast<int>(wanted) : 0;
   const int way = modulo(warp_index(), warps) * 8 + over(lane_index(), per_warp);
   const bool writes = way == 0 && wanted < S::size;
-  const auto own = [&](char* array) { return reinterpret_cast<float*>(array) + S::offset + index; };
 
-  float weights[width] = {};
-  float increments[width] = {};
-  if (writes) load_floats<width>(own(block.arguments.weights), weights);
-  if (writes && S::action == Action::update) load_floats<width>(own(block.arguments.increments), increments);
-  UpdateRule rule{};
-  if constexpr (S::action == Action::update) rule = block.arguments.rules[S::param];
+  Learnt<S> learnt;
+  if (writes) learnt.load(block.arguments, index);
+  StepRule rule{};
+  if constexpr (S::action == Action::update) {
+    rule = *rule_of<S>(block);
+    // A long batch may have pushed the next step's rule out of the cache.
+    if (wanted == 0) prefetch(rule_of<S>(block) + S::params);
+  }
 
   float gradient[width] = {};
   S::Uses::visit([&](auto use) { use.template add<S::size, S::ways>(block, index, way, gradient); });
@@ -107,22 +163,18 @@ CUDACONV_INLINE void update(const B& block, int job_block) {
   if (!writes) return;
 
   if constexpr (S::action == Action::store_gradient) {
-    store_floats<width>(own(block.arguments.gradient), gradient);
+    store_floats<width>(own<S>(block.arguments.gradient, index), gradient);
     return;
   }
   if constexpr (S::action == Action::update) {
-    const float per_case = 1 / static_cast<float>(block.arguments.cases);
-#pragma unroll
-    for (int i = 0; i < width; ++i) {
-      if (rule.rate <= 0) continue;
-      increments[i] =
-          rule.momentum * increments[i] + rule.rate * (gradient[i] * per_case - rule.decay * weights[i]);
-      weights[i] += increments[i];
-    }
-    store_floats<width>(own(block.arguments.increments), increments);
-    store_floats<width>(own(block.arguments.weights), weights);
+    learnt.learn(rule, gradient);
+    learnt.store(block.arguments, index);
   }
-  S::Copies::visit([&](auto copy) { copy.template write<S::filters>(block, index, weights); });
+  if constexpr (Learnt<S>::muon) {
+    S::Direction::store(S::Direction::template of_weight<S::filters>(block, index), gradient);
+  } else {
+    publish<S>(block, rule, index, learnt.weights);
+  }
 }
 
 }  // namespace cudaconv::kernels
