@@ -249,7 +249,8 @@ void Engine::submit(std::shared_ptr<const Batch> batch, const Pass& pass) {
   const std::int64_t steps = std::min(pass.end_minibatch, (batch->cases - 1) / settings_.minibatch + 1);
   const auto covers = [&](const auto& entries) { return entries.empty() || std::ssize(entries) >= steps; };
   for (const Rule& rule : rules) {
-    require(covers(rule.rates) && covers(rule.rescales), "a rule has too few entries for ", steps, " minibatches");
+    require(covers(rule.rates) && covers(rule.rescales), "a rule has too few entries for ", steps,
+            " minibatches");
   }
   backend_->submit(std::move(batch), pass, std::move(rules));
   ++unfinished_;

@@ -41,7 +41,8 @@ StepRule step_rule(const Learning& learning, const Rule& rule, std::uint64_t ste
                   .c = rule.c};
   if (rate <= 0) result.turn = Turn::rest;
   if (learning.averaged && due) {
-    result.average_share = static_cast<float>(filled(rule.average_keeps, 1) / filled(rule.average_keeps, update));
+    result.average_share =
+        static_cast<float>(filled(rule.average_keeps, 1) / filled(rule.average_keeps, update));
   }
   if (learning.optimiser == Optimiser::adamw) {
     const double root = std::sqrt(filled(rule.square_momentum, update));
@@ -64,13 +65,15 @@ void check(const std::string& name, const Learning& learning) {
 }
 
 void check(const std::string& name, const Learning& learning, const Rule& rule) {
-  require(name, is_finite(rule.rate) && is_finite(rule.momentum) && is_finite(rule.decay) &&
+  require(name,
+          is_finite(rule.rate) && is_finite(rule.momentum) && is_finite(rule.decay) &&
               std::ranges::all_of(rule.rates, is_finite),
           "the rate, momentum or decay is not finite");
   require(name, is_finite(rule.a) && is_finite(rule.b) && is_finite(rule.c), "a coefficient is not finite");
   require(name, is_share(rule.average_keeps), "an average keeps from 0 to less than 1 of itself");
   if (learning.optimiser != Optimiser::adamw) return;
-  require(name, is_share(rule.momentum) && is_share(rule.square_momentum), "AdamW's momenta are from 0 to below 1");
+  require(name, is_share(rule.momentum) && is_share(rule.square_momentum),
+          "AdamW's momenta are from 0 to below 1");
   require(name, rule.epsilon >= kLeastEpsilon && is_finite(rule.epsilon), "AdamW needs an epsilon above 0");
 }
 

@@ -6,7 +6,8 @@
 namespace cudaconv {
 
 nvmatrix::NVMatrix& ParamStore::operator[](Part part) {
-  return *std::array{&weights, &increments, &gradient, &squares, &pending, &average}.at(static_cast<int>(part));
+  return *std::array{&weights, &increments, &gradient, &squares, &pending, &average}.at(
+      static_cast<int>(part));
 }
 
 bool keeps(const Param& param, Part part) {

@@ -110,8 +110,12 @@ class PythonEngine {
 };
 
 Part to_part(Text part) {
-  return choice<Part>(
-      part, {{"weights", Part::weights}, {"increments", Part::increments}, {"gradient", Part::gradient}, {"squares", Part::squares}, {"pending", Part::pending}, {"average", Part::average}});
+  return choice<Part>(part, {{"weights", Part::weights},
+                             {"increments", Part::increments},
+                             {"gradient", Part::gradient},
+                             {"squares", Part::squares},
+                             {"pending", Part::pending},
+                             {"average", Part::average}});
 }
 
 Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int threads, bool debug,
@@ -149,10 +153,22 @@ void write_param(PythonEngine& self, ParamId param, Text part, const Floats& val
   self.use([&](Engine& engine) { engine.write(param, to_part(part), span); });
 }
 
-void set_rule(PythonEngine& self, ParamId param, float rate, float momentum, float decay, int cases, float square_momentum, float epsilon,
- const std::tuple<float, float, float>& polynomial, float average_keeps, const Floats& rates, std::vector<bool> rescales) {
+void set_rule(PythonEngine& self, ParamId param, float rate, float momentum, float decay, int cases,
+              float square_momentum, float epsilon, const std::tuple<float, float, float>& polynomial,
+              float average_keeps, const Floats& rates, std::vector<bool> rescales) {
   const auto [a, b, c] = polynomial;
-  Rule rule{rate, momentum, decay, cases, square_momentum, epsilon, a, b, c, average_keeps, {rates.data(), rates.data() + rates.size()}, std::move(rescales)};
+  Rule rule{rate,
+            momentum,
+            decay,
+            cases,
+            square_momentum,
+            epsilon,
+            a,
+            b,
+            c,
+            average_keeps,
+            {rates.data(), rates.data() + rates.size()},
+            std::move(rescales)};
   self.use([&](Engine& engine) { engine.set_rule(param, std::move(rule)); });
 }
 
@@ -238,7 +254,8 @@ std::vector<std::tuple<std::string, std::string, int>> planned_kernels(const Gra
 void bind_values(py::module_& module) {
   py::class_<Settings>(module, "Settings")
       .def(py::init(&make_settings), py::kw_only(), "minibatch"_a, "gpu"_a = -1, "precision"_a = "fp32",
-           "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false, "ranks"_a = py::none(), "tiled"_a = false);
+           "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false, "ranks"_a = py::none(),
+           "tiled"_a = false);
   py::class_<Goal>(module, "Goal")
       .def(py::init(&make_goal), "mode"_a, py::kw_only(), "costs"_a = true, "outputs"_a = py::tuple());
   py::class_<PythonBatch, Holder<PythonBatch>>(module, "Batch")
@@ -267,7 +284,8 @@ void bind_engine(py::module_& module) {
       .def("read", &read_param, "param"_a, "part"_a)
       .def("write", &write_param, "param"_a, "part"_a, "values"_a)
       .def("set_rule", &set_rule, "param"_a, py::kw_only(), "rate"_a, "momentum"_a, "decay"_a, "cases"_a = 0,
-      "square_momentum"_a = 0.999F, "epsilon"_a = 1e-8F, "polynomial"_a = std::tuple(1.0F, 0.0F, 0.0F), "average_keeps"_a = 0.0F, "rates"_a = py::tuple(), "rescales"_a = py::tuple())
+           "square_momentum"_a = 0.999F, "epsilon"_a = 1e-8F, "polynomial"_a = std::tuple(1.0F, 0.0F, 0.0F),
+           "average_keeps"_a = 0.0F, "rates"_a = py::tuple(), "rescales"_a = py::tuple())
       .def("upload", &upload, "matrices"_a, py::kw_only(), "share_of"_a = py::none())
       .def(
           "prepare",

@@ -73,9 +73,15 @@ AxisMap sparse(const Floats& dense, int inputs, Text layer) {
 
 ParamId add_param(Graph& graph, Text name, std::int64_t positions, std::int64_t channels, std::int64_t taps,
                   std::int64_t filters, bool trainable, Text optimiser, int rounds, int period, bool averaged,
-  const std::pair<float, float>& spread, float ball, bool ball_by_position) {
-  const Learning learning{choice<Optimiser>(optimiser, {{"momentum", Optimiser::momentum}, {"nesterov", Optimiser::nesterov},
-  {"adamw", Optimiser::adamw}, {"muon", Optimiser::muon}}), rounds, period, averaged, {spread.first, spread.second, ball, ball_by_position}};
+                  const std::pair<float, float>& spread, float ball, bool ball_by_position) {
+  const Learning learning{choice<Optimiser>(optimiser, {{"momentum", Optimiser::momentum},
+                                                        {"nesterov", Optimiser::nesterov},
+                                                        {"adamw", Optimiser::adamw},
+                                                        {"muon", Optimiser::muon}}),
+                          rounds,
+                          period,
+                          averaged,
+                          {spread.first, spread.second, ball, ball_by_position}};
   return graph.add_param({name, narrow(positions, name), narrow(channels, name), narrow(taps, name),
                           narrow(filters, name), trainable, learning});
 }
@@ -204,7 +210,9 @@ void bind_graph(py::module_& module) {
   py::class_<Graph>(module, "Graph")
       .def(py::init<>())
       .def("param", &add_param, "name"_a, py::kw_only(), "positions"_a = 1, "channels"_a, "taps"_a = 1,
-           "filters"_a = 1, "trainable"_a, "optimiser"_a = "momentum", "rounds"_a = 3, "period"_a = 1, "averaged"_a = false, "spread"_a = std::pair(0.0F, 0.0F), "ball"_a = 0.0F, "ball_by_position"_a = false)
+           "filters"_a = 1, "trainable"_a, "optimiser"_a = "momentum", "rounds"_a = 3, "period"_a = 1,
+           "averaged"_a = false, "spread"_a = std::pair(0.0F, 0.0F), "ball"_a = 0.0F,
+           "ball_by_position"_a = false)
       .def(
           "shape",
           [](const Graph& graph, NodeId node) {

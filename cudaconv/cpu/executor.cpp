@@ -32,7 +32,8 @@ class Run {
         rules_(rules),
         step_rules_(machine.graph.params().size()),
         results_(make_results(share_.of(cases))),
-        minibatch_{machine.kernels, batch, pass, step_rules_, machine.store, results_, machine.arena, 0, 0, 0},
+        minibatch_{machine.kernels, batch,         pass, step_rules_, machine.store,
+                   results_,        machine.arena, 0,    0,           0},
         cases_(cases) {
     if (machine.settings.ranks) minibatch_.ranks = &*machine.settings.ranks;
     minibatch_.first_item = share_.first;
@@ -53,7 +54,8 @@ class Run {
     minibatch_.first_row = number * share_.size;
     minibatch_.all_cases = std::min<Index>(share_.minibatch, cases_ - number * share_.minibatch);
     minibatch_.cases = share_.of(minibatch_.all_cases);
-    rules_of_step(machine_.graph, rules_, minibatch_.pass.first_step, number, minibatch_.all_cases, step_rules_.data());
+    rules_of_step(machine_.graph, rules_, minibatch_.pass.first_step, number, minibatch_.all_cases,
+                  step_rules_.data());
     if (machine_.settings.debug) {
       std::fill(machine_.arena + plan_.program.sum_floats, machine_.arena + plan_.arena_floats(),
                 std::numeric_limits<float>::quiet_NaN());

@@ -66,8 +66,9 @@ class Updater {
 
   // One task takes all of a Param whose weights depend on each other.
   [[nodiscard]] Index per_task() const {
-    return param_.learning.elementwise() ? round_up(kSumsPerTask / std::max<Index>(1, sums_.copies), 4 * kSlack)
-                                         : param_.size();
+    return param_.learning.elementwise()
+               ? round_up(kSumsPerTask / std::max<Index>(1, sums_.copies), 4 * kSlack)
+               : param_.size();
   }
 
   void operator()(const Frame& frame) const {
@@ -84,7 +85,8 @@ class Updater {
     }
     const Arrays own(minibatch.store, offset_ + first);
     if (rule.turn == Turn::move) {
-      if (param_.learning.optimiser == Optimiser::muon) muon(param_, rule, minibatch.arena + room_, own.weights);
+      if (param_.learning.optimiser == Optimiser::muon)
+        muon(param_, rule, minibatch.arena + room_, own.weights);
       if (param_.learning.is_limited()) apply_limits(param_, own.weights);
     }
     for (Index i = 0; rule.average_share > 0 && i < count; ++i) {

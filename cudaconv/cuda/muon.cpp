@@ -103,8 +103,8 @@ struct Writer {
 
   void multiply(ParamId id, const Product& product, int round, KernelText& text, Launch& launch) const {
     const int height = product.symmetric ? 1 : kHeight;
-    const int tasks = product.symmetric ? product.rows * (product.rows + 1) / 2
-                                        : product.rows / height * product.columns;
+    const int tasks =
+        product.symmetric ? product.rows * (product.rows + 1) / 2 : product.rows / height * product.columns;
     const int ways =
         product.symmetric ? static_cast<int>(std::bit_floor<unsigned>(std::min(product.depth, kWarps))) : 1;
     const Members members = jobs.place(id)
@@ -166,14 +166,16 @@ void write_muon(const WeightJobs& jobs, std::span<const ParamId> params, std::ve
   const Graph& graph = jobs.graph;
   const Writer writer{jobs};
   std::vector<ParamId> all;
-  std::ranges::copy_if(params, std::back_inserter(all), [&](ParamId id) { return uses_muon(graph.param(id)); });
+  std::ranges::copy_if(params, std::back_inserter(all),
+                       [&](ParamId id) { return uses_muon(graph.param(id)); });
   // The longest jobs start first.
   std::ranges::stable_sort(all, std::greater(), [&](ParamId id) { return graph.param(id).size(); });
 
   std::vector<ParamId> unfinished = all;
   for (int round = 0; !unfinished.empty(); ++round) {
-    for (const auto& [kind, product] : {std::pair("muon_gram", &gram), std::pair("muon_polynomial", &polynomial),
-                                        std::pair("muon_round", &next_x)}) {
+    for (const auto& [kind, product] :
+         {std::pair("muon_gram", &gram), std::pair("muon_polynomial", &polynomial),
+          std::pair("muon_round", &next_x)}) {
       const auto add = [&, of = product](ParamId id, KernelText& text, Launch& launch) {
         writer.multiply(id, of(writer.room(id), round), round, text, launch);
       };

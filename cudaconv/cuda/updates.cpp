@@ -63,7 +63,8 @@ struct Writer {
     Members members =
         jobs.publishing(id, learning.elementwise(), text, launch)
             .constant("action", concat("Action::", kActionNames[static_cast<int>(action)]))
-            .constant("optimiser", concat("Optimiser::", kOptimiserNames[static_cast<int>(learning.optimiser)]))
+            .constant("optimiser",
+                      concat("Optimiser::", kOptimiserNames[static_cast<int>(learning.optimiser)]))
             .flag("gathers", learning.period > 1)
             .number("width", width)
             .number("ways", ways)
@@ -108,7 +109,8 @@ std::vector<Launch> write_updates(const Graph& graph, const Methods& methods, co
   const WeightJobs jobs{graph, methods, target};
   const Writer writer{jobs, program, placement, action};
   std::vector<Launch> launches;
-  jobs.write(kActionNames[static_cast<int>(action)], *params, std::bind_front(&Writer::update, writer), launches);
+  jobs.write(kActionNames[static_cast<int>(action)], *params, std::bind_front(&Writer::update, writer),
+             launches);
   if (!writer.updates()) return launches;
 
   write_muon(jobs, *params, launches);

@@ -15,6 +15,6 @@ enum class Action : std::uint8_t { update, store_gradient, only_pack, apply_grad
 // For `params`, or else for all that the action concerns.
 std::vector<Launch> write_updates(const Graph& graph, const Methods& methods, const Program& program,
                                   const Placement& placement, Action action, const Target& target,
- std::optional<std::vector<ParamId>> params = {});
+                                  std::optional<std::vector<ParamId>> params = {});
 
 }  // namespace cudaconv::cuda

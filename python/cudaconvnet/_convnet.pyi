@@ -251,8 +251,21 @@ class Engine:
         """Flat, in the original's order."""
     def write(self, param: int, part: _Part, values: _Floats) -> None:
         """Takes any shape of the right size, in logical row-major order."""
-    def set_rule(self, param: int, *, rate: float, momentum: float, decay: float, cases: int = 0, square_momentum: float = 0.999, epsilon: float = 1e-8,
-        polynomial: tuple[float, float, float] = (1.0, 0.0, 0.0), average_keeps: float = 0.0, rates: _Floats = ..., rescales: Sequence[bool] = ()) -> None: ...
+    def set_rule(
+        self,
+        param: int,
+        *,
+        rate: float,
+        momentum: float,
+        decay: float,
+        cases: int = 0,
+        square_momentum: float = 0.999,
+        epsilon: float = 1e-8,
+        polynomial: tuple[float, float, float] = (1.0, 0.0, 0.0),
+        average_keeps: float = 0.0,
+        rates: _Floats = ...,
+        rescales: Sequence[bool] = (),
+    ) -> None: ...
     def upload(self, matrices: Sequence[NDArray[Any] | None], *, share_of: int | None = None) -> Batch:
         """Each is (cases, features), uint8 or float32, with any strides: pass a classic matrix's `.T`."""
     def prepare(self, goals: Sequence[Goal]) -> None: ...

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from .errors import ConvnetError
 
 FORMAT = "cudaconvnet"
-VERSION = 1
+VERSION = 2
 
 _BLANK_CHECKSUM = "0" * 64
 _LENGTH_BYTES = 8  # safetensors starts with the length of its JSON header

@@ -21,6 +21,7 @@ from .layers import Layer, Matrix, keys_of
 from .layers.elementwise import FUNCTIONS
 from .layers.functions import UserFunction
 from .layers.keys import File, Pair
+from .layers.learning import Rate
 from .net import Net, State, increment_key
 
 LayerDict = dict[str, Any]
@@ -264,7 +265,7 @@ def _plain(value: Any) -> Any:
         return value.x if value.x == value.y else tuple(value)
     if isinstance(value, tuple):
         return list(map(_plain, value))
-    return "" if value is None else str(value) if isinstance(value, UserFunction) else value
+    return "" if value is None else str(value) if isinstance(value, UserFunction | Rate) else value
 
 
 def _side(shape: Shape) -> Any:

@@ -19,7 +19,6 @@ MAX_LAYERS = 4096
 _TYPE = Key(name="type", kind=choice("layer type", *LAYER_TYPES), doc="")
 _INPUTS = Key(name="inputs", kind=TEXT, doc="")
 _NEURON = keys_of(Neuron)["activation"]
-_VERSION_2_KEYS = "wball wcnormmin wcnormmax updateperiod"
 
 
 @dataclass
@@ -134,8 +133,6 @@ class Draft:
         for key in keys_of(self.cls).values():
             if key.name.lower() == folded and key.only_in:
                 return f"only {PROGRAMS[key.only_in]} reads it; see --dialect"
-        if folded in _VERSION_2_KEYS.split():
-            return "it is a key of cuda-convnet2"
         return (
             f"a {self.cls.type} layer has no such key{suggestion(key_name, (k.name for k in keys.values()))}"
         )

@@ -12,6 +12,7 @@ from .layers import Data, Matrix, WeightLayer
 from .layers.keys import KeyFault
 from .net import Net
 from .program import Node, Param, Program
+from .rates import engine_learning
 from .views import views_of
 
 # Lower streams of random numbers belong to the inputs.
@@ -154,5 +155,6 @@ class Lowering:
         return self._param(key=key, channels=channels, trainable=False)
 
     def _param(self, **fields: Any) -> int:
-        self.program.params.append(Param(**fields))
+        rule = self._net.rules.get(fields["key"])
+        self.program.params.append(Param(**fields, learning=engine_learning(rule) if rule else {}))
         return len(self.program.params) - 1

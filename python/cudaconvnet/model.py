@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from . import native
 from .errors import ConvnetError
 from .inputs import View
-from .layers import Cost, Data, LogisticCost, Matrix
+from .layers import Cost, Data, LogisticCost
 from .lowering import lower
-from .net import Net, State, increment_key
+from .net import Net, State
 from .ranks.engine import TeamEngine
 from .ranks.shares import OwnCases, Share
+from .rates import UNKNOWN_PROGRESS, Progress, engine_rule, varies
+from .states import Part, completed, optional_parts, part_key
 from .views import Views, averaged_layer, combined, views_of
 
 if TYPE_CHECKING:
@@ -104,7 +106,7 @@ class Model:
         self._finished: deque[Costs] = deque()
         self._program = lower(net)
         self._start_engine()
-        self.load_state(state)
+        self.load_state(completed(state, net.rules))
 
     def _start_engine(self) -> None:
         try:
@@ -113,7 +115,7 @@ class Model:
             raise ConvnetError(f"the engine cannot run this net: {error}") from error
         if self.device.team.connection:
             self._engine = TeamEngine(self._engine, self.device.team, self.minibatch)
-        self._rate_factor: float | None = None
+        self._rules_set_for: object = None
 
     def reset(self, net: Net, state: Mapping[str, NDArray[Any]], seed: int) -> None:
         """Starts another run. New rates, momenta, decays, weights and seeds need no new kernels.
@@ -124,10 +126,10 @@ class Model:
         self._wait()
         self._finished.clear()
         previous, self._program = self._program, lower(net)
-        self.net, self.seed, self._rate_factor = net, seed, None
+        self.net, self.seed, self._rules_set_for = net, seed, None
         if not self._program.same_as(previous):
             self._start_engine()
-        self.load_state(state)
+        self.load_state(completed(state, net.rules))
 
     def prepare(self, train: bool = True) -> None:
         """Optional: compiles side by side, and finds a lack of memory before any work is done."""
@@ -178,15 +180,23 @@ class Model:
         return self.net.data.shuffle or self.net.shuffles
 
     def submit_train(
-        self, batch: "Batch", first_step: int, rate_factor: float = 1.0, visit: Visit = _ANY_VISIT
+        self,
+        batch: "Batch",
+        first_step: int,
+        rate_factor: float = 1.0,
+        visit: Visit = _ANY_VISIT,
+        progress: Progress = UNKNOWN_PROGRESS,
     ) -> None:
         """The i-th minibatch that runs draws its crops and masks as step `first_step + i`."""
-        self._set_rules(rate_factor)
+        first_step -= visit.minibatches.start if visit.minibatches else 0
+        self._set_rules(
+            rate_factor, range(first_step, first_step - (-batch.cases // self.minibatch)), progress
+        )
         self._engine.submit(
             batch,
             _goal("train"),
             seed=self.seed,
-            first_step=first_step - (visit.minibatches.start if visit.minibatches else 0),
+            first_step=first_step,
             shuffle=self._shuffles,
             epoch=visit.epoch,
             batch_number=visit.batch,
@@ -253,25 +263,18 @@ class Model:
         names = (cost.name for cost in self.net.costs)
         return Costs(dict(zip(names, map(list, result.costs), strict=True)), result.cases)
 
-    def _set_rules(self, rate_factor: float) -> None:
-        if rate_factor == self._rate_factor:
+    def _set_rules(self, rate_factor: float, steps: range, progress: Progress) -> None:
+        rules = self.net.rules
+        wanted = (rate_factor, steps, progress) if any(map(varies, rules.values())) else rate_factor
+        if wanted == self._rules_set_for:
             return
-        rules = {}
-        for layer in self.net.weight_layers:
-            rules[layer.bias_key] = layer.bias_rate, layer.bias_momentum, 0.0
-            for index, rule in enumerate(zip(layer.rates, layer.momenta, layer.decays, strict=True)):
-                rules[Matrix(layer.name, index).key] = rule
+        self._rules_set_for = None
+        nominal_cases = self.minibatch if self.net.dialect == 2 else 0
         for number, param in enumerate(self._program.params):
-            if param.key not in rules:
-                continue
-            rate, momentum, decay = rules[param.key]
-            scaled = max(rate, 0) * rate_factor
-            if scaled > float(np.finfo(np.float32).max):
-                raise ConvnetError(
-                    f"{rate_factor:g} times the learning rate of {param.key} is beyond float32"
-                )
-            self._engine.set_rule(number, rate=scaled, momentum=momentum, decay=decay)
-        self._rate_factor = rate_factor
+            if param.key in rules:
+                arguments = engine_rule(param.key, rules[param.key], rate_factor, steps, progress)
+                self._engine.set_rule(number, cases=nominal_cases, **arguments)
+        self._rules_set_for = wanted
 
     def _values(self, batch: "Batch", layers: Sequence[str], mode: Mode, **details: Any) -> State:
         """A cost's values come case by case, like any layer's."""
@@ -359,13 +362,13 @@ class Model:
             if param.trainable
         }
 
-    def _places(self) -> dict[str, tuple[int, Literal["weights", "increments"]]]:
-        places: dict[str, tuple[int, Literal["weights", "increments"]]] = {}
-        learnt = self.net.learnt_shapes()
+    def _places(self) -> dict[str, tuple[int, Part]]:
+        places: dict[str, tuple[int, Part]] = {}
         for number, param in enumerate(self._program.params):
             places[param.key] = number, "weights"
-            if param.key in learnt:
-                places[increment_key(param.key)] = number, "increments"
+            if rule := self.net.rules.get(param.key):
+                parts: list[Part] = ["increments", *optional_parts(rule)]
+                places |= {part_key(param.key, part): (number, part) for part in parts}
         return places
 
     def state(self) -> State:
@@ -388,7 +391,11 @@ class Model:
         return list(self._engine.profile(batch, _goal(mode)))
 
     def first_non_finite_layer(
-        self, matrices: Matrices, first_step: int, rate_factor: float = 1.0
+        self,
+        matrices: Matrices,
+        first_step: int,
+        rate_factor: float = 1.0,
+        progress: Progress = UNKNOWN_PROGRESS,
     ) -> str | None:
         """Trains on a data batch one minibatch at a time until an output, cost or weight is not finite.
 
@@ -396,12 +403,12 @@ class Model:
         """
         given, saved = by_index(matrices), self.state()
         names = [layer.name for layer in self.net.layers]
-        self._set_rules(rate_factor)
         try:
             for step, start in enumerate(range(0, min(map(len, given.values())), self.minibatch), first_step):
                 batch = self.upload(
                     {i: matrix[start : start + self.minibatch] for i, matrix in given.items()}
                 )
+                self._set_rules(rate_factor, range(step, step + 1), progress)
                 suspects = list(self._values(batch, names, "train", first_step=step).items())
                 state = self.state()
                 for layer in self.net.weight_layers:

@@ -21,6 +21,8 @@ from .layers import BinaryCost, Cost, Data, Layer, LogisticCost, Matrix, Neuron,
 from .layers.base import describe, is_image
 from .layers.functions import UserFunction, calling_user_functions
 from .layers.keys import File, KeyFault, suggestion
+from .layers.learning import Rule
+from .states import optional_parts, part_key
 
 JSON_VERSION = 1
 
@@ -31,10 +33,7 @@ State = dict[str, NDArray[np.float32]]
 
 def increment_key(key: str) -> str:
     """Where a state holds the momentum of these weights or biases."""
-    if key.endswith("/biases"):
-        return f"{key}Inc"
-    start, _, index = key.rpartition("/")
-    return f"{start}Inc/{index}"
+    return part_key(key, "increments")
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,11 +287,25 @@ class Net:
         """Of the batch norms' running averages, which have no increments."""
         return {key: layer.bias_shape() for layer in self.weight_layers for key in layer.first_statistics()}
 
-    def state_shapes(self) -> dict[str, tuple[int, int]]:
+    @cached_property
+    def rules(self) -> dict[str, Rule]:
+        """For the keys of `learnt_shapes`. A shared matrix follows its owner's."""
+        return {key: rule for layer in self.weight_layers for key, rule in layer.own_rules().items()}
+
+    def optional_shapes(self) -> dict[str, tuple[int, int]]:
+        """Of the arrays that some rules keep, and that a state may lack until it has been trained."""
         learnt = self.learnt_shapes().items()
         return {
-            name: shape for key, shape in learnt for name in (key, increment_key(key))
-        } | self.statistic_shapes()
+            part_key(key, part): shape for key, shape in learnt for part in optional_parts(self.rules[key])
+        }
+
+    def state_shapes(self) -> dict[str, tuple[int, int]]:
+        learnt = self.learnt_shapes().items()
+        return (
+            {name: shape for key, shape in learnt for name in (key, increment_key(key))}
+            | self.statistic_shapes()
+            | self.optional_shapes()
+        )
 
     def check_state(self, state: Mapping[str, NDArray[Any]], *, partial: bool = False) -> None:
         shapes = self.state_shapes()
@@ -301,7 +314,8 @@ class Net:
                 raise ConvnetError(f"the net has no array {key!r}{suggestion(key, shapes)}")
             if values.shape != shapes[key]:
                 raise ConvnetError(f"{key} must have shape {shapes[key]}, but has {values.shape}")
-        if not partial and (missing := [key for key in shapes if key not in state]):
+        known = state.keys() | self.optional_shapes().keys()
+        if not partial and (missing := [key for key in shapes if key not in known]):
             raise ConvnetError(f"the net's weights are incomplete: {missing[0]} is missing")
 
     def initial_state(self, seed: int) -> State:

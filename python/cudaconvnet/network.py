@@ -21,6 +21,7 @@ from .inputs import DataSpec, InputSpec, Shape, View
 from .model import Costs, Model
 from .options import Options
 from .providers import checks
+from .states import as_tested, carried_over, with_averages
 from .training import Trainer, record_of, total
 
 FilePath = str | os.PathLike[str]
@@ -179,14 +180,15 @@ class Network:
 
     def get_weights(self) -> dict[str, Floats]:
         """Copies in the original's layouts, under keys such as "conv1/weights/0" and "conv1/biases"."""
-        net = self._run.net
-        return {key: self._run.state[key].copy() for key in net.learnt_shapes() | net.statistic_shapes()}
+        net, state = self._run.net, as_tested(self._run.state)
+        return {key: state[key].copy() for key in net.learnt_shapes() | net.statistic_shapes()}
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Takes any of the keys of `get_weights`. Momentum stays as it is."""
         arrays = {key: as_array(values, key) for key, values in weights.items()}
         self._run.net.check_state(arrays, partial=True)
         changed = {key: checks.finite_floats(a, key, "row {}, column {}").copy() for key, a in arrays.items()}
+        changed = with_averages(changed, self._run.net.rules)
         if self._model is not None:
             self._model.load_state(changed)
         self._run = replace(self._run, state=self._run.state | changed)
@@ -195,9 +197,11 @@ class Network:
         """Changes keys of the parameter file, as `--set` does: "conv1.epsW=0.01"."""
         run = self._run
         options = replace(run.options, overrides=(*run.options.overrides, *overrides))
-        self._run = replace(run, net=run.net.with_overrides(overrides), options=options)
+        net = run.net.with_overrides(overrides)
+        state = carried_over(run.state, run.net.rules, net.rules)
+        self._run = replace(run, net=net, state=state, options=options)
         if self._model is not None:
-            self._model.reset(self._run.net.with_data(self._model.net.data), run.state, self._model.seed)
+            self._model.reset(net.with_data(self._model.net.data), state, self._model.seed)
 
     def save(self, path: FilePath) -> None:
         """Writes a checkpoint, whole or not at all. `load` and every command can read it."""

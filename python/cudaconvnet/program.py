@@ -25,6 +25,7 @@ class Param:
     taps: int = 1
     filters: int = 1
     trainable: bool
+    learning: dict[str, Any] = field(default_factory=dict)  # further arguments of Graph.param
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,7 @@ class Program:
                 taps=p.taps,
                 filters=p.filters,
                 trainable=p.trainable,
+                **p.learning,
             )
         for node in self.nodes:
             inputs = [list(node.inputs)] if node.op in _TAKE_A_LIST else node.inputs

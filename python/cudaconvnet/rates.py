@@ -32,6 +32,19 @@ def varies(rule: Rule) -> bool:
     return isinstance(rule.rate, Rate) or rule.schedule.varies or any(rule.optimiser.rescale)
 
 
+def engine_learning(rule: Rule) -> dict[str, Any]:
+    """The part of a rule that decides the kernels, as arguments of Graph.param."""
+    return {
+        "optimiser": rule.optimiser.name,
+        "rounds": rule.optimiser.steps,
+        "period": rule.period,
+        "averaged": rule.average > 0,
+        "spread": rule.spread,
+        "ball": rule.ball,
+        "ball_by_position": rule.ball_by_position,
+    }
+
+
 def engine_rule(key: str, rule: Rule, factor: float, steps: range, progress: Progress) -> dict[str, Any]:
     """The arguments of Engine.set_rule for a data batch, whose minibatches are those steps."""
     optimiser, rate = rule.optimiser, batch_rate(rule.rate, progress.share) * factor
@@ -78,7 +91,9 @@ def step_factors(schedule: StepSchedule, steps: range, progress: Progress) -> ND
     elif schedule.name == "constant":
         fallen[:] = 0
     factors = 1 + (schedule.final - 1) * fallen
-    factors = np.where(step < warm, schedule.start + (1 - schedule.start) * (step + 1) / max(warm, 1), factors)
+    factors = np.where(
+        step < warm, schedule.start + (1 - schedule.start) * (step + 1) / max(warm, 1), factors
+    )
     return np.where(step < length, factors, schedule.final)
 
 

@@ -30,6 +30,7 @@ from .ranks.devices import choose_own_device
 from .ranks.team import ALONE, Team
 from .run_folder import RunFolder
 from .schedule import Schedule
+from .states import as_tested, carried_over, without_optional_parts
 from .training import Trainer
 
 _MIB = 1 << 20
@@ -129,7 +130,8 @@ def starting_point(
         start = _resumed_run(options, data, resumed)
     net, state = start.net, start.state
     if options.init_from:
-        state = state | _matching_weights(net, checkpoint.load(options.init_from))
+        weights = _matching_weights(net, checkpoint.load(options.init_from))
+        state = without_optional_parts(state, weights) | weights
     if options.conv_to_local:  # first, so that it also converts the layers that are about to be unshared
         net, state = surgery.conv_to_local(net, state, options.conv_to_local)
     if options.unshare_weights:
@@ -190,7 +192,12 @@ def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Check
         for name in ("test_batch_range", "test_one", "multiview_test", "logreg_name", "keep_best")
     )
     return replace(
-        resumed, net=net, options=options, cfg_files=cfg_files, best=resumed.best if same_test else None
+        resumed,
+        net=net,
+        state=carried_over(resumed.state, resumed.net.rules, net.rules),
+        options=options,
+        cfg_files=cfg_files,
+        best=resumed.best if same_test else None,
     )
 
 
@@ -218,7 +225,7 @@ def as_trained(data: DataSpec, resumed: Checkpoint) -> DataSpec:
 def _matching_weights(net: Net, donor: Checkpoint) -> State:
     """Of the layers whose every array has a twin of the same name and shape. Momentum starts from rest."""
     shapes, donors = net.state_shapes(), {layer.name for layer in donor.net.weight_layers}
-    weights: State = {}
+    tested, weights = as_tested(donor.state), State()
     copied, left = [], []
     for layer in net.weight_layers:
         ours = net.arrays_of(layer.name)
@@ -226,7 +233,7 @@ def _matching_weights(net: Net, donor: Checkpoint) -> State:
         if {use: donor.state[key].shape for use, key in theirs.items()} == {
             use: shapes[key] for use, key in ours.items()
         }:
-            weights = {key: donor.state[theirs[use]] for use, key in ours.items()} | weights
+            weights = {key: tested[theirs[use]] for use, key in ours.items()} | weights
             copied.append(layer.name)
         else:
             left.append(layer.name)

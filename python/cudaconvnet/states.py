@@ -24,10 +24,8 @@ _OPTIONAL: tuple[Part, ...] = ("squares", "pending", "average")
 
 def part_key(key: str, part: Part) -> str:
     """Where a state holds that part of these weights or biases."""
-    if key.endswith("/biases"):
-        return key + _SUFFIXES[part]
     start, _, index = key.rpartition("/")
-    return f"{start}{_SUFFIXES[part]}/{index}"
+    return f"{start}{_SUFFIXES[part]}/{index}" if index.isdigit() else key + _SUFFIXES[part]
 
 
 def optional_parts(rule: Rule) -> list[Part]:
@@ -45,9 +43,15 @@ def completed(state: Arrays, rules: Mapping[str, Rule]) -> dict[str, NDArray[np.
     return {**state, **missing}
 
 
-def tested_weights(state: Arrays, keys: Iterable[str]) -> dict[str, NDArray[np.float32]]:
-    """The weights or biases that tests use: their average, where there is one."""
-    return {key: state.get(part_key(key, "average"), state[key]) for key in keys}
+def as_tested(state: Arrays) -> dict[str, NDArray[np.float32]]:
+    """With each average in the place of its weights or biases."""
+    return {key: state.get(part_key(key, "average"), values) for key, values in state.items()}
+
+
+def with_averages(weights: Arrays, rules: Mapping[str, Rule]) -> dict[str, NDArray[np.float32]]:
+    """For weights set by hand, which tests must see too."""
+    averaged = [key for key in weights if key in rules and rules[key].average > 0]
+    return {part_key(key, "average"): weights[key] for key in averaged} | dict(weights)
 
 
 def without_optional_parts(state: Arrays, keys: Iterable[str]) -> dict[str, NDArray[np.float32]]:
@@ -59,7 +63,7 @@ def without_optional_parts(state: Arrays, keys: Iterable[str]) -> dict[str, NDAr
 def carried_over(
     state: Arrays, before: Mapping[str, Rule], after: Mapping[str, Rule]
 ) -> dict[str, NDArray[np.float32]]:
-    """A state for new rules. Each optimiser means something else by its increments, so a new one starts at rest."""
+    """A state for new rules. Increments mean something else to each optimiser, so a new one has none."""
     carried = dict(state)
     for key, rule in after.items():
         if rule.optimiser.name != before[key].optimiser.name:

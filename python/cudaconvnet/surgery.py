@@ -9,6 +9,7 @@ from .errors import ConvnetError, warn
 from .layers import Convolution, Layer, Local, Matrix
 from .layers.keys import KeyFault
 from .net import Net, State, increment_key
+from .states import without_optional_parts
 
 
 def conv_to_local(net: Net, state: State, names: Sequence[str]) -> tuple[Net, State]:
@@ -74,4 +75,8 @@ def _with_sharers(net: Net, chosen: set[str], candidates: set[str]) -> set[str]:
 
 
 def _at_rest(state: State, changed: State) -> State:
-    return state | changed | {increment_key(key): np.zeros_like(values) for key, values in changed.items()}
+    return (
+        without_optional_parts(state, changed)
+        | changed
+        | {increment_key(key): np.zeros_like(values) for key, values in changed.items()}
+    )

@@ -23,6 +23,7 @@ from .net import Net
 from .providers import Matrix
 from .ranks.shares import OwnCases
 from .ranks.team import ALONE, FailedElsewhere
+from .rates import Progress, needs_run_length
 from .run_folder import RunFolder, SaveFailed
 from .schedule import Schedule, Unfinished
 from .stop_signals import StopSignals
@@ -148,6 +149,12 @@ class Trainer:
         missing = 1 - Fraction(*unfinished) if unfinished else Fraction(0)
         return position.step + steps - self._steps_in(self.schedule.batches_done(*position[:2]) - missing)
 
+    def progress(self, work: Work) -> Progress:
+        share = self.schedule.progress(work.epoch, work.batch, self.planned_epochs or self.options.num_epochs)
+        if not any(map(needs_run_length, self.model.net.rules.values())):
+            return Progress(share)  # counting the steps reads every batch
+        return Progress(share, self.epoch_steps, self.run_steps)
+
     def start_batch(self, work: Work, train: bool = True) -> None:
         self.submit(work, train)
         self._running.append(_Pass(work, train, self._next_step))
@@ -162,7 +169,11 @@ class Trainer:
     def submit(self, work: Work, train: bool) -> None:
         if train:
             self.model.submit_train(
-                work.data, self._next_step, self.options.rate_factor(work.epoch), self._visit(work)
+                work.data,
+                self._next_step,
+                self.options.rate_factor(work.epoch),
+                self._visit(work),
+                self.progress(work),
             )
         elif not self.options.multiview_test:
             self.model.submit_test(work.data)
@@ -449,14 +460,18 @@ class Trainer:
             for record in self.train_history[len(self.snapshot.train_history) : -1]:
                 again = self.feed.get(model, True, record.epoch, record.batch)
                 model.submit_train(
-                    again.data, step, self.options.rate_factor(record.epoch), self._visit(again)
+                    again.data,
+                    step,
+                    self.options.rate_factor(record.epoch),
+                    self._visit(again),
+                    self.progress(again),
                 )
                 step += self._steps(model.finish().cases)
         matrices = work.matrices or self.feed.provider(train).load(work.epoch, work.batch)
         if isinstance(matrices, OwnCases):  # which cannot be cut into whole minibatches
             return None
         rate_factor = self.options.rate_factor(work.epoch) if train else 0.0
-        return model.first_non_finite_layer(matrices, first_step, rate_factor)
+        return model.first_non_finite_layer(matrices, first_step, rate_factor, self.progress(work))
 
 
 def record_of(epoch: int, batch: int, costs: Costs) -> Record:

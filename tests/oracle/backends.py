@@ -48,7 +48,7 @@ def engine_graph(graph):
     built = native.load().Graph()
     for param in graph.params:
         extents = dict(zip(("positions", "channels", "taps", "filters"), param.weights.shape, strict=True))
-        built.param(param.name, trainable=param.trainable, **extents)
+        built.param(param.name, trainable=param.trainable, **extents, **param.learning)
     for node in graph.nodes:
         _add_node(built, node.name, node.op, node.inputs)
     return built

@@ -19,6 +19,7 @@ class Param:
     momentum: float = 0.0
     decay: float = 0.0
     increments: np.ndarray | float = 0.0
+    learning: dict = field(default_factory=dict)  # for the engine; oracle/learning.py is its reference
 
 
 @dataclass

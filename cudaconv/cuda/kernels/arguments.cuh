@@ -51,10 +51,10 @@ struct Arguments {
   const PassState* pass;
   const void* const* sources;
   const StepRule* rules;  // for each minibatch of the replay, and each parameter
-  long long* stamps;  // when profiling: the time at which the kernel began, then one for each stage
-  int minibatch;      // counted from the start of the replay
-  int cases;          // this rank's, in this minibatch
-  int all_cases;      // over the ranks
+  long long* stamps;      // when profiling: the time at which the kernel began, then one for each stage
+  int minibatch;          // counted from the start of the replay
+  int cases;              // this rank's, in this minibatch
+  int all_cases;          // over the ranks
   // A rank has places [first_item, first_item + share) of a full minibatch, which has `whole`.
   int first_item;
   int share;

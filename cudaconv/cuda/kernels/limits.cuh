@@ -5,7 +5,8 @@
 
 namespace cudaconv::kernels {
 
-// Over the threads of one column. Each call needs a `slot` of its own, with a float for every warp and column.
+// Over the threads of one column. Each call needs a `slot` of its own, with a float for every warp and
+// column.
 template <class B>
 CUDACONV_INLINE float sum_over_column(float value, int slot) {
   value += from_lane_xor(value, 8);
@@ -26,7 +27,8 @@ CUDACONV_INLINE void limit(const B& block, int job_block) {
   const int filter = modulo(job_block, per_set) * 8 + modulo(thread_index(), 8);
   const auto for_each = [&](auto visit) {
 #pragma unroll 4
-    for (int row = over(thread_index(), 8); row < (filter < S::filters ? S::rows : 0); row += B::threads / 8) {
+    for (int row = over(thread_index(), 8); row < (filter < S::filters ? S::rows : 0);
+         row += B::threads / 8) {
       const int index = (over(job_block, per_set) * S::rows + row) * S::filters + filter;
       visit(index, *own<S>(block.arguments.weights, index));
     }

@@ -92,7 +92,8 @@ struct RoundResult {
 
   // Of the values, number `diagonal` lies on the square's diagonal, if there is such a one.
   template <int N, class B>
-  CUDACONV_INLINE void store(const B& block, int i, int j, int place, int diagonal, float (&values)[N]) const {
+  CUDACONV_INLINE void store(const B& block, int i, int j, int place, int diagonal,
+                             float (&values)[N]) const {
     if constexpr (S::polynomial) {
       float gram[N];
       S::P::load(S::P::at(block, i, j, place), gram);

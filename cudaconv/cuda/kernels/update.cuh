@@ -1,6 +1,6 @@
 // One parameter's share of a step's update: add up the partial sums in a fixed order, apply the
-// optimiser, and write the bf16 copies. A thread takes S::width neighbouring filters, and S::ways threads share
-// their partial sums: up to 8 in a warp, so that neighbouring lanes still read whole sectors.
+// optimiser, and write the bf16 copies. A thread takes S::width neighbouring filters, and S::ways threads
+// share their partial sums: up to 8 in a warp, so that neighbouring lanes still read whole sectors.
 #pragma once
 
 #include "cudaconv/cuda/kernels/limits.cuh"
@@ -73,7 +73,8 @@ struct Learnt {
 
   CUDACONV_INLINE void load(const Arguments& arguments, int index) {
     if constexpr (!muon) load_floats<width>(own<S>(arguments.weights, index), weights);
-    if constexpr (S::action == Action::update) load_floats<width>(own<S>(arguments.increments, index), increments);
+    if constexpr (S::action == Action::update)
+      load_floats<width>(own<S>(arguments.increments, index), increments);
     if constexpr (adamw) load_floats<width>(own<S>(arguments.squares, index), squares);
     if constexpr (S::gathers) load_floats<width>(own<S>(arguments.pending, index), pending);
   }
@@ -108,7 +109,8 @@ struct Learnt {
       const float gradient = sum * per_case;
       increments[i] += (1 - rule.momentum) * (gradient - increments[i]);
       squares[i] += (1 - rule.square_momentum) * (gradient * gradient - squares[i]);
-      const float direction = quotient(rule.correction * increments[i], square_root(squares[i]) + rule.epsilon);
+      const float direction =
+          quotient(rule.correction * increments[i], square_root(squares[i]) + rule.epsilon);
       weights[i] += rule.rate * (direction - rule.decay * weights[i]);
     } else {
       const float push = muon ? sum * per_case : sum * per_case - rule.decay * weights[i];

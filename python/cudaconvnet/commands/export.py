@@ -13,6 +13,7 @@ from ..checkpoint_file import replacing
 from ..errors import ConvnetError, warn
 from ..inputs import DataSpec, Shape
 from ..layers.base import is_image
+from ..states import as_tested
 
 _ONNX_FLAGS = ("layer", "data_path", "data_provider")
 
@@ -46,6 +47,7 @@ def main(argv: Sequence[str]) -> int:
         raise ConvnetError(f"{output} is the checkpoint itself; give -o another name")
     if key := run.first_non_finite_array():
         raise ConvnetError(f"{run.path}: {key} is not finite, so the net is of no use")
+    run = replace(run, state=as_tested(run.state))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         if arguments.format == "onnx":

@@ -117,10 +117,14 @@ def _expect(condition: bool, problem: str) -> None:
 
 
 def _with_options(name: str, options: Mapping[str, object]) -> str:
-    return f"{name}[{';'.join(f'{option}={value}' for option, value in options.items())}]" if options else name
+    return (
+        f"{name}[{';'.join(f'{option}={value}' for option, value in options.items())}]" if options else name
+    )
 
 
-def _parse_options(text: str, noun: str, known: Mapping[str, Mapping[str, Kind]]) -> tuple[str, dict[str, Any]]:
+def _parse_options(
+    text: str, noun: str, known: Mapping[str, Mapping[str, Kind]]
+) -> tuple[str, dict[str, Any]]:
     """Reads NAME or NAME[OPTION=VALUE;...]. Neither names nor options mind their case."""
     name, bracket, rest = text.partition("[")
     name = name.strip().lower()
@@ -211,11 +215,18 @@ class Learner(Layer):
     optimiser: Optimiser = parameter(
         "optW", _OPTIMISER, "The weights' [optimiser](learning.md#optimisers).", default=Optimiser()
     )
-    bias_optimiser: Optimiser = parameter("optB", _OPTIMISER, "That of the biases.", default=Optimiser(), trains="biased")
-    schedule: StepSchedule = parameter(
-        "schedW", _SCHEDULE, "A [factor of `epsW`](learning.md#schedules) for each step.", default=StepSchedule()
+    bias_optimiser: Optimiser = parameter(
+        "optB", _OPTIMISER, "That of the biases.", default=Optimiser(), trains="biased"
     )
-    bias_schedule: StepSchedule = parameter("schedB", _SCHEDULE, "The same for `epsB`.", default=StepSchedule(), trains="biased")
+    schedule: StepSchedule = parameter(
+        "schedW",
+        _SCHEDULE,
+        "A [factor of `epsW`](learning.md#schedules) for each step.",
+        default=StepSchedule(),
+    )
+    bias_schedule: StepSchedule = parameter(
+        "schedB", _SCHEDULE, "The same for `epsB`.", default=StepSchedule(), trains="biased"
+    )
     average: float = parameter(
         "average",
         FLOAT,

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from ..inputs import Shape
 from .base import (
     CHANNELS_DOC,
-    Layer,
     as_image,
     ceil_div,
     image_startup_line,
@@ -35,9 +34,9 @@ from .keys import (
     Pair,
     choice,
     key,
-    parameter,
     parse_int,
 )
+from .learning import Learner, Rule
 
 if TYPE_CHECKING:
     from ..lowering import Lowering
@@ -80,13 +79,11 @@ _STRICTLY_TRUE = Kind(
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightLayer(Layer):
+class WeightLayer(Learner):
     input_counts: ClassVar[tuple[int, float]] = (1, math.inf)
     can_be_overwritten: ClassVar[bool] = True
     slides: ClassVar[bool] = False  # whether one set of filters serves every position
 
-    weighted: bool = True  # only a batch norm can do without
-    biased: bool = key("bias", BOOL, "0 leaves out the biases, and the keys that train them.", default=True)
     initial: str = key(
         "init",
         choice("initialisation", "normal", "he", "uniform", "identity", "whiten"),
@@ -109,15 +106,9 @@ class WeightLayer(Layer):
         per_input=True,
         repeats=False,
     )
-    rates: tuple[float, ...] = parameter(
-        "epsW", FLOAT, "Learning rate; 0 freezes the weights.", per_input=True, trains="weighted"
-    )
-    momenta: tuple[float, ...] = parameter("momW", FLOAT, "Momentum.", per_input=True, trains="weighted")
-    decays: tuple[float, ...] = parameter("wc", FLOAT, "Weight decay.", per_input=True, trains="weighted")
-    bias_rate: float = parameter("epsB", FLOAT, "Learning rate of the biases.", trains="biased")
-    bias_momentum: float = parameter("momB", FLOAT, "Momentum of the biases.", trains="biased")
 
     def check(self) -> None:
+        super().check()
         most = max(math.prod(self.weight_shape(i)) for i in range(len(self.inputs)))
         require(most <= INT_LIMIT, "", f"a matrix of {most} weights exceeds the limit of {INT_LIMIT}")
         needs_filters = self.initial in {"identity", "whiten"}
@@ -133,6 +124,11 @@ class WeightLayer(Layer):
         owned = (index for index in self.matrices if not self.source_of(index))
         shapes = {Matrix(self.name, index).key: self.weight_shape(index) for index in owned}
         return shapes | ({self.bias_key: self.bias_shape()} if self.biased else {})
+
+    def own_rules(self) -> dict[str, Rule]:
+        """For the same arrays."""
+        rules = {Matrix(self.name, index).key: self.weight_rule(index) for index in self.matrices}
+        return {key: rules.get(key) or self.bias_rule() for key in self.own_shapes()}
 
     def fan_in(self) -> int:
         """How many weights add to each output."""
@@ -208,8 +204,6 @@ class FullyConnected(WeightLayer):
 @dataclass(frozen=True, kw_only=True)
 class FilterLayer(WeightLayer):
     """What `conv` and `local` share."""
-
-    local: ClassVar[bool]
 
     channels: tuple[int, ...] | None = key(
         "channels", INT, CHANNELS_DOC, default=None, per_input=True, at_least=1
@@ -382,7 +376,6 @@ class Convolution(FilterLayer):
     overhangs counts as 0.
     """
 
-    local: ClassVar[bool] = False
     slides: ClassVar[bool] = True
 
     shared_biases: bool = key(
@@ -398,6 +391,27 @@ class Convolution(FilterLayer):
     whitening_epsilon: float = key(
         "whitenEpsilon", FLOAT, "What it adds to each eigenvalue.", default=0.0005, at_least=1e-30
     )
+    least_spreads: tuple[float, ...] = parameter(
+        "wcNormMin",
+        FLOAT,
+        "The least [spread](learning.md#limits) of a filter.",
+        default=0.0,
+        per_input=True,
+        only_in=2,
+    )
+    most_spreads: tuple[float, ...] = parameter(
+        "wcNormMax", FLOAT, "The most; 0 turns both off.", default=0.0, per_input=True, only_in=2
+    )
+
+    def weight_rule(self, index: int) -> Rule:
+        return (
+            super().weight_rule(index)._replace(spread=(self.least_spreads[index], self.most_spreads[index]))
+        )
+
+    def check(self) -> None:
+        for least, most in zip(self.least_spreads, self.most_spreads, strict=True):
+            require(least <= most, "wcNormMin", f"wcNormMin ({least}) exceeds wcNormMax ({most})")
+        super().check()
 
     def check(self) -> None:
         super().check()

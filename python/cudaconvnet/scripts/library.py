@@ -19,6 +19,7 @@ from ..model import Costs, Model, Visit
 from ..options import Options
 from ..providers import Matrix
 from ..providers.user import engine_matrices
+from ..rates import Progress
 from ..version_2_layers import in_order
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Library:
         self.device_is_inherited = False
         self.rate_factor: Callable[[], float] = lambda: 1.0
         self.visit: Callable[[], Visit] = Visit
+        self.share: Callable[[], float] = lambda: 0.0
         self.step = 0
 
         self.cases_trained = 0
@@ -72,7 +74,9 @@ class Library:
         if test:
             self.model.submit_test(batch)
         else:
-            self.model.submit_train(batch, self.step, self.rate_factor(), self.visit())
+            self.model.submit_train(
+                batch, self.step, self.rate_factor(), self.visit(), Progress(self.share())
+            )
             self.step += -(-batch.cases // self.model.minibatch)
             self.cases_trained += batch.cases
         self._results.append(None)
