@@ -99,11 +99,12 @@ class Kind:
     parse: Callable[[str], Any]
     show: Callable[[Any], str] = str
     free_text: bool = False  # may hold '#' and ';'
+    decimal: bool = False  # a comma between digits may be meant as a point
     doubt: Callable[[str], str] = lambda _: ""  # a warning about text that parses
 
 
 INT = Kind("int", parse_int)
-FLOAT = Kind("float", parse_float, lambda value: repr(float(value)))
+FLOAT = Kind("float", parse_float, lambda value: repr(float(value)), decimal=True)
 BOOL = Kind("bool", _parse_bool, lambda value: str(int(value)))
 PAIR = Kind("size", _parse_pair)
 TEXT = Kind("text", str, free_text=True)
@@ -191,7 +192,7 @@ class Key:
 
     def _split(self, text: str, inputs: int, doubt: Callable[[str], None]) -> list[str]:
         items = [item.strip() for item in text.split(",")]
-        advice = f"; {_COMMA_ADVICE}" if self.kind is FLOAT and _DECIMAL_COMMA.search(text) else ""
+        advice = f"; {_COMMA_ADVICE}" if self.kind.decimal and _DECIMAL_COMMA.search(text) else ""
         count = f"{len(items)} value{'s' * (len(items) != 1)} for {inputs} input{'s' * (inputs != 1)}"
         if len(items) == 1 and (self.repeats or not text):
             return items * inputs

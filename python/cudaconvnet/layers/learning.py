@@ -174,7 +174,9 @@ def _parse_rate(text: str) -> float:
     return Rate(base, kind, options["tgtFactor"], options.get("numSteps", 1))
 
 
-RATE = Kind("rate", _parse_rate, lambda rate: str(rate) if isinstance(rate, Rate) else FLOAT.show(rate))
+RATE = Kind(
+    "rate", _parse_rate, lambda rate: str(rate) if isinstance(rate, Rate) else FLOAT.show(rate), decimal=True
+)
 _OPTIMISER = Kind("optimiser", _parse_optimiser)
 _SCHEDULE = Kind("schedule", _parse_step_schedule)
 

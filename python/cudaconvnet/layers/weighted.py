@@ -34,6 +34,7 @@ from .keys import (
     Pair,
     choice,
     key,
+    parameter,
     parse_int,
 )
 from .learning import Learner, Rule
@@ -411,9 +412,6 @@ class Convolution(FilterLayer):
     def check(self) -> None:
         for least, most in zip(self.least_spreads, self.most_spreads, strict=True):
             require(least <= most, "wcNormMin", f"wcNormMin ({least}) exceeds wcNormMax ({most})")
-        super().check()
-
-    def check(self) -> None:
         super().check()
         if self.initial == "whiten":
             plain = len(self.inputs) == 1 and self.groups[0] == 1
