@@ -9,6 +9,7 @@ from .errors import ConvnetError
 from .inputs import Shape
 from .layers import Convolution, Data, Matrix
 from .net import Net, State
+from .states import with_averages
 
 # Patches of one image are much alike, so more of them would cost time and hardly change the covariance.
 _PATCHES_PER_IMAGE = 64
@@ -46,7 +47,7 @@ def filters(net: Net, layers: Sequence[Convolution], matrices: Sequence[NDArray[
         found = directions / np.sqrt(np.maximum(variances, 0) + layer.whitening_epsilon)
         both = np.concatenate([found, -found], axis=1)
         state[Matrix(layer.name, 0).key] = both[:, : layer.shape.channels].astype(np.float32)
-    return state
+    return with_averages(state, net.rules)
 
 
 def _patch_indices(image: Shape, height: int, width: int) -> NDArray[np.intp]:

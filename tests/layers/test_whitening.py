@@ -63,3 +63,9 @@ def test_data_that_is_not_finite_is_refused():
     net = build("y conv inputs=data filters=4 filterSize=2 init=whiten", (1, 3, 3))
     with pytest.raises(ConvnetError, match="layer 'y': init=whiten needs training data that is finite"):
         whitened(net, [np.full((5, 9), np.nan, np.float32)])
+
+
+def test_averaged_weights_start_from_the_filters():
+    net = build("y conv inputs=data filters=8 filterSize=2 init=whiten | average=0.9", STORED)
+    state = whitened(net, [smooth_images(9)])
+    assert_array_equal(state["y/weightsAvg/0"], state["y/weights/0"])

@@ -15,7 +15,8 @@ FLOAT_LIMIT = 3.4e38
 _REQUIRED = object()
 
 # A comment with no blank before it. A digit after ';' suggests a list with the wrong separator instead.
-_GLUED_COMMENT = re.compile(r"#|;(?!\s*[-+.\d])")
+# Within brackets it separates options.
+_BEFORE_GLUED_COMMENT = re.compile(r"(?:\[[^][#]*\]|[^#;]|;(?=\s*[-+.\d]))*")
 _DECIMAL_COMMA = re.compile(r"\d,\d")
 _COMMA_ADVICE = "if that is a decimal comma, write a point"
 
@@ -174,7 +175,7 @@ class Key:
     def parse(self, text: str, inputs: int, doubt: Callable[[str], None]) -> Any:
         """Raises ValueError with the cause, and passes `doubt` anything that deserves a warning."""
         if not self.kind.free_text:
-            text = _GLUED_COMMENT.split(text, maxsplit=1)[0].strip()
+            text = _BEFORE_GLUED_COMMENT.findall(text)[0].strip()
         items = self._split(text, inputs, doubt) if self.per_input else [text]
         values = tuple(map(self._parse_one, items))
         for problem in filter(None, map(self.kind.doubt, dict.fromkeys(items))):
