@@ -130,14 +130,11 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
         const Word tap = 1U << ky | 0x10000U << kx;
         const bool exists = L::P::exists((over(own, L::parts) * S::pairs + pair) * 2 + half);
         const int shift = L::inputs(turn) + pair * 2 * F::plane_bytes + F::tap_bytes(ky, kx);
-        Words<4> pixels[S::strips];
+        int offsets[S::strips];
 #pragma unroll
         for (int strip = 0; strip < S::strips; ++strip)
-          pixels[strip] = load_matrices<4, false>(
-              or_zeros(windows[strip] + shift, exists && (reached[strip] & tap) == tap));
-        pipeline.template multiply<!S::backward>(sums, pixels, L::weights(turn),
-                                                 step / rows * 2 * L::half_bytes + ky * 128, L::half_bytes,
-                                                 rows * 128);
+          offsets[strip] = or_zeros(windows[strip] + shift, exists && (reached[strip] & tap) == tap);
+        pipeline.template multiply<false, !S::backward>(sums, offsets, L::weights(turn), step / rows * 2 * L::half_bytes + ky * 128, L::half_bytes, rows * 128);
       }
       pipeline.release(turn);
     }

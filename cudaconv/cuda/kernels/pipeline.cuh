@@ -73,21 +73,30 @@ struct Pipeline {
     }
   }
 
-  // Adds the products of each of a warp's S::strips operands with S::planes planes in shared memory.
-  // A team returns once the step before has ended, so the next step's loads run beside this one's products.
-  template <bool Transposed>
-  CUDACONV_INLINE static void multiply(float (&sums)[S::strips * S::planes][4],
-                                       const Words<4> (&a)[S::strips], int buffer, int offset, int k_stride,
-                                       int n_stride) {
+  // Adds the products of each of a warp's S::strips operands, at `rows`, with S::planes planes at `buffer`.
+  // A team returns while its last products still run, so the next step's loads run beside them.
+  template <bool TransposedRows, bool Transposed>
+  CUDACONV_INLINE static void multiply(float (&sums)[S::strips * S::planes][4], const int (&rows)[S::strips],
+                                       int buffer, int offset, int k_stride, int n_stride) {
+    Words<4> a[S::strips];
     if constexpr (S::teams) {
       const SharedOperand b = SharedOperand{buffer, k_stride, n_stride}.moved_by(offset);
-      begin_products();
+      // Starting them one by one keeps fewer operands in registers.
+      constexpr int together = S::singly ? 1 : S::strips;
 #pragma unroll
-      for (int strip = 0; strip < S::strips; ++strip)
-        start_products<S::planes, Transposed, 16>(sums + strip * S::planes, a[strip], b, n_stride);
-      commit_products();
-      finish_products<1>();
+      for (int first = 0; first < S::strips; first += together) {
+#pragma unroll
+        for (int strip = first; strip < first + together; ++strip) a[strip] = load_matrices<4, TransposedRows>(rows[strip]);
+        begin_products();
+#pragma unroll
+        for (int strip = first; strip < first + together; ++strip)
+          start_products<S::planes, Transposed, 16>(sums + strip * S::planes, a[strip], b, n_stride);
+        commit_products();
+        finish_products<S::singly ? most(S::strips - 1, 1) : 1>();
+      }
     } else {
+#pragma unroll
+      for (int strip = 0; strip < S::strips; ++strip) a[strip] = load_matrices<4, TransposedRows>(rows[strip]);
       const int row =
           buffer + offset + modulo(over(lane_index(), 8), 2) * k_stride + modulo(lane_index(), 8) * 16;
 #pragma unroll

@@ -124,11 +124,8 @@ CUDACONV_INLINE void weight_gradient_tiled(const B& block, int job_block) {
     pipeline.acquire(turn);
 #pragma unroll 2
     for (int step = 0; step < S::run / 16; ++step) {
-      Words<4> inputs[S::strips];
-#pragma unroll
-      for (int strip = 0; strip < S::strips; ++strip) inputs[strip] = load_matrices<4, true>(offsets[strip]);
+      pipeline.template multiply<true, true>(sums, offsets, L::buffer(turn), step * 256, 128, S::run * 16);
       find_rows(step + 1);
-      pipeline.template multiply<true>(sums, inputs, L::buffer(turn), step * 256, 128, S::run * 16);
     }
     pipeline.release(turn);
   }
