@@ -18,7 +18,7 @@ from .drafts import Draft, change_parameters, read_pair
 from .errors import ConvnetError
 from .inputs import DataSpec, InputSpec, Shape
 from .layers import BinaryCost, Cost, Data, Layer, LogisticCost, Matrix, Neuron, Softmax, WeightLayer
-from .layers.base import describe, is_image
+from .layers.base import ceil_div, describe, is_image
 from .layers.functions import UserFunction, calling_user_functions
 from .layers.keys import File, KeyFault, suggestion
 from .layers.learning import Rule
@@ -290,7 +290,12 @@ class Net:
     @cached_property
     def rules(self) -> dict[str, Rule]:
         """For the keys of `learnt_shapes`. A shared matrix follows its owner's."""
-        return {key: rule for layer in self.weight_layers for key, rule in layer.own_rules().items()}
+        passes = replicas.passes(self.layers)  # which is what updatePeriod counts
+        return {
+            key: rule._replace(period=ceil_div(rule.period, passes))
+            for layer in self.weight_layers
+            for key, rule in layer.own_rules().items()
+        }
 
     def optional_shapes(self) -> dict[str, tuple[int, int]]:
         """Of the arrays that some rules keep, and that a state may lack until it has been trained."""

@@ -16,19 +16,10 @@ def gpu_lists(layers: Sequence[Layer]) -> dict[str, tuple[int, ...]]:
     return lists
 
 
-def least_periods(layers: Sequence[Layer]) -> dict[str, int]:
-    """How many passes each layer needs to see as many cases as its replicas see at once.
-
-    A layer with fewer replicas takes theirs in turn, one pass each, and can update after every pass.
-    """
-    counts = {name: len(gpus) for name, gpus in gpu_lists(layers).items()}
-    fewest = min(counts.values(), default=1)
-    return {name: count // fewest for name, count in counts.items()}
-
-
 def passes(layers: Sequence[Layer]) -> int:
-    """In one minibatch."""
-    return max(least_periods(layers).values(), default=1)
+    """In one minibatch of cuda-convnet2, whose layers with fewer replicas served the others' in turn."""
+    counts = set(map(len, gpu_lists(layers).values())) or {1}
+    return max(counts) // min(counts)
 
 
 def with_gpus(line: str, layer: Layer, gpus: Sequence[int]) -> str:
@@ -50,6 +41,7 @@ def notes(layers: Sequence[Layer]) -> list[str]:
     lines = [f"The net is model-parallel over {count} GPUs. It runs as the equivalent single graph."]
     if (parts := passes(layers)) > 1:
         lines.append(
-            f"A minibatch takes {parts} passes; the layers with fewest replicas may update after each."
+            f"Every layer learns from whole minibatches; cuda-convnet2 could update the layers with fewest "
+            f"replicas {parts} times in each, so they may want up to {parts} times the learning rate."
         )
     return lines

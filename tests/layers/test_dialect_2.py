@@ -12,6 +12,7 @@ from cudaconvnet.dialects import recognise
 from cudaconvnet.errors import ConvnetError, ConvnetWarning
 from cudaconvnet.lowering import lower
 from cudaconvnet.model import Model
+from cudaconvnet.native import Device
 
 pytestmark = pytest.mark.filterwarnings("error::cudaconvnet.errors.ConvnetWarning")
 
@@ -224,6 +225,8 @@ def test_a_model_parallel_net_is_one_graph():
     assert [node.op for node in lower(net).nodes].count("concat") == 1
     assert "model-parallel over 2 GPUs" in replicas.notes(net.layers)[0]
     assert replicas.notes(plain.layers) == []
+    for passes, minibatches in (0, 1), (2, 1), (6, 3):
+        assert net.with_overrides([f"b.updatePeriod={passes}"]).rules["b/biases"].period == minibatches
     assert net.startup_lines()[-1] == "Initialized neuron layer 'a_neuron' on GPUs 0, 1, producing 3 outputs"
 
 
@@ -273,3 +276,26 @@ def test_features_are_what_version_2_left_in_the_buffer(lines, source):
 def test_refusals(text, cause):
     with pytest.raises(ConvnetError, match=f"cfg, line .*{cause}"):
         build(text, IMAGE, 1, dialect=2)
+
+
+def test_gradients_in_bf16_are_near_the_cpus(gpu):
+    """These layers give the GPU's planner shapes that no other layer does."""
+    if gpu.capability < 80:
+        pytest.skip(f"{gpu.name} lacks bf16")
+    text = """
+        part data dataIdx=0 start=25 end=100
+        a conv inputs=part filters=6 filterSize=3 stride=2 modulesX=5 initW=0.3
+        b href inputs=a
+        c cmpool inputs=b size=2 stride=2
+        d crop inputs=c startX=1 sizeX=4
+        e dropout inputs=d
+        f pass inputs=e,a
+        scores sfc inputs=f outputs=2 parts=3 initW=0.1"""
+    net = build(text + CLASSIFIER, IMAGE, 1, dialect=2)
+    gradients = []
+    for device in CPU, Device(0, "bf16", "gpu"):
+        model = Model(net, random_state(net), device, minibatch=8)
+        gradients.append(model.gradients(model.upload(random_data(net, 8)))[1])
+    for key, exact in gradients[0].items():
+        # Each rounding errs by up to 2^-9, and one may change the winner of a maximum.
+        assert np.linalg.norm(gradients[1][key] - exact) < 0.05 * np.linalg.norm(exact), key
