@@ -32,7 +32,7 @@ from .workers import cores
 
 STORED, CROP = Shape(3, 256, 256), 224
 _STARTING_BATCHES = 2  # in which graphs are recorded and buffers are taken
-_BATCH_LINE = re.compile(r"(\d+)\.\d+\.\.\. logprob: +\S+, ([\d.]+) (?:\(([\d.]+) sec\))?")
+_BATCH_LINE = re.compile(r"(\d+)\.\d+ \S+ logprob: +\S+, ([\d.]+), \S+ (?:\(([\d.]+) sec\))?")
 
 
 class BatchLine(NamedTuple):
@@ -151,7 +151,7 @@ def main() -> int:
         lines = list(train([*flags, f"--epochs={options.epochs}", f"--mini={options.mini}"], gpu, log))
         contents = [pickles.load(folder / f"data_batch_{n + 1}", keep_binary=True) for n in range(batches)]
     print(_epoch_table(lines, options.cases))
-    test_error = next(float(line.split()[-1]) for line in log if line.startswith("logprob:"))
+    test_error = next(float(line.split(",")[1]) for line in log if line.startswith("logprob:"))
     print(f"\nTest error: {test_error:.1%}", *(line for line in log if "input limits" in line), "", sep="\n")
 
     ours = _speed(lines[_STARTING_BATCHES:], options.cases)

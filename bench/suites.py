@@ -47,7 +47,7 @@ def example(name: str) -> Case:
     return replace(case, inputs=(Shape(3, side, side), LABELS), border=border)
 
 
-def _cfg(sections: dict[str, str]) -> str:
+def cfg_text(sections: dict[str, str]) -> str:
     return "".join(f"[{name}]\n" + keys.replace(" ", "\n") + "\n" for name, keys in sections.items())
 
 
@@ -79,8 +79,8 @@ def edited(name: str) -> Case:
     layers |= {"probs": "type=softmax inputs=fc10", "logprob": "type=cost.logreg inputs=labels,probs"}
     return Case(
         name=name,
-        definition=(f"layers-{name}.cfg", _cfg(layers)),
-        parameters=(f"layer-params-{name}.cfg", _cfg(rules)),
+        definition=(f"layers-{name}.cfg", cfg_text(layers)),
+        parameters=(f"layer-params-{name}.cfg", cfg_text(rules)),
         inputs=(Shape(3, side, side), LABELS),
         minibatch=minibatch,
     )

@@ -29,6 +29,8 @@ NEURONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "tanh": lambda x, a, b: a * torch.tanh(b * x),
     "linear": lambda x, a, b: a * x + b,
     "lab": lambda x, a, b: torch.where(x > 0.0088564517, x.abs() ** 0.3333, 7.787037 * x + 0.13793103) + a,
+    "log": lambda x, a, b: (a + x).log(),
+    "drelu": lambda x, a, b: x - a * torch.tanh(x / a),
 }
 
 
@@ -86,8 +88,21 @@ def _conv(node: Node, source: Shape) -> Function:
 
 
 def _pool(node: Node, source: Shape) -> Function:
+    pooling = node.attributes["pooling"]
+    if pooling == "sum":
+        (size, stride, _), margins = _window(node), _margins(node, source)
+        return lambda x: F.avg_pool2d(F.pad(x, margins), size, stride, divisor_override=1)
+    plain = _plain_pool(node, source, pooling != "average")
+
+    def largest_magnitude(x: Tensor) -> Tensor:
+        high, low = plain(x), plain(-x)
+        return torch.where(high >= low, high, -low)
+
+    return largest_magnitude if pooling == "maxabs" else plain
+
+
+def _plain_pool(node: Node, source: Shape, is_max: bool) -> Function:
     (size, stride, padding), margins = _window(node), _margins(node, source)
-    is_max = node.attributes["pooling"] == "max"
 
     def built_in(x: Tensor) -> Tensor:
         if is_max:
@@ -107,6 +122,7 @@ def _pool(node: Node, source: Shape) -> Function:
 
 def _norm(node: Node, device: torch.device) -> Function:
     size, scale, power = (node.attributes[key] for key in ("size", "scale", "power"))
+    offset = node.attributes.get("offset", 1)
     before, after = size // 2, (size - 1) // 2
     if node.attributes["neighbours"] == "pixels":
 
@@ -125,7 +141,7 @@ def _norm(node: Node, device: torch.device) -> Function:
 
     def normalise(*inputs: Tensor) -> Tensor:
         x, u = inputs[0], inputs[-1]
-        return (x * (1 + weighted_sums(u * u)) ** -power).to(x.dtype)
+        return (x * (offset + weighted_sums(u * u)) ** -power).to(x.dtype)
 
     return normalise
 
@@ -296,6 +312,11 @@ class Twin:
                 return lambda x: torch.einsum("ncyx,Cc,Yy,Xx->nCYX", x, *maps)
             case "reshape":
                 return lambda x: x.reshape(-1, *shape)
+            case "concat":
+                return lambda *xs: torch.cat(xs, 1)
+            case "slice":
+                channels = slice(given["first"], given["first"] + shape[0])
+                return lambda x: x[:, channels]
             case "sum":
                 coefficients = tuple(given["coefficients"])
                 return lambda *xs: sum([c * x for c, x in zip(coefficients, xs, strict=True)])
@@ -306,7 +327,18 @@ class Twin:
             case "square_cost":
                 coefficient = given["coefficient"]
                 return lambda x: coefficient * x.float().square().sum()
+            case "cross_entropy_cost":
+                coefficient = given["coefficient"]
+                return lambda t, y: -coefficient * torch.xlogy(t.detach(), y.float()).sum()
+            case "binary_cost":
+                coefficient, weight = given["coefficient"], given["positive_weight"]
+                return lambda t, y: -coefficient * _binary_likelihood(t.detach(), y.float(), weight)
         raise NotImplementedError(f"the PyTorch twin has no {node.op}")
+
+
+def _binary_likelihood(targets: Tensor, predictions: Tensor, positive_weight: float) -> Tensor:
+    positive, negative = torch.xlogy(targets, predictions), torch.xlogy(1 - targets, 1 - predictions)
+    return (positive_weight * positive + negative).sum()
 
 
 def _add_biases(x: Tensor, biases: Tensor) -> Tensor:

@@ -1,16 +1,20 @@
 """The benchmark runs, and what it times in PyTorch is the same training step as ours."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cudaconvnet import native
+from cudaconvnet.inputs import Shape
 from cudaconvnet.model import Model
+from cudaconvnet.providers.generated import write_generated
 
 ROOT = Path(__file__).parent.parent
 
@@ -72,17 +76,77 @@ def test_summary_and_chart(tmp_path):
     "name", ["19pct", "80sec", "18pct", "conv-local-11pct", "odd-widths", "7x7", "norms"]
 )
 def test_the_pytorch_twin_takes_the_same_step(name):
-    torch = pytest.importorskip("torch")
-    from bench import cases, peer, suites, twin
+    from bench import suites
 
-    (case,) = suites.named()[name]
-    net = replace(case, border=0).net()
+    assert_same_step(replace(*suites.named()[name], border=0).net())
+
+
+VERSION_2_LAYERS = {
+    "data": "type=data dataIdx=0",
+    "labels": "type=data dataIdx=1",
+    "targets": "type=data dataIdx=2 start=1 end=7",
+    "conv": "type=conv inputs=data gpu=0 filters=8 filterSize=3 stride=2 initW=0.004 neuron=drelu[1]",
+    "norm": "type=cmrnorm inputs=conv size=3",
+    "signed": "type=pool pool=maxabs inputs=norm sizeX=3 stride=2",
+    "summed": "type=pool pool=avg sum=1 inputs=norm sizeX=3 stride=2",
+    "joined": "type=concat inputs=signed,summed",
+    "across": "type=cmpool pool=max inputs=joined channels=16 size=3 stride=2 outputs=8",
+    "mixed": "type=fc inputs=across outputs=6 initW=0.1",
+    "marks": "type=neuron inputs=mixed neuron=logistic",
+    "logs": "type=neuron inputs=marks neuron=log[1]",
+    "scores": "type=sfc inputs=logs parts=2 outputs=3 initW=1",
+    "probs": "type=softmax inputs=scores",
+    "logprob": "type=cost.logreg inputs=labels,probs gpu=0",
+    "soft": "type=cost.crossent inputs=targets,probs gpu=0",
+    "binary": "type=cost.bce inputs=targets,marks gpu=0",
+}
+
+
+def test_the_twin_of_version_2s_layers():
+    from bench import cases, suites
+
+    rules = dict.fromkeys(["conv", "mixed", "scores"], "epsW=0.01 epsB=0.01 momW=0.9 momB=0.9 wc=0.01")
+    rules |= {"norm": "scale=0.5 pow=0.75 minDiv=2", "logprob": "coeff=1", "soft": "coeff=1"}
+    case = cases.Case(
+        name="version 2",
+        definition=("layers.cfg", suites.cfg_text(VERSION_2_LAYERS)),
+        parameters=("params.cfg", suites.cfg_text(rules | {"binary": "coeff=1 posWeight=2"})),
+        inputs=(Shape(3, 18, 18), cases.LABELS, Shape(8, 1, 1)),
+    )
+    assert_same_step(case.net())
+
+
+def assert_same_step(net):
+    torch = pytest.importorskip("torch")
+    from bench import cases, peer, twin
+
     state, matrices = net.initial_state(0), cases.random_matrices(net, 4)
     model = Model(net, state, native.choose_device("cpu"), 4)
     model.submit_train(model.upload(matrices), 0)
     other = twin.Twin(net, state, matrices, torch.device("cpu"), train=True)
-    assert peer.eager_step(other)().item() == pytest.approx(model.finish().sums["logprob"][0], rel=1e-5)
+    cost = sum(values[0] for values in model.finish().sums.values())
+    assert peer.eager_step(other)().item() == pytest.approx(cost, rel=1e-5)
     ours = model.state()
     for key, weights in other.state().items():
         step, last_bit = ours[key] - state[key], np.spacing(np.abs(state[key]).max())
         assert np.abs(weights - ours[key]).max() <= 1e-3 * np.abs(step).max() + last_bit, key
+
+
+def test_the_jpeg_benchmark_on_small_crops(tmp_path):
+    if not Path("/proc/self/statm").exists():
+        pytest.skip("it reads /proc")
+    write_generated(tmp_path, cases=4)
+    flags = [
+        "--device=cpu",
+        "--batches=3",
+        "--cases=4",
+        "--mini=4",
+        "--epochs=2",
+        "--seconds=0.1",
+        "--inner-size=67",
+    ]
+    flags += ["--set=fc6.outputs=8", "--set=fc7.outputs=8", *([] if find_spec("torch") else ["--only=ours"])]
+    done = bench("bench.jpeg", f"--data-path={tmp_path}", *flags)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^\| 2 \| [\d.]+% \| [1-9][\d,]* \| [1-9][\d,]* MB \|", done.stdout, re.MULTILINE)
+    assert re.search(r"Ours, while AlexNet trains \| [1-9]", done.stdout)

@@ -28,8 +28,7 @@ def dummy_spec():
 
 
 def shapes(net):
-    kept = (layer for layer in net.layers if layer.type in ("conv", "cmrnorm", "pool", "fc"))
-    return [(layer.type, layer.shape) for layer in kept], list(net.learnt_shapes().values())
+    return [(layer.type, layer.shape) for layer in net.layers], list(net.learnt_shapes().values())
 
 
 @pytest.mark.filterwarnings("error")
@@ -52,9 +51,9 @@ def test_the_commands_train_on_jpegs_and_on_dummy_images(name, tmp_path, monkeyp
     """With small crops and narrow layers, so that it takes a moment."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(dummy_images, "_CASES", 4)
-    for number in range(6):
-        Path("photos", str(number % 2)).mkdir(parents=True, exist_ok=True)
-        Image.effect_noise((40, 30), 50).save(f"photos/{number % 2}/{number}.png")
+    for number in range(10):
+        Path("photos", str(number % 5)).mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((40, 30), 50).save(f"photos/{number % 5}/{number}.png")
     assert cli.main(shlex.split(COMMANDS[0])) == 0
     (command,) = (command for command in COMMANDS if f"layers-{name}" in command)
     assert re.search("# Train with (.*)", pair(name)[1].read_text())[1] in command
@@ -69,7 +68,7 @@ def test_the_commands_train_on_jpegs_and_on_dummy_images(name, tmp_path, monkeyp
     ]
     flags += ["--set=fc6.outputs=32", "--set=fc7.outputs=32"]
     runs = {
-        "jpegs": ["--data-path=data/photos", "--set=fc8.outputs=2"],
+        "jpegs": ["--data-path=data/photos", "--set=fc8.outputs=5"],
         "dummy": ["--data-provider=dummy-image-1000", "--color-noise=0"],
     }
     for folder, changes in runs.items():
