@@ -115,7 +115,7 @@ struct Turn {
   [[nodiscard]] std::string note(int rows) const { return nvmatrix::concat(" in tiles of ", rows, "x", planes * 8, "x", steps * 16,
  " by ", depth); }
   [[nodiscard]] Members members(const Target& target) const {
-    return Members().number("strips", strips).number("planes", planes).number("depth", depth).flag("teams", target.teams).flag("singly", strips * planes > 32)
+    return Members().number("strips", strips).number("planes", planes).number("depth", depth).flag("teams", target.teams).flag("singly", strips * planes > 40)
         ;
   }
 };

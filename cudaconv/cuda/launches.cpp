@@ -92,7 +92,7 @@ class Writer {
       members.type(read.name, resident != nullptr
                                   ? tile_type(program_, tile, target_, Memory::shared, resident->offset)
                                   : tile_type(program_, tile, target_, Memory::arena,
-                                              in_arena(placement_.tiles.at(tile))));
+                                              in_arena(placement_.tiles.at(tile)), read.flattened));
     }
     for (const Array& array : call.arrays) {
       const bool streamed = array.memory == Memory::packed && residents_.find(Ring{}, time) != nullptr;

@@ -222,10 +222,10 @@ class Lowering {
     Convolution& how = convolutions_.at(id_);
     if (how.method == Method::tiled) how.geometry.out = pooled_part();
     own().kept = products_.prepare_input(op, how, input());
-    return products_.multiply(op, how, Direction::forward, own().kept);
+    return products_.multiply(op, how, Direction::forward, own().kept, own().kept);
   }
   ValueId backward(const Conv& op, const InputGradient&) {
-    return products_.multiply(op, convolutions_.at(id_), Direction::backward, own().gradient);
+    return products_.multiply(op, convolutions_.at(id_), Direction::backward, own().gradient, own().kept);
   }
 
   ValueId forward(const Bias& op) {

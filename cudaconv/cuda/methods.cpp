@@ -14,6 +14,7 @@ constexpr std::int64_t kLargestArray = std::int64_t{1} << 30;
 constexpr std::int64_t kMostTiledPixels = std::int64_t{1} << 26;
 // In the convolutions of one case.
 constexpr double kMostChainedFlops = 4e8;
+constexpr std::int64_t kFewestTiledWeights = 1500000;
 constexpr int kTallestWindow = 16;
 constexpr int kMostUnfoldedChannels = 128;
 constexpr std::int64_t kFewestBlasWeights = 1 << 15;
@@ -42,6 +43,13 @@ Geometry unfolded(Geometry g) {
   g.in = {g.x.size * g.in.channels, g.in.height, g.out.width};
   g.x = {};
   return g;
+}
+
+// Worth it once moving the weights takes longer than a tiled kernel needs to get going.
+bool gains_by_flattening(const Geometry& g, const Target& target) {
+  return fully_connected(g) && (g.in.pixels() == 1 || g.in.channels % 16 == 0) &&
+         (target.always_tiled || g.weights() >= kFewestTiledWeights) && packed_bytes(g) <= kLargestArray &&
+         std::max(cells_of(g.in), cells_of(g.out)) * round_up(target.minibatch, 8) * 16 <= kLargestArray;
 }
 
 Method without_tensor_cores(const Geometry& g, const Target& target) {
@@ -121,6 +129,12 @@ Methods choose_methods(const Graph& graph, const Target& target) {
       chosen.method = without_tensor_cores(given, target);
       continue;
     }
+    if (gains_by_flattening(given, target)) {
+      const Geometry flat{.in = {given.in.size()}, .out = given.out};
+      const PackedWeights packed = pack(methods, conv->weights, flat, Method::tiled, false);
+      chosen = {Method::tiled, flat, false, true, packed, packed};
+      continue;
+    }
     const bool unfold = !learns[node.inputs[0]] && gains_by_unfolding(given);
     const Geometry geometry = unfold ? unfolded(given) : given;
     const Method method = with_tensor_cores(geometry, tiles, learns[node.inputs[0]], target);
@@ -128,7 +142,7 @@ Methods choose_methods(const Graph& graph, const Target& target) {
     if (method == Method::plain) continue;
     const bool streams = method == Method::tiled || (target.teams && method == Method::spatial && conv->groups == 1 &&
                                   packed_bytes(geometry) > kMostReusedBytes);
-    chosen = {method, geometry, unfold, pack(methods, conv->weights, geometry, method, false),
+    chosen = {method, geometry, unfold, false, pack(methods, conv->weights, geometry, method, false),
               pack(methods, conv->weights, geometry, method, streams && learns[node.inputs[0]])};
   }
   return methods;

@@ -52,6 +52,8 @@ struct Convolution {
   Method method = Method::plain;
   Geometry geometry;  // after unfolding
   bool unfolded = false;
+  // Then `geometry` takes the input for one pixel with many channels, and tiles lie across cases.
+  bool flattened = false;
   PackedWeights packed;
   PackedWeights for_backward;  // the same, unless they are large enough to be streamed
 };
@@ -60,7 +62,7 @@ struct Methods {
   std::map<NodeId, Convolution> convolutions;
   std::vector<PackedWeights> packed;
   std::int64_t packed_bytes = 0;
-  bool tiled = false;  // whether any convolution is
+  bool tiled = false;  // whether any convolution of images is
 };
 
 Methods choose_methods(const Graph& graph, const Target& target);

@@ -14,6 +14,7 @@ namespace cudaconv::cuda {
 struct Group {
   std::vector<int> stages;
   Residents residents;
+  std::int64_t prefetched_bytes = 0;
 };
 
 struct Placement {

@@ -20,6 +20,10 @@ Stage product_stage(const Geometry& g, Direction direction) {
   return stage;
 }
 
+Read tiled_operand(const char* name, ValueId value, const Convolution& how) {
+  return {name, value, true, how.flattened ? Layout::across_cases : Layout::by_plane, how.flattened};
+}
+
 // Then a partial sum for each case is less to write and read back than the case's operands.
 bool has_few_weights(const Geometry& g) {
   return g.weights() * 4 * 4 <= (cells_of(g.in) + cells_of(g.out)) * 16;
@@ -38,9 +42,9 @@ ValueId Products::prepare_input(const Conv& op, const Convolution& how, ValueId 
                       how.geometry.in);
 }
 
-ValueId Products::multiply(const Conv& op, const Convolution& how, Direction direction, ValueId from) {
+ValueId Products::multiply(const Conv& op, const Convolution& how, Direction direction, ValueId from, ValueId input) {
   const Geometry& g = how.geometry;
-  const Shape& result = direction == Direction::forward ? g.out : g.in;
+  const Shape result = direction == Direction::forward ? g.out : builder_.shape(input);
   Stage stage = product_stage(g, direction);
   Call& head = stage.head;
   head.reads = {{"In", from, true}};
@@ -75,7 +79,8 @@ ValueId Products::multiply(const Conv& op, const Convolution& how, Direction dir
     case Method::tiled:
       stage.kind = Kind::tiled;
       head.function = "convolve_tiled";
-      head.reads[0].layout = Layout::by_plane;
+      head.reads[0] = tiled_operand("In", from, how);
+      head.members.type("Result", dims_type(direction == Direction::forward ? g.out : g.in));
       break;
   }
   return builder_.add(std::move(stage), result);
@@ -127,8 +132,11 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
       stage.head.function = "weight_gradient_tiled";
       stage.head.arrays = {
           builder_.add_table("Zeros", std::vector<std::byte>(std::size_t{kLongestRun} * 16))};
-      layout = Layout::by_plane;
-      break;
+      stage.head.reads = {tiled_operand("In", input, how), tiled_operand("Gradient", gradient, how)};
+      biased = bias && !bias->per_pixel;
+      if (biased) add_up_bias(bias->param, gradient);
+      builder_.add(std::move(stage));
+      return biased;
     case Method::spatial: {
       biased = bias && !bias->per_pixel;
       if (biased) stage.sums.push_back({"BiasPartials", bias->param});
@@ -144,10 +152,13 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
   return biased;
 }
 
+void Products::add_up_bias(ParamId bias, ValueId gradient) {
+  builder_.add_up(gradient, {"AddUp", Members().flag("rounds", false)}, 1).sums.push_back({"Totals", bias});
+}
+
 void Products::sum_bias_gradient(const BiasUse& bias, ValueId gradient) {
   if (builder_.by_plane && !bias.per_pixel) {
-    builder_.add_up(gradient, {"AddUp", Members().flag("rounds", false)}, 1)
-        .sums.push_back({"Totals", bias.param});
+    add_up_bias(bias.param, gradient);
     return;
   }
   // To the cost model it is a 1x1 filter over one channel.

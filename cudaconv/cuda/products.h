@@ -20,8 +20,8 @@ class Products {
 
   // What the other methods take as `input`.
   ValueId prepare_input(const Conv& op, const Convolution& how, ValueId value);
-  // Forward from the input, or backward from the gradient at the output.
-  ValueId multiply(const Conv& op, const Convolution& how, Direction direction, ValueId from);
+  // Forward from the input, or backward from the gradient at the output to that at `input`.
+  ValueId multiply(const Conv& op, const Convolution& how, Direction direction, ValueId from, ValueId input);
   // Returns whether the bias's gradient is summed along with it.
   bool sum_weight_gradient(const Conv& op, const Convolution& how, ValueId input, ValueId gradient,
                            const std::optional<BiasUse>& bias);
@@ -29,6 +29,7 @@ class Products {
 
  private:
   [[nodiscard]] Array master_weights(const Conv& op) const;
+  void add_up_bias(ParamId bias, ValueId gradient);
   ValueId multiply_dense(Stage stage, const Shape& result);
 
   ProgramBuilder& builder_;

@@ -89,7 +89,7 @@ Call& ProgramBuilder::append(ValueId input, Call link) {
 
   Stage& stage = program.stages[producer(input)];
   if (std::ranges::find(stage.layers, layer) == stage.layers.end()) stage.layers.push_back(layer);
-  if (stage.kind == Kind::across_cases) {
+  if (stage.kind == Kind::across_cases || (stage.kind == Kind::tiled && stage.head.reads[0].flattened)) {
     for (Read& read : link.reads) read.layout = Layout::across_cases;
   }
   link.members.type("Shape", dims_type(shape(input)));
@@ -111,7 +111,7 @@ ValueId ProgramBuilder::sweep(ValueId input) {
 
 Stage& ProgramBuilder::add_up(ValueId input, Call link, int totals) {
   const Stage& made = program.stages[producer(input)];
-  const bool spans_cases = made.kind == Kind::sweep || made.kind == Kind::tiled;
+  const bool spans_cases = made.kind == Kind::sweep || (made.kind == Kind::tiled && (!made.head.reads[0].flattened || shape(input).pixels() == 1));
   if (!spans_cases || made.totals > 0 || !can_join(input, link)) input = sweep(input);
   observe(input, std::move(link));
   Stage& stage = program.stages[producer(input)];
@@ -121,7 +121,7 @@ Stage& ProgramBuilder::add_up(ValueId input, Call link, int totals) {
 
 bool ProgramBuilder::can_pool_in_registers(ValueId input, const Target& target) const {
   const Stage& made = program.stages[producer(input)];
-  return made.kind == Kind::tiled && made.totals == 0 && made.winners == kNoValue && can_join(input, {}) &&
+  return made.kind == Kind::tiled && made.direction == Direction::forward && made.totals == 0 && made.winners == kNoValue && can_join(input, {}) &&
          tile_over_minibatch(made.geometry, made.direction, true, target).cycles < kNever;
 }
 

@@ -31,6 +31,7 @@ struct Read {
   ValueId value = kNoValue;
   bool as_operand = false;  // in bf16 if that is the precision, however the value is kept otherwise
   Layout layout = Layout::by_case;
+  bool flattened = false;  // a tile across cases, seen as one pixel with the planes of all
 };
 
 // Weights or a table.

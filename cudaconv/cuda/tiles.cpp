@@ -35,9 +35,14 @@ Strides::Strides(const Program& program, const Tile& tile, const Target& target)
 }
 
 std::string tile_type(const Program& program, const Tile& tile, const Target& target, Memory memory,
-                      std::int64_t offset) {
-  const Strides strides(program, tile, target);
-  return nvmatrix::concat("Tile<", dims_type(program.values[tile.value].shape), ", ",
+                      std::int64_t offset, bool flattened) {
+  Strides strides(program, tile, target);
+  Shape shape = program.values[tile.value].shape;
+  if (flattened) {
+    shape = {shape.size()};
+    strides.of_pixel = strides.of_case;
+  }
+  return nvmatrix::concat("Tile<", dims_type(shape), ", ",
                           tile.wide ? "true" : "false", ", ", array_type(memory, offset), ", ",
                           memory == Memory::shared ? 0 : strides.of_case, ", ", strides.of_unit, ", ",
                           strides.of_pixel, ">");

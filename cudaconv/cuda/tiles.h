@@ -34,6 +34,6 @@ struct Strides {
 
 // In shared memory a tile holds only the block's own case.
 std::string tile_type(const Program& program, const Tile& tile, const Target& target, Memory memory,
-                      std::int64_t offset);
+                      std::int64_t offset, bool flattened = false);
 
 }  // namespace cudaconv::cuda

@@ -21,7 +21,7 @@ namespace cudaconv::kernels {
 
 template <class S, class B>
 struct TileLoads {
-  using Shape = typename S::Shape;
+  using Shape = typename S::Result;
   using F = Footprint<S, Shape, S::pooled>;
   using P = Product<S, S::Y::size>;
   static constexpr int tile_pixels = B::warps * S::strips * 16;
@@ -31,6 +31,10 @@ struct TileLoads {
   static constexpr int halves = 2 * S::pairs;
   static constexpr int half_bytes = S::planes * S::Y::size * 128;
   static constexpr int weight_bytes = S::columns * halves * half_bytes;
+  // A fully connected layer's gradient makes do with the forward copy, where a plane's halves lie together.
+  static constexpr bool by_planes = S::backward && !S::by_filters;
+  static constexpr int half_stride = by_planes ? 128 : half_bytes;
+  static constexpr int plane_stride = (by_planes ? halves : S::Y::size) * 128;
   static constexpr int input_buffers = ceil_div(S::depth - 1, parts) + 1;
 
   const B& block;
@@ -71,7 +75,11 @@ struct TileLoads {
       piece -= input_pieces;
     }
 #pragma unroll 1
-    for (; piece < S::columns * halves; piece += step) {
+    for (; by_planes && piece < least(S::planes, Shape::planes - first_plane); piece += step) {
+      copy(weights(turn) + piece * plane_stride, S::Weights::base(block) + P::matrix(0, first_plane + piece, first_pair, 0), plane_stride);
+    }
+#pragma unroll 1
+    for (; !by_planes && piece < S::columns * halves; piece += step) {
       const int column = modulo(turn, parts) * S::columns + over(piece, halves);
       copy(weights(turn) + piece * half_bytes,
            S::Weights::base(block) + column * P::Packed::tap_bytes +
@@ -134,7 +142,7 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
 #pragma unroll
         for (int strip = 0; strip < S::strips; ++strip)
           offsets[strip] = or_zeros(windows[strip] + shift, exists && (reached[strip] & tap) == tap);
-        pipeline.template multiply<false, !S::backward>(sums, offsets, L::weights(turn), step / rows * 2 * L::half_bytes + ky * 128, L::half_bytes, rows * 128);
+        pipeline.template multiply<false, !S::backward>(sums, offsets, L::weights(turn), step / rows * 2 * L::half_stride + ky * 128, L::half_stride, L::plane_stride);
       }
       pipeline.release(turn);
     }

@@ -10,7 +10,7 @@ namespace cudaconv::kernels {
 
 template <class S, class B>
 struct TileResults {
-  using Shape = typename S::Shape;
+  using Shape = typename S::Result;
   using At = Position<Shape, S::pooled>;
   static constexpr int rows = 2 * S::strips;  // in each thread
   // Pooling leaves each of two neighbouring lanes with one of two planes.
@@ -26,8 +26,14 @@ struct TileResults {
   [[nodiscard]] CUDACONV_INLINE Spot spot(const At& at, int plane, int pixel) const {
     const bool exists = (Shape::planes % S::planes == 0 || first_plane + plane < Shape::planes) &&
                         (S::planes % pairing == 0 || plane < S::planes);
-    return {least(at.item, block.arguments.cases - 1), exists ? first_plane + plane : 0, pixel,
-            modulo(lane_index(), 4) * 2, exists && at.item < block.arguments.cases};
+    Spot found{least(at.item, block.arguments.cases - 1), exists ? first_plane + plane : 0, pixel,
+               modulo(lane_index(), 4) * 2, exists && at.item < block.arguments.cases};
+    // A fully connected layer's gradient has the planes of all its input's pixels in a row.
+    if constexpr (Shape::pixels < S::Shape::pixels) {
+      found.pixel = over(found.plane, S::Shape::planes);
+      found.plane = modulo(found.plane, S::Shape::planes);
+    }
+    return found;
   }
 
   CUDACONV_INLINE void prefetch(int first_pixel) const {
