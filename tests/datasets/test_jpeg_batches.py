@@ -251,6 +251,23 @@ def test_normalising_and_whitening_read_the_decoded_images():
     )
 
 
+def test_the_data_layers_keys_apply_and_resume_within_a_batch(capsys):
+    images = {number: [jpeg(10 * number + i) for i in range(12 - number)] for number in (1, 2, 3)}
+    for number, jpegs in images.items():
+        write(number, jpegs)
+    keys = "normalize=1", "shuffle=1", "pad=2", "flip=alternate", "testShifts=0,3"
+    flags = "--train-range=1-2", "--test-range=3", "--color-noise=0.1", *(f"--set=data.{key}" for key in keys)
+    assert convnet(*flags, "--save-path=whole", "--epochs=2.5", "--clock") == 0
+    out, err = capsys.readouterr()
+    assert out.splitlines()[-1].startswith("Test accuracy") and "shuffles each of them on its own" in err
+    assert convnet(*flags, "--save-path=parts", "--epochs=0.7") == 0
+    assert cli.main(["-f", str(*Path("parts").iterdir()), "--epochs=2.5"]) == 0
+    whole, parts = (checkpoint.load(*Path(name).iterdir()) for name in ("whole", "parts"))
+    assert_array_equal(whole.state["scores/weights/0"], parts.state["scores/weights/0"])
+    pixels = np.array([decoded(data) for data in images[1] + images[2]])
+    assert_allclose(whole.net["data"].deviations, pixels.std(axis=(0, 2, 3)), rtol=1e-5)
+
+
 @pytest.mark.parametrize("slow", ["input", "net"])
 def test_the_log_says_once_when_the_input_limits_the_speed(slow, monkeypatch, capsys):
     write(1, [jpeg(0)] * 4)

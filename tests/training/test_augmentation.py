@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from mpi_runs import assert_same_within_rounding, needs_mpi, run_on
 from numpy.testing import assert_allclose, assert_array_equal
 from runs import CASES, NET, assert_same_run, bits, run
 
@@ -209,3 +210,14 @@ def test_refusals(project, override, message):
 def test_a_flat_array_is_checked_as_the_image_that_the_net_takes_it_for():
     with pytest.raises(ConvnetError, match="layer 'data': pad must stay below 32"):
         network(["data.pad=40"], 3072).predict(np.zeros((1, 3072), np.float32))
+
+
+@needs_mpi
+@pytest.mark.parametrize("shuffle", [0, 1])
+def test_ranks_follow_the_recipe_as_one_process_does(project, shuffle):
+    flags = [*sets(RECIPE), f"--set=data.shuffle={shuffle}", "--clock"]
+    folder = project.train(*flags, "--epochs=0.5").folder
+    together = run_on(3, "-f", folder, "--epochs=2.5")
+    alone = run("-f", project.train(*flags, "--epochs=0.5").folder, "--epochs=2.5")
+    assert_same_within_rounding(alone.saved, together.saved)
+    assert together.out.splitlines()[-1].startswith(alone.out.splitlines()[-1].partition("after")[0])
