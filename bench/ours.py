@@ -3,10 +3,12 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from cudaconvnet import native
 from cudaconvnet.model import Model
+from cudaconvnet.ranks.team import ALONE, Team
 
 from .cases import Case, random_matrices
 from .timing import microseconds_per_step
@@ -16,9 +18,9 @@ BATCH_BYTES = 2**28
 PROFILE_FIELDS = ("name", "layers", "microseconds", "flops", "bytes", "registers", "occupancy", "stages")
 
 
-def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
+def measure(case: Case, wait_for_turn: Callable[[], None], team: Team = ALONE) -> dict[str, Any]:
     start = time.perf_counter()
-    net, device = case.net(), native.choose_device(case.device, precision=case.precision)
+    net, device = case.net(), replace(native.choose_device(case.device, precision=case.precision), team=team)
     case_size = sum((spec.stored or spec.shape).size for spec in net.data.inputs.values())
     cases = min(BATCH_CASES, BATCH_BYTES // case_size) if device.gpu >= 0 else 0
     steps = max(2, cases // case.minibatch)
@@ -40,7 +42,7 @@ def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
 
     wait_for_turn()
     times = microseconds_per_step(run, steps)
-    kernels = model.profile(batch, case.mode)
+    kernels = model.profile(batch, case.mode) if team is ALONE else []
     if device.gpu >= 0:  # What the driver gets back, and like PyTorch one minibatch of the data.
         free = native.load().free_gpu_bytes(device.gpu)
         model = None  # type: ignore[assignment]

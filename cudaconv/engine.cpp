@@ -55,12 +55,17 @@ std::int64_t store_length(const Graph& graph) {
   return graph.param_offset(static_cast<ParamId>(graph.params().size())) + 64;
 }
 
-bool stores_gradient(std::span<const Goal> goals) {
-  return std::ranges::any_of(goals, [](const Goal& goal) { return goal.mode == Mode::gradient; });
+// GPUs sum it over the ranks there.
+bool stores_gradient(const Settings& settings, std::span<const Goal> goals) {
+  return std::ranges::any_of(goals, [&](const Goal& goal) {
+    return goal.mode == Mode::gradient ||
+           (goal.mode == Mode::train && settings.ranks && settings.device.is_gpu());
+  });
 }
 
-std::size_t store_bytes(const Graph& graph, std::span<const Goal> goals) {
-  return store_length(graph) * sizeof(float) * (kept_parts(graph).size() + (stores_gradient(goals) ? 1 : 0));
+std::size_t store_bytes(const Graph& graph, const Settings& settings, std::span<const Goal> goals) {
+  return store_length(graph) * sizeof(float) *
+         (kept_parts(graph).size() + (stores_gradient(settings, goals) ? 1 : 0));
 }
 
 std::size_t free_bytes(nvmatrix::Device device) {
@@ -118,7 +123,7 @@ Engine::Engine(Graph graph, Settings settings)
     : graph_(std::move(graph)),
       settings_(settings),
       rules_(graph_.params().size()),
-      allocated_(store_bytes(graph_, {})) {
+      allocated_(store_bytes(graph_, settings_, {})) {
   check_settings(settings_);
   if (const std::size_t available = free_bytes(settings_.device); allocated_ > available) {
     throw nvmatrix::OutOfMemory(shortage(allocated_, available, settings_.device) +
@@ -218,7 +223,7 @@ void Engine::prepare(std::span<const Goal> goals) {
     throw nvmatrix::OutOfMemory(concat(shortage(needed, available, settings_.device), "; ",
                                        minibatch_advice(graph_, settings_, all, available)));
   }
-  if (stores_gradient(all) && store_.gradient.columns() == 0) {
+  if (stores_gradient(settings_, all) && store_.gradient.columns() == 0) {
     backend_->drain();
     store_.gradient = nvmatrix::NVMatrix(1, store_length(graph_), settings_.device);
   }
@@ -285,8 +290,9 @@ std::vector<KernelProfile> Engine::profile(std::shared_ptr<const Batch> batch, c
 
 std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals) {
   check_settings(settings);
-  return store_bytes(graph, goals) + (settings.device.is_gpu() ? cuda::memory_needed(graph, settings, goals)
-                                                               : cpu::memory_needed(graph, settings, goals));
+  return store_bytes(graph, settings, goals) + (settings.device.is_gpu()
+                                                    ? cuda::memory_needed(graph, settings, goals)
+                                                    : cpu::memory_needed(graph, settings, goals));
 }
 
 }  // namespace cudaconv

@@ -1,7 +1,9 @@
 #include "cudaconv/cuda/placement.h"
 
 #include <algorithm>
+#include <iterator>
 
+#include "cudaconv/cuda/buckets.h"
 #include "cudaconv/cuda/jobs.h"
 #include "cudaconv/cuda/large_tiling.h"
 #include "cudaconv/cuda/spreading.h"
@@ -21,13 +23,20 @@ bool joins_chains(const Stage& stage) {
   return works_by_case(stage.kind) && stage.kind != Kind::plain && stage.blocks == 0;
 }
 
-std::vector<Group> group_stages(const Program& program, const Target& target) {
+std::vector<Group> group_stages(const Graph& graph, const Program& program, const Target& target) {
   std::vector<Group> groups;
   std::vector<Group> jobs;
   Group waiting;
   double waiting_flops = 0;
+  const auto run_jobs = [&] {
+    if (!waiting.stages.empty()) groups.push_back(std::exchange(waiting, {}));
+    waiting_flops = 0;
+    std::ranges::move(std::exchange(jobs, {}), std::back_inserter(groups));
+  };
+  BucketGauge bucket(graph);
   for (int id = 0; std::cmp_less(id, program.stages.size()); ++id) {
     const Stage& stage = program.stages[id];
+    if (target.ranks && bucket.is_full_before(stage)) run_jobs();
     if (stage.kind == Kind::tiled_job) {
       waiting.stages.push_back(id);
       waiting_flops += stage.flops * target.minibatch;
@@ -49,8 +58,7 @@ std::vector<Group> group_stages(const Program& program, const Target& target) {
     if (!joins) list.emplace_back();
     list.back().stages.push_back(id);
   }
-  if (!waiting.stages.empty()) groups.push_back(waiting);
-  groups.insert(groups.end(), jobs.begin(), jobs.end());
+  run_jobs();
   return groups;
 }
 
@@ -73,7 +81,7 @@ class Placer {
       : graph_(graph), program_(program), target_(target), group_of_(program.stages.size()) {}
 
   Placement place(bool updates) {
-    placement_.groups = group_stages(program_, target_);
+    placement_.groups = group_stages(graph_, program_, target_);
     placement_.tilings.resize(program_.stages.size());
     for (int index = 0; std::cmp_less(index, placement_.groups.size()); ++index) {
       Group& group = placement_.groups[index];
@@ -156,7 +164,7 @@ class Placer {
 
 Placement place(const Graph& graph, Program& program, bool updates, const Target& target) {
   if (program.stages.empty()) return {};
-  for (const Group& group : group_stages(program, target)) {
+  for (const Group& group : group_stages(graph, program, target)) {
     if (target.chained && joins_chains(program.stages[group.stages[0]]))
       spread_stages(program, group.stages, target);
   }

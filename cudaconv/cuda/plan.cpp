@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "cudaconv/cuda/buckets.h"
 #include "cudaconv/cuda/kernel_text.h"
 #include "cudaconv/cuda/launches.h"
 #include "cudaconv/cuda/lowering.h"
@@ -26,21 +27,31 @@ Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, con
   const Placement placement = place(graph, program, learns, target);
 
   Plan plan{.arena_bytes = placement.arena_bytes, .sources = program.sources, .row_width = program.row_width};
-  for (const Group& group : placement.groups)
-    plan.launches.push_back(write_launch(program, placement, group, target));
-  if (learns) {
-    const Action action = goal.mode == Mode::train ? Action::update : Action::store_gradient;
-    std::ranges::move(write_updates(graph, methods, program, placement, action, target),
+  const auto add_updates = [&](Action action, std::optional<std::vector<ParamId>> params = {}) {
+    std::ranges::move(write_updates(graph, methods, program, placement, action, target, std::move(params)),
                       std::back_inserter(plan.launches));
+  };
+  const std::vector<Bucket> buckets =
+      learns && target.ranks ? fill_buckets(graph, program, placement) : std::vector<Bucket>{};
+  for (int group = 0; std::cmp_less(group, placement.groups.size()); ++group) {
+    plan.launches.push_back(write_launch(program, placement, placement.groups[group], target));
+    for (const Bucket& bucket : buckets) {
+      if (bucket.group != group) continue;
+      add_updates(Action::store_gradient, bucket.params);
+      plan.launches.push_back(rank_sum_launch(bucket.sum, bucket.layers));
+    }
+  }
+  if (learns && goal.mode == Mode::train) {
+    add_updates(target.ranks ? Action::apply_gradient : Action::update);
+  } else if (learns && !target.ranks) {
+    add_updates(Action::store_gradient);
   }
   plan.tables = std::move(program.tables);
   return plan;
 }
 
 Plan make_packing_plan(const Graph& graph, const Methods& methods, const Target& target) {
-  Plan plan{.launches = write_updates(graph, methods, {}, {}, Action::only_pack, target)};
-  for (Launch& launch : plan.launches) launch.without_cases = true;
-  return plan;
+  return {.launches = write_updates(graph, methods, {}, {}, Action::only_pack, target)};
 }
 
 std::string Plan::describe() const {

@@ -305,7 +305,8 @@ def open_engine(start: Checkpoint, feed: Feed, inherited_device: bool = False, t
     with feed.reading_early(_batches_in_order(start, feed), cap):
         model = open_model(start, choose_device(options, inherited_device, team))
         model.prepare(train=not options.test_only)
-    feed.room = default_room(model.device) if cap is None else cap
+    # NCCL needs every rank to record the same passes, so all keep the same batches.
+    feed.room = min(team.gather(default_room(model.device) if cap is None else cap))
     return model
 
 

@@ -333,7 +333,7 @@ class Trainer:
         if (
             test
             and not self.options.multiview_test
-            and not self._team.any(not all(self.feed.is_resident(False, b) for b in test.batch_range))
+            and all(self.feed.is_resident(False, b) for b in test.batch_range)
         ):
             self._queued_tests = [self.feed.get(self.model, False, 1, batch) for batch in test.batch_range]
             for work in self._queued_tests:
