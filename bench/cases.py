@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cudaconvnet import normalisation
 from cudaconvnet.cfg import CfgFile
 from cudaconvnet.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.layers import Data, LogisticCost
@@ -13,6 +14,7 @@ from cudaconvnet.model import Mode, Tier
 from cudaconvnet.net import Net
 
 LABELS = Shape(1, 1, 1)
+ONE_VIEW = ("*.testShifts=0", "*.testWeights=1", "*.testFlip=0")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,12 @@ class Case:
 
     def net(self) -> Net:
         data = DataSpec(inputs=dict(enumerate(map(self._input_spec, self.inputs))))
-        return Net.from_cfg(CfgFile(*self.definition), CfgFile(*self.parameters), data)
+        net = Net.from_cfg(CfgFile(*self.definition), CfgFile(*self.parameters), data, overrides=ONE_VIEW)
+        statistics = {
+            name: normalisation.measure([[random_matrices(net, 4)[index]]], 0, channels)
+            for name, (index, channels) in normalisation.unmeasured(net).items()
+        }
+        return normalisation.with_statistics(net, statistics)
 
 
 def random_matrices(net: Net, cases: int) -> dict[int, NDArray[Any]]:

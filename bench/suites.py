@@ -10,7 +10,7 @@ from . import ROOT
 from .cases import LABELS, Case
 
 EXAMPLES = ("19pct", "80sec", "18pct", "conv-local-13pct", "conv-local-11pct")
-LARGE = {"alexnet": 1.4, "vgg16": 1}  # with the ratio to reach
+LARGE = {"alexnet": 1.4, "vgg16": 1, "resnet18": 1}  # with the ratio to reach
 # The side that a net sees, and the border that is cropped away.
 CROPS = {"conv-local-13pct": (24, 4), "conv-local-11pct": (24, 4), "alexnet": (224, 16), "vgg16": (224, 16)}
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cudaconvnet.inputs import Shape
-from cudaconvnet.layers import Matrix
+from cudaconvnet.layers.learning import Rule
 from cudaconvnet.lowering import lower
 from cudaconvnet.net import Net, State
 from cudaconvnet.program import Node
@@ -29,6 +29,8 @@ NEURONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "tanh": lambda x, a, b: a * torch.tanh(b * x),
     "linear": lambda x, a, b: a * x + b,
     "lab": lambda x, a, b: torch.where(x > 0.0088564517, x.abs() ** 0.3333, 7.787037 * x + 0.13793103) + a,
+    "gelu": lambda x, a, b: F.gelu(x),
+    "silu": lambda x, a, b: F.silu(x),
     "log": lambda x, a, b: (a + x).log(),
     "drelu": lambda x, a, b: x - a * torch.tanh(x / a),
 }
@@ -92,6 +94,8 @@ def _pool(node: Node, source: Shape) -> Function:
     if pooling == "sum":
         (size, stride, _), margins = _window(node), _margins(node, source)
         return lambda x: F.avg_pool2d(F.pad(x, margins), size, stride, divisor_override=1)
+    if pooling == "average" and _window(node)[0] == source[1:] and not any(_margins(node, source)):
+        return lambda x: x.mean((2, 3), keepdim=True)
     plain = _plain_pool(node, source, pooling != "average")
 
     def largest_magnitude(x: Tensor) -> Tensor:
@@ -150,6 +154,34 @@ def working_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
+class _Group:
+    """Weights with one optimiser. With factors that are tensors, the compiler makes one kernel of it all."""
+
+    def __init__(self, weights: Sequence[Tensor], rules: dict[int, Rule], nesterov: bool, cases: int) -> None:
+        """`rules` are by place among the weights."""
+        self._places, self._nesterov = list(rules), nesterov
+        self._weights = [weights[place] for place in rules]
+        self._increments = [torch.zeros_like(each) for each in self._weights]
+        rows = [(r.momentum, -r.rate / cases, -r.rate * max(r.decay, 0)) for r in rules.values()]
+        device = weights[0].device
+        self._factors = [[torch.tensor(float(row[i]), device=device) for row in rows] for i in range(3)]
+
+    def update(self, all_gradients: Sequence[Tensor]) -> None:
+        momenta, gradient_factors, weight_factors = self._factors
+        gradients = [all_gradients[place] for place in self._places]
+        torch._foreach_mul_(self._increments, momenta)
+        if not self._nesterov:
+            torch._foreach_addcmul_(self._increments, gradients, gradient_factors)
+            torch._foreach_addcmul_(self._increments, self._weights, weight_factors)
+            torch._foreach_add_(self._weights, self._increments)
+            return
+        steps = torch._foreach_mul(gradients, gradient_factors)
+        torch._foreach_addcmul_(steps, self._weights, weight_factors)
+        torch._foreach_add_(self._increments, steps)
+        torch._foreach_addcmul_(steps, self._increments, momenta)
+        torch._foreach_add_(self._weights, steps)
+
+
 class Twin:
     """Holds one minibatch, already cropped and centred, so PyTorch is spared work that our step includes."""
 
@@ -165,18 +197,16 @@ class Twin:
         self._steps = self._translate()
         self._costs = [i for i, node in enumerate(self._program.nodes) if node.op.endswith("_cost")]
 
-        rules = {}
-        for layer in net.weight_layers:
-            rules[layer.bias_key] = layer.bias_rate, layer.bias_momentum, 0.0
-            for index, rule in enumerate(zip(layer.rates, layer.momenta, layer.decays, strict=True)):
-                rules[Matrix(layer.name, index).key] = rule
-        learnt = [key for key, param in self.params.items() if param.requires_grad]
+        learnt = {key: net.rules[key] for key, param in self.params.items() if param.requires_grad}
         self.weights = [self.params[key] for key in learnt]
-        self._increments = [torch.zeros_like(weights) for weights in self.weights]
-        factors = [
-            (m, -rate / self._cases, -rate * max(wc, 0)) for rate, m, wc in map(rules.__getitem__, learnt)
-        ]
-        self._factors = [[torch.tensor(row[i], device=device) for row in factors] for i in range(3)]
+        self._groups = []
+        for nesterov in False, True:  # which also stands in for AdamW and Muon
+            rules = {
+                place: rule
+                for place, rule in enumerate(learnt.values())
+                if (rule.optimiser.name != "momentum") == nesterov
+            }
+            self._groups += [_Group(self.weights, rules, nesterov, self._cases)] if rules else []
 
     def objective(self) -> Tensor:
         """The costs times their coefficients, summed over the cases."""
@@ -192,13 +222,9 @@ class Twin:
         return total
 
     def update(self, gradients: Sequence[Tensor]) -> None:
-        """With factors that are tensors, the compiler makes one kernel of it all."""
-        momenta, gradient_factors, weight_factors = self._factors
         with torch.no_grad():
-            torch._foreach_mul_(self._increments, momenta)
-            torch._foreach_addcmul_(self._increments, list(gradients), gradient_factors)
-            torch._foreach_addcmul_(self._increments, self.weights, weight_factors)
-            torch._foreach_add_(self.weights, self._increments)
+            for group in self._groups:
+                group.update(gradients)
 
     def state(self) -> State:
         return {
@@ -259,6 +285,8 @@ class Twin:
                     )
                 else:
                     steps[number] = _add_biases, node.inputs, (self._biases(node, per_element),)
+            elif node.op == "batch_norm":
+                steps[number] = self._batch_norm(node), node.inputs, ()
             elif node.op == "logistic_cost":
                 steps[number] = self._logistic_cost(node)
                 if consumers[node.inputs[1]] == 1 and nodes[node.inputs[1]].op == "softmax":
@@ -267,16 +295,26 @@ class Twin:
                 steps[number] = self._weightless(node, below.shape), node.inputs, ()
         return [(number, *step) for number, step in steps.items()]
 
+    def _batch_norm(self, node: Node) -> Function:
+        given, train = node.attributes, self._train
+        mean, variance, scale, bias = (
+            None if given[name] is None else self._param(given[name], (node.shape.channels,), (0,))
+            for name in ("mean", "variance", "scale", "bias")
+        )
+        share, epsilon = 1 - given["keep"], given["epsilon"]
+        return lambda x: F.batch_norm(x, mean, variance, scale, bias, train, share, epsilon)
+
     def _logistic_cost(self, node: Node) -> tuple[Function, tuple[int, ...], tuple[Tensor, ...]]:
         labels, probabilities = (self._program.nodes[i] for i in node.inputs)
         classes = self._input(labels).flatten().long()
         coefficient, from_logits = node.attributes["coefficient"], probabilities.op == "softmax"
+        smoothing = node.attributes.get("smoothing", 0.0)
 
         def cost(x: Tensor) -> Tensor:
             x = x.flatten(1).float()
-            return coefficient * F.nll_loss(
-                x.log_softmax(1) if from_logits else x.log(), classes, reduction="sum"
-            )
+            if from_logits:
+                return coefficient * F.cross_entropy(x, classes, reduction="sum", label_smoothing=smoothing)
+            return coefficient * F.nll_loss(x.log(), classes, reduction="sum")
 
         return cost, probabilities.inputs if from_logits else node.inputs[1:], ()
 
@@ -284,8 +322,12 @@ class Twin:
         given, (_, height, width) = node.attributes, node.shape
         images = self._matrices[given["source"]].reshape(-1, *given["stored"])
         top, left = (images.shape[2] - height) // 2, (images.shape[3] - width) // 2
-        mean = 0 if given["mean"] is None else given["mean"].reshape(node.shape)
+        mean = 0.0 if given["mean"] is None else given["mean"].reshape(node.shape)
         values = (images[:, :, top : top + height, left : left + width] - mean) * given["scale"]
+        if "channel_means" in given:
+            values = (values - given["channel_means"][:, None, None]) / given["channel_deviations"][
+                :, None, None
+            ]
         kind = working_type(self._device) if given["element"] == "uint8" else torch.float32
         return torch.tensor(values, dtype=kind, device=self._device).contiguous(
             memory_format=torch.channels_last
@@ -319,6 +361,8 @@ class Twin:
                 return lambda x: x[:, channels]
             case "sum":
                 coefficients = tuple(given["coefficients"])
+                if set(coefficients) == {1}:
+                    return lambda *xs: sum(xs[1:], xs[0])
                 return lambda *xs: sum([c * x for c, x in zip(coefficients, xs, strict=True)])
             case "maximum":
                 return lambda *xs: torch.stack(xs).amax(0)

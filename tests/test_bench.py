@@ -116,16 +116,48 @@ def test_the_twin_of_version_2s_layers():
     assert_same_step(case.net())
 
 
-def assert_same_step(net):
+MODERN_LAYERS = {
+    "data": "type=data dataIdx=0 normalize=1",
+    "labels": "type=data dataIdx=1",
+    "stem": "type=conv inputs=data filters=8 filterSize=3 padding=1 stride=2 round=down bias=0 init=he",
+    "first": "type=batchnorm inputs=stem neuron=gelu",
+    "conv": "type=conv inputs=first filters=8 filterSize=3 padding=1 bias=0 init=he",
+    "second": "type=batchnorm inputs=conv scale=0",
+    "block": "type=eltsum inputs=first,second neuron=silu",
+    "pool": "type=pool pool=avg inputs=block sizeX=2 stride=2 round=down",
+    "mean": "type=globalpool pool=avg inputs=pool",
+    "scores": "type=fc inputs=mean outputs=5 init=he",
+    "probs": "type=softmax inputs=scores",
+    "logprob": "type=cost.logreg inputs=labels,probs",
+}
+
+
+def test_the_twin_of_modern_layers_and_optimisers():
+    from bench import cases, suites
+
+    weights, biases = "epsW=0.1 momW=0.9 wc=0.1", "epsB=0.1 momB=0.8 wcB=0.1"
+    rules = {"stem": f"{weights} optW=nesterov", "conv": weights, "second": f"{biases} optB=nesterov"}
+    rules |= dict.fromkeys(["first", "scores"], f"{weights} {biases}") | {"logprob": "coeff=1 smoothing=0.2"}
+    case = cases.Case(
+        name="modern",
+        definition=("layers.cfg", suites.cfg_text(MODERN_LAYERS)),
+        parameters=("params.cfg", suites.cfg_text(rules)),
+        inputs=(Shape(3, 10, 10), cases.LABELS),
+    )
+    assert_same_step(case.net(), steps=3)
+
+
+def assert_same_step(net, steps=1):
     torch = pytest.importorskip("torch")
     from bench import cases, peer, twin
 
     state, matrices = net.initial_state(0), cases.random_matrices(net, 4)
     model = Model(net, state, native.choose_device("cpu"), 4)
-    model.submit_train(model.upload(matrices), 0)
     other = twin.Twin(net, state, matrices, torch.device("cpu"), train=True)
-    cost = sum(values[0] for values in model.finish().sums.values())
-    assert peer.eager_step(other)().item() == pytest.approx(cost, rel=1e-5)
+    for number in range(steps):
+        model.submit_train(model.upload(matrices), number)
+        cost = sum(values[0] for values in model.finish().sums.values())
+        assert peer.eager_step(other)().item() == pytest.approx(cost, rel=1e-5)
     ours = model.state()
     for key, weights in other.state().items():
         step, last_bit = ours[key] - state[key], np.spacing(np.abs(state[key]).max())
