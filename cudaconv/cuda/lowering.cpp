@@ -128,15 +128,13 @@ class Lowering {
     if (products_.sum_weight_gradient(*conv, convolutions_.at(id_), own().kept, own().gradient, use)) {
       waiting_biases_.erase(bias);
     }
+    if (target_.ranks) sum_waiting_biases();  // or they would hold up their buckets
   }
 
   void operator()(const Update&) {}
 
   Program finish() {
-    for (const WaitingBias& bias : waiting_biases_) {
-      visit(bias.node);
-      products_.sum_bias_gradient(bias.use, own().gradient);
-    }
+    sum_waiting_biases();
     return builder_.finish();
   }
 
@@ -149,6 +147,13 @@ class Lowering {
     ValueId value;
     float factor;
   };
+
+  void sum_waiting_biases() {
+    for (const WaitingBias& bias : std::exchange(waiting_biases_, {})) {
+      visit(bias.node);
+      products_.sum_bias_gradient(bias.use, own().gradient);
+    }
+  }
 
   void visit(NodeId id) {
     id_ = id;

@@ -99,3 +99,12 @@ def assert_same_within_rounding(one, other, tolerance=2e-5):
             assert ours.cases == theirs.cases
             for name, values in ours.costs.items():
                 assert theirs.costs[name] == pytest.approx(values, rel=tolerance)
+
+
+MODERN = ["--data-provider=cifar", "--epochs=1.5"]
+
+
+def write_modern_net(project):
+    """With all that depends on the whole minibatch or the whole set: batch norm, whitening, shuffling."""
+    for name, file in (("layers", project.layers), ("params", project.params)):
+        shutil.copy(Path(__file__).parent / "net" / f"modern-{name}.cfg", file)

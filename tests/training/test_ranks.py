@@ -6,6 +6,7 @@ import signal
 import pytest
 from mpi_runs import (
     CONVNET,
+    MODERN,
     assert_same_within_rounding,
     attempt_on,
     ended,
@@ -15,6 +16,7 @@ from mpi_runs import (
     rank_processes,
     run_on,
     started,
+    write_modern_net,
 )
 from runs import attempt, names, read_until, run
 
@@ -34,6 +36,18 @@ def test_ranks_match_one_process(project, count, flags):
     assert f"the first of {count} ranks" in together.out and together.err == ""
     assert together.out.count("\n") == alone.out.count("\n"), "only one rank prints"
     assert len(list(project.saves.iterdir())) == 2, "and saves"
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("count", "flags"),
+    [(2, ["--mini=13", "--clock"]), (3, ["--set=data.shuffle=0"])],
+    ids=["shuffled", "a rank without a case"],
+)
+def test_ranks_match_one_process_on_a_modern_net(project, count, flags):
+    write_modern_net(project)
+    together = run_on(count, *project.flags, *MODERN, *flags)
+    assert_same_within_rounding(project.train(*MODERN, *flags).saved, together.saved)
 
 
 @needs_mpi
