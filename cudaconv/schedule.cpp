@@ -1,5 +1,6 @@
 #include "cudaconv/schedule.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <stdexcept>
 #include <utility>
@@ -44,9 +45,9 @@ bool can_fuse(const Op& cost, const Op& source) {
   return neuron != nullptr && neuron->function == Function::logistic;
 }
 
-void add_backward_steps(const Graph& graph, std::vector<Step>& steps) {
+void add_backward_steps(const Graph& graph, const Goal& goal, std::vector<Step>& steps) {
   const std::size_t count = graph.nodes().size();
-  const std::vector<bool> learns = learning_nodes(graph);
+  const std::vector<bool> learns = learning_nodes(graph, goal.resting);
   std::vector<int> consumers(count);
   for (const Node& node : graph.nodes()) {
     for (const NodeId input : node.inputs) ++consumers[input];
@@ -75,10 +76,11 @@ void add_backward_steps(const Graph& graph, std::vector<Step>& steps) {
 
 }  // namespace
 
-std::vector<bool> learning_nodes(const Graph& graph) {
+std::vector<bool> learning_nodes(const Graph& graph, const std::vector<ParamId>& resting) {
   std::vector<bool> learns;
   for (const Node& node : graph.nodes()) {
-    bool found = !trainable_params(graph, node).empty();
+    bool found = std::ranges::any_of(trainable_params(graph, node),
+                                     [&](ParamId id) { return std::ranges::count(resting, id) == 0; });
     for (const NodeId input : node.inputs) found = found || learns[input];
     learns.push_back(found);
   }
@@ -94,7 +96,7 @@ std::vector<Step> schedule(const Graph& graph, const Goal& goal) {
   }
   if (goal.mode == Mode::test) return steps;
 
-  add_backward_steps(graph, steps);
+  add_backward_steps(graph, goal, steps);
   for (ParamId id = 0; std::cmp_less(id, graph.params().size()); ++id) {
     if (graph.param(id).trainable) steps.emplace_back(Update{id});
   }

@@ -20,6 +20,8 @@ struct Goal {
   Mode mode = Mode::train;
   bool costs = true;            // false only in `test`: the labels are then not needed
   std::vector<NodeId> outputs;  // nodes whose values are returned
+  // Params whose rates are 0 for now. The backward pass stops where only these lie below.
+  std::vector<ParamId> resting;
 
   auto operator<=>(const Goal&) const = default;
 };
@@ -56,8 +58,8 @@ struct Update {
 
 using Step = std::variant<Forward, InputGradient, ParamGradient, Update>;
 
-// For each node, whether its value depends on a trainable Param.
-std::vector<bool> learning_nodes(const Graph& graph);
+// For each node, whether its value depends on a trainable Param that is not resting.
+std::vector<bool> learning_nodes(const Graph& graph, const std::vector<ParamId>& resting = {});
 
 // Forward steps in node order; then, from the last node to the first, each node's InputGradients followed by
 // its ParamGradients; then an Update for each trainable Param. Leaves out whatever the goal does not need:

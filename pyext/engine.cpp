@@ -130,9 +130,9 @@ Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int th
           tiled};
 }
 
-Goal make_goal(Text mode, bool costs, std::vector<NodeId> outputs) {
+Goal make_goal(Text mode, bool costs, std::vector<NodeId> outputs, std::vector<ParamId> resting) {
   return {choice<Mode>(mode, {{"train", Mode::train}, {"test", Mode::test}, {"gradient", Mode::gradient}}),
-          costs, std::move(outputs)};
+          costs, std::move(outputs), std::move(resting)};
 }
 
 Holder<PythonEngine> make_engine(Graph graph, const Settings& settings) {
@@ -257,7 +257,8 @@ void bind_values(py::module_& module) {
            "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false, "ranks"_a = py::none(),
            "tiled"_a = false);
   py::class_<Goal>(module, "Goal")
-      .def(py::init(&make_goal), "mode"_a, py::kw_only(), "costs"_a = true, "outputs"_a = py::tuple());
+      .def(py::init(&make_goal), "mode"_a, py::kw_only(), "costs"_a = true, "outputs"_a = py::tuple(),
+           "resting"_a = py::tuple());
   py::class_<PythonBatch, Holder<PythonBatch>>(module, "Batch")
       .def_property_readonly("cases", [](const PythonBatch& self) { return self.batch->cases; });
   py::class_<PythonResult>(module, "Result")

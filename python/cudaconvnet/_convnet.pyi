@@ -224,7 +224,9 @@ class Settings:
     ) -> None: ...
 
 class Goal:
-    def __init__(self, mode: _Mode, *, costs: bool = True, outputs: Sequence[int] = ()) -> None: ...
+    def __init__(
+        self, mode: _Mode, *, costs: bool = True, outputs: Sequence[int] = (), resting: Sequence[int] = ()
+    ) -> None: ...
 
 class Batch:
     @property

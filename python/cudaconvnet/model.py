@@ -1,7 +1,9 @@
 """A Net with weights, on a device."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product, takewhile
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from .lowering import lower
 from .net import Net, State
 from .ranks.engine import TeamEngine
 from .ranks.shares import OwnCases, Share
-from .rates import UNKNOWN_PROGRESS, Progress, engine_rule, varies
+from .rates import UNKNOWN_PROGRESS, Progress, engine_rule, has_ended, varies
 from .states import Part, completed, optional_parts, part_key
 from .views import Views, averaged_layer, combined, views_of
 
@@ -59,8 +61,10 @@ def _settings(device: native.Device, minibatch: int, **others: Any) -> "Settings
     return settings
 
 
-def _goal(mode: Mode, *, costs: bool = True, outputs: Sequence[int] = ()) -> "Goal":
-    goal: Goal = native.load().Goal(mode, costs=costs, outputs=list(outputs))
+def _goal(
+    mode: Mode, *, costs: bool = True, outputs: Sequence[int] = (), resting: Sequence[int] = ()
+) -> "Goal":
+    goal: Goal = native.load().Goal(mode, costs=costs, outputs=list(outputs), resting=list(resting))
     return goal
 
 
@@ -133,14 +137,14 @@ class Model:
 
     def prepare(self, train: bool = True) -> None:
         """Optional: compiles side by side, and finds a lack of memory before any work is done."""
-        self._engine.prepare([_goal("train"), self._test_goal()] if train else [self._test_goal()])
+        self._engine.prepare([*(self._training_goals() if train else ()), self._test_goal()])
 
     def rehearse(self, training: Sequence[tuple["Batch", Visit]], tests: Sequence["Batch"]) -> None:
         """Optional: does now what those passes would otherwise stop for. All the tests may then be queued."""
         views = views_of(self.net)
         queued = 2 + len(tests) * (len(views.views) if views else 1)
-        for batch, visit in training:
-            self._engine.rehearse(batch, _goal("train"), minibatches=visit.bounds, queued=queued)
+        for goal, (batch, visit) in product(self._training_goals(), training):
+            self._engine.rehearse(batch, goal, minibatches=visit.bounds, queued=queued)
         for batch in tests:
             self._engine.rehearse(batch, self._test_goal(), queued=queued)
 
@@ -194,7 +198,7 @@ class Model:
         )
         self._engine.submit(
             batch,
-            _goal("train"),
+            _goal("train", resting=self._resting(first_step, progress)),
             seed=self.seed,
             first_step=first_step,
             shuffle=self._shuffles,
@@ -231,6 +235,17 @@ class Model:
 
     def _viewed_nodes(self) -> list[int]:
         return sorted({node for nodes in self._classifiers().values() for node in nodes})
+
+    def _resting(self, step: float, progress: Progress) -> list[int]:
+        """The lowest Params, as far up as their schedules have ended: the backward pass can stop short."""
+        params, rules = self._program.params, self.net.rules
+        learning = (number for number, param in enumerate(params) if param.trainable)
+        return list(takewhile(lambda n: has_ended(rules[params[n].key].schedule, step, progress), learning))
+
+    def _training_goals(self) -> list["Goal"]:
+        """As a run starts, and as it may end."""
+        resting = self._resting(math.inf, Progress(epoch_steps=1))
+        return [_goal("train"), *([_goal("train", resting=resting)] if resting else ())]
 
     def _test_goal(self) -> "Goal":
         return _goal("test", outputs=self._viewed_nodes() if views_of(self.net) else ())

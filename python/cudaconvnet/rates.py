@@ -78,6 +78,11 @@ def batch_rate(rate: float, share: float) -> float:
     return base / math.pow(rate.target, share)
 
 
+def has_ended(schedule: StepSchedule, step: float, progress: Progress) -> bool:
+    """Whether its own `epochs` are over, and have left a rate of 0."""
+    return schedule.final == 0 and 0 < schedule.epochs * progress.epoch_steps <= step
+
+
 @lru_cache(maxsize=16)  # most layers of a net have the same
 def step_factors(schedule: StepSchedule, steps: range, progress: Progress) -> NDArray[np.float64]:
     length = math.ceil(schedule.epochs * progress.epoch_steps) if schedule.epochs else progress.run_steps
