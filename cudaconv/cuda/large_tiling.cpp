@@ -18,8 +18,9 @@ constexpr double kPieceCycles = 40;
 constexpr double kCopyLatency = 1500;
 // Of 8x8 sums in each warp. The rest of the registers serve the operands and the links.
 constexpr int kMostResultFragments = 36;
-constexpr int kMostGradientFragments = 48;
 constexpr int kMostMmaFragments = 32;
+// For a weight gradient's sums and operands.
+constexpr int kMostGradientRegisters = 216;
 // For each multiprocessor. Any usual occupancy divides the first, and the second keeps the totals few.
 constexpr int kSweepBlocks = 24;
 constexpr int kTotallingSweepBlocks = 8;
@@ -110,7 +111,7 @@ struct Turn {
     const double products = strips * planes * (target.teams ? 8 + 8.0 / planes : 2 * kProductCycles);
     const double multiplying = steps * (std::max(products, operands + bytes / 128 / steps) + 10) + kTurnCycles * (target.teams ? 1 : 3);
     const double loading = bytes / kTileBytesPerCycle;
-    return std::max({multiplying, loading, pieces * kPieceCycles, (kCopyLatency + loading) / (depth - 1.4)}) + 0.1 * loading;
+    return std::max({multiplying, loading, pieces * kPieceCycles, (kCopyLatency + loading) / (depth - 1.4)}) + 0.1 * (loading + kTurnCycles);
   }
   [[nodiscard]] std::string note(int rows) const { return nvmatrix::concat(" in tiles of ", rows, "x", planes * 8, "x", steps * 16,
  " by ", depth); }
@@ -187,7 +188,7 @@ std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target
       for (const int planes : plane_counts(g.out.channels, g.groups)) {
         const std::int64_t bytes = std::int64_t{planes} * run * 16 + input_planes * footprint.plane_bytes;
         const auto depth = static_cast<int>(std::min<std::int64_t>((target.shared_bytes - kJobBuffers) / bytes, kDeepestRing));
-        if (depth < 2 || strips * planes > (target.teams ? kMostGradientFragments : kMostMmaFragments)) continue;
+        if (depth < 2 || (target.teams ? strips * (4 * planes + 8) > kMostGradientRegisters : strips * planes > kMostMmaFragments)) continue;
         const Turn turn{strips, planes, run / 16, static_cast<double>(bytes),
                         static_cast<double>(planes + input_planes * footprint.segments), depth, bank_conflicts(g.x.stride)};
         tiles.push_back({turn.members(target).append(footprint.members()).number("run", run).number("input_planes", input_planes).number("stagger", 150),

@@ -28,22 +28,25 @@ std::vector<Group> group_stages(const Graph& graph, const Program& program, cons
   std::vector<Group> jobs;
   Group waiting;
   double waiting_flops = 0;
-  const auto run_jobs = [&] {
+  const auto run_waiting = [&] {
     if (!waiting.stages.empty()) groups.push_back(std::exchange(waiting, {}));
     waiting_flops = 0;
+  };
+  const auto run_jobs = [&] {
+    run_waiting();
     std::ranges::move(std::exchange(jobs, {}), std::back_inserter(groups));
   };
+  const auto is_flat = [](const Stage& job) { return job.geometry.out.pixels() == 1; };
   BucketGauge bucket(graph);
   for (int id = 0; std::cmp_less(id, program.stages.size()); ++id) {
     const Stage& stage = program.stages[id];
     if (target.ranks && bucket.is_full_before(stage)) run_jobs();
     if (stage.kind == Kind::tiled_job) {
+      // Fully connected layers have many short blocks, which would hold up the long ones.
+      if (!waiting.stages.empty() && is_flat(stage) != is_flat(program.stages[waiting.stages[0]])) run_waiting();
       waiting.stages.push_back(id);
       waiting_flops += stage.flops * target.minibatch;
-      if (!target.chained || waiting.stages.size() == kMostTiledJobs || waiting_flops > kMostWaitingFlops) {
-        groups.push_back(std::exchange(waiting, {}));
-        waiting_flops = 0;
-      }
+      if (!target.chained || waiting.stages.size() == kMostTiledJobs || waiting_flops > kMostWaitingFlops) run_waiting();
       continue;
     }
     std::vector<Group>& list = is_job(stage.kind) ? jobs : groups;
