@@ -14,11 +14,12 @@ constexpr int kMostPlanes = 32;
 constexpr int kMostUnrolledSteps = 18;
 constexpr double kTileBytesPerCycle = 32;
 constexpr double kTurnCycles = 120;
-constexpr double kPieceCycles = 40;
+constexpr double kPieceCycles = 55;
 constexpr double kCopyLatency = 1500;
 // Of 8x8 sums in each warp. The rest of the registers serve the operands and the links.
 constexpr int kMostResultFragments = 36;
 constexpr int kMostMmaFragments = 32;
+constexpr int kMostUpdatedFragments = 16;
 // For a weight gradient's sums and operands.
 constexpr int kMostGradientRegisters = 216;
 // For each multiprocessor. Any usual occupancy divides the first, and the second keeps the totals few.
@@ -144,8 +145,11 @@ Tiling tile_over_minibatch(const Geometry& g, Direction direction, bool pooled, 
     while (depth >= 2 && bytes_at(depth) > target.shared_bytes) --depth;
     if (depth < 2 || steps > kMostUnrolledSteps) return;
 
+    const bool flat = g.in.pixels() * g.out.pixels() * g.taps() == 1;
+    const double weight_pieces = flat && backward ? planes : 2 * pairs * columns;
+    const double input_pieces = flat && round_up(target.minibatch, 8) == kWarps * 16 * strips ? 1 : 2.0 * pairs * footprint.segments / parts;
     const Turn turn{strips, planes, steps, static_cast<double>(weight_bytes) + static_cast<double>(input_bytes) / parts,
-                    2.0 * pairs * (columns + static_cast<double>(footprint.segments) / parts), depth, backward ? 1 : bank_conflicts(g.x.stride)};
+                    weight_pieces + input_pieces, depth, backward ? 1 : bank_conflicts(g.x.stride)};
     const int plane_tiles = ceil_div(planes_of(result.channels), planes);
     const int tiles = ceil_div(target.minibatch * result.pixels(), kWarps * 16 * strips);
     const int splits = std::clamp(target.multiprocessors / plane_tiles, 1, tiles);
@@ -177,6 +181,8 @@ Tiling tile_over_minibatch(const Geometry& g, Direction direction, bool pooled, 
 std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target) {
   const Footprints footprints(g, false, false);
   const int units = planes_of(g.channels()) * g.taps();
+  // A fully connected layer's job may go on to update the weights, which takes registers and whole lines.
+  const bool flat = g.out.pixels() == 1 && g.groups == 1;
   std::vector<GradientTile> tiles;
   for (const int run : {16, 32, 64, 128, 192, kLongestRun}) {
     const Footprints::Size footprint = footprints.of_run(run);
@@ -185,7 +191,8 @@ std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target
       int input_planes = 0;
       for (int first = 0; first < units; first += block_units)
         input_planes = std::max(input_planes, (std::min(first + block_units, units) - 1) / g.taps() + 1 - first / g.taps());
-      for (const int planes : plane_counts(g.out.channels, g.groups)) {
+      for (const int planes : flat ? std::vector{4, 8, 16} : plane_counts(g.out.channels, g.groups)) {
+        if (flat && strips * planes > kMostUpdatedFragments) continue;
         const std::int64_t bytes = std::int64_t{planes} * run * 16 + input_planes * footprint.plane_bytes;
         const auto depth = static_cast<int>(std::min<std::int64_t>((target.shared_bytes - kJobBuffers) / bytes, kDeepestRing));
         if (depth < 2 || (target.teams ? strips * (4 * planes + 8) > kMostGradientRegisters : strips * planes > kMostMmaFragments)) continue;

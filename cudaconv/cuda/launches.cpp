@@ -6,6 +6,7 @@
 
 #include "cudaconv/cuda/kernel_text.h"
 #include "cudaconv/cuda/kernels/arguments.cuh"
+#include "cudaconv/cuda/updates.h"
 
 namespace cudaconv::cuda {
 namespace {
@@ -28,13 +29,14 @@ bool overlap(const Buffer& a, const Buffer& b) {
 
 class Writer {
  public:
-  Writer(const Program& program, const Placement& placement, const Group& group, const Target& target)
+  Writer(const Program& program, const Placement& placement, const Group& group, const WeightJobs& weights)
       : program_(program),
         placement_(placement),
         group_(group),
         residents_(group.residents),
-        target_(target),
-        text_(target) {}
+        weights_(weights),
+        target_(weights.target),
+        text_(weights.target) {}
 
   Launch write() {
     for (int time = 0; time < length(); ++time) describe(stage(time), tiling(time));
@@ -141,7 +143,10 @@ class Writer {
       add_stores(own.winners, links);
       members.type("Winners", concat("Then<", joined(links), ">"));
     }
-    for (int i = 0; std::cmp_less(i, own.sums.size()); ++i) {
+    const bool updates = placement_.updating.contains(group_.stages[time]);
+    if (own.kind == Kind::tiled_job) members.flag("updates", updates);
+    if (updates) members.type("Update", text_.declare(updating_in_job(weights_, own.sums[0].param, text_, launch_)));
+    for (int i = 0; !updates && std::cmp_less(i, own.sums.size()); ++i) {
       members.type(own.sums[i].name,
                    array_type(Memory::arena, in_arena(placement_.sums.at({group_.stages[time], i}))));
     }
@@ -356,6 +361,7 @@ class Writer {
   const Placement& placement_;
   const Group& group_;
   const Residents& residents_;
+  const WeightJobs& weights_;
   const Target& target_;
   KernelText text_;
   Launch launch_;
@@ -366,8 +372,8 @@ class Writer {
 }  // namespace
 
 Launch write_launch(const Program& program, const Placement& placement, const Group& group,
-                    const Target& target) {
-  return Writer(program, placement, group, target).write();
+                    const WeightJobs& weights) {
+  return Writer(program, placement, group, weights).write();
 }
 
 }  // namespace cudaconv::cuda

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cudaconv/cuda/placement.h"
-#include "cudaconv/cuda/plan.h"
+#include "cudaconv/cuda/weight_jobs.h"
 
 namespace cudaconv::cuda {
 
 Launch write_launch(const Program& program, const Placement& placement, const Group& group,
-                    const Target& target);
+                    const WeightJobs& weights);
 
 }  // namespace cudaconv::cuda

@@ -80,10 +80,11 @@ int count_early_stages(const Program& program, const Group& first) {
 
 class Placer {
  public:
-  Placer(const Graph& graph, const Program& program, const Target& target)
-      : graph_(graph), program_(program), target_(target), group_of_(program.stages.size()) {}
+  Placer(const Graph& graph, const Program& program, Mode mode, const Target& target)
+      : graph_(graph), program_(program), mode_(mode), target_(target), group_of_(program.stages.size()) {}
 
-  Placement place(bool updates) {
+  Placement place() {
+    const bool updates = mode_ != Mode::test && std::ranges::any_of(graph_.params(), &Param::trainable);
     placement_.groups = group_stages(graph_, program_, target_);
     placement_.tilings.resize(program_.stages.size());
     for (int index = 0; std::cmp_less(index, placement_.groups.size()); ++index) {
@@ -133,6 +134,16 @@ class Placer {
     for (std::size_t i = 0; i < jobs.size(); ++i) placement_.tilings[group.stages[i]] = tilings[i];
   }
 
+  // A large fully connected layer's step is mostly moving its weights, and this spares moving their gradient.
+  [[nodiscard]] bool can_update(int id) const {
+    const Stage& stage = program_.stages[id];
+    if (mode_ != Mode::train || target_.ranks || stage.kind != Kind::tiled_job || !stage.head.reads[0].flattened) return false;
+    const PartialSums& sums = stage.sums[0];
+    const Param& param = graph_.param(sums.param);
+    const auto uses = std::ranges::count_if(graph_.nodes(), [&](const Node& node) { return std::ranges::count(params_of(node.op), sums.param) > 0; });
+    return placement_.tilings[id].splits == 1 && uses == 1 && sums.scale == 1 && param.filters % 4 == 0 && param.learning.elementwise();
+  }
+
   void note_buffers(int index) {
     const Group& group = placement_.groups[index];
     for (int time = 0; std::cmp_less(time, group.stages.size()); ++time) {
@@ -147,6 +158,10 @@ class Placer {
                                     group_of_[program_.values[read.value].producer], index};
         }
       });
+      if (can_update(id)) {
+        placement_.updating.insert(id);
+        continue;
+      }
       for (int i = 0; std::cmp_less(i, stage.sums.size()); ++i) {
         const PartialSums& sums = stage.sums[i];
         placement_.sums[{id, i}] = {
@@ -158,6 +173,7 @@ class Placer {
 
   const Graph& graph_;
   const Program& program_;
+  Mode mode_;
   const Target& target_;
   std::vector<int> group_of_;
   Placement placement_;
@@ -165,13 +181,13 @@ class Placer {
 
 }  // namespace
 
-Placement place(const Graph& graph, Program& program, bool updates, const Target& target) {
+Placement place(const Graph& graph, Program& program, Mode mode, const Target& target) {
   if (program.stages.empty()) return {};
   for (const Group& group : group_stages(graph, program, target)) {
     if (target.chained && joins_chains(program.stages[group.stages[0]]))
       spread_stages(program, group.stages, target);
   }
-  return Placer(graph, program, target).place(updates);
+  return Placer(graph, program, mode, target).place();
 }
 
 }  // namespace cudaconv::cuda

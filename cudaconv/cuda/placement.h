@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -22,11 +23,11 @@ struct Placement {
   std::vector<Tiling> tilings;  // for each stage
   std::map<Tile, Buffer> tiles;
   std::map<std::pair<int, int>, Buffer> sums;  // by stage, and place in Stage::sums
+  std::set<int> updating;                      // jobs that update their weights themselves, and leave no sums
   std::int64_t arena_bytes = 0;
 };
 
-// `updates` says that a kernel follows which reads the partial sums. Marks the stages that leave their
-// chains.
-Placement place(const Graph& graph, Program& program, bool updates, const Target& target);
+// Marks the stages that leave their chains.
+Placement place(const Graph& graph, Program& program, Mode mode, const Target& target);
 
 }  // namespace cudaconv::cuda

@@ -24,7 +24,7 @@ Launch rank_sum_launch(RankSum sum, std::vector<std::string> layers) {
 Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, const Target& target) {
   Program program = lower(graph, goal, methods, target);
   const bool learns = goal.mode != Mode::test && std::ranges::any_of(graph.params(), &Param::trainable);
-  const Placement placement = place(graph, program, learns, target);
+  const Placement placement = place(graph, program, goal.mode, target);
 
   Plan plan{.arena_bytes = placement.arena_bytes, .sources = program.sources, .row_width = program.row_width};
   const auto add_updates = [&](Action action, std::optional<std::vector<ParamId>> params = {}) {
@@ -34,7 +34,8 @@ Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, con
   const std::vector<Bucket> buckets =
       learns && target.ranks ? fill_buckets(graph, program, placement) : std::vector<Bucket>{};
   for (int group = 0; std::cmp_less(group, placement.groups.size()); ++group) {
-    plan.launches.push_back(write_launch(program, placement, placement.groups[group], target));
+    plan.launches.push_back(
+        write_launch(program, placement, placement.groups[group], {graph, methods, target}));
     for (const Bucket& bucket : buckets) {
       if (bucket.group != group) continue;
       add_updates(Action::store_gradient, bucket.params);

@@ -42,7 +42,8 @@ ValueId Products::prepare_input(const Conv& op, const Convolution& how, ValueId 
                       how.geometry.in);
 }
 
-ValueId Products::multiply(const Conv& op, const Convolution& how, Direction direction, ValueId from, ValueId input) {
+ValueId Products::multiply(const Conv& op, const Convolution& how, Direction direction, ValueId from,
+                           ValueId input) {
   const Geometry& g = how.geometry;
   const Shape result = direction == Direction::forward ? g.out : builder_.shape(input);
   Stage stage = product_stage(g, direction);

@@ -111,7 +111,9 @@ ValueId ProgramBuilder::sweep(ValueId input) {
 
 Stage& ProgramBuilder::add_up(ValueId input, Call link, int totals) {
   const Stage& made = program.stages[producer(input)];
-  const bool spans_cases = made.kind == Kind::sweep || (made.kind == Kind::tiled && (!made.head.reads[0].flattened || shape(input).pixels() == 1));
+  const bool spans_cases =
+      made.kind == Kind::sweep ||
+      (made.kind == Kind::tiled && (!made.head.reads[0].flattened || shape(input).pixels() == 1));
   if (!spans_cases || made.totals > 0 || !can_join(input, link)) input = sweep(input);
   observe(input, std::move(link));
   Stage& stage = program.stages[producer(input)];
@@ -121,7 +123,8 @@ Stage& ProgramBuilder::add_up(ValueId input, Call link, int totals) {
 
 bool ProgramBuilder::can_pool_in_registers(ValueId input, const Target& target) const {
   const Stage& made = program.stages[producer(input)];
-  return made.kind == Kind::tiled && made.direction == Direction::forward && made.totals == 0 && made.winners == kNoValue && can_join(input, {}) &&
+  return made.kind == Kind::tiled && made.direction == Direction::forward && made.totals == 0 &&
+         made.winners == kNoValue && can_join(input, {}) &&
          tile_over_minibatch(made.geometry, made.direction, true, target).cycles < kNever;
 }
 

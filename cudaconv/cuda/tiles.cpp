@@ -42,10 +42,9 @@ std::string tile_type(const Program& program, const Tile& tile, const Target& ta
     shape = {shape.size()};
     strides.of_pixel = strides.of_case;
   }
-  return nvmatrix::concat("Tile<", dims_type(shape), ", ",
-                          tile.wide ? "true" : "false", ", ", array_type(memory, offset), ", ",
-                          memory == Memory::shared ? 0 : strides.of_case, ", ", strides.of_unit, ", ",
-                          strides.of_pixel, ">");
+  return nvmatrix::concat("Tile<", dims_type(shape), ", ", tile.wide ? "true" : "false", ", ",
+                          array_type(memory, offset), ", ", memory == Memory::shared ? 0 : strides.of_case,
+                          ", ", strides.of_unit, ", ", strides.of_pixel, ">");
 }
 
 }  // namespace cudaconv::cuda

@@ -22,6 +22,16 @@ struct Uses {
   int most_splits = 1;
 };
 
+Members learning_members(const WeightJobs& jobs, ParamId id, const Learning& learning, Action action,
+                         int width, KernelText& text, Launch& launch) {
+  launch.bytes += 16.0 * static_cast<double>(jobs.graph.param(id).size());
+  return jobs.publishing(id, learning.elementwise(), text, launch)
+      .constant("action", concat("Action::", kActionNames[static_cast<int>(action)]))
+      .constant("optimiser", concat("Optimiser::", kOptimiserNames[static_cast<int>(learning.optimiser)]))
+      .flag("gathers", learning.period > 1)
+      .number("width", width);
+}
+
 struct Writer {
   const WeightJobs& jobs;
   const Program& program;
@@ -60,19 +70,12 @@ struct Writer {
     const int width = width_of(packed || muon ? param.filters : param.size());
     const auto ways = static_cast<int>(std::min(
         std::bit_ceil(static_cast<unsigned>(ceil_div(uses.most_splits, kLoadsInFlight))), 8U * kWarps));
-    Members members =
-        jobs.publishing(id, learning.elementwise(), text, launch)
-            .constant("action", concat("Action::", kActionNames[static_cast<int>(action)]))
-            .constant("optimiser",
-                      concat("Optimiser::", kOptimiserNames[static_cast<int>(learning.optimiser)]))
-            .flag("gathers", learning.period > 1)
-            .number("width", width)
-            .number("ways", ways)
-            .type("Uses", concat("Each<", joined(uses.types), ">"));
+    Members members = learning_members(jobs, id, learning, action, width, text, launch)
+                          .number("ways", ways)
+                          .type("Uses", concat("Each<", joined(uses.types), ">"));
     if (muon) members.type("Direction", muon_input(jobs.graph, id, jobs.target));
     text.job("update", text.declare(members),
              static_cast<int>(ceil_div(param.size() / width * ways, kThreads)), false);
-    launch.bytes += 16.0 * static_cast<double>(param.size());
     launch.without_cases = action == Action::apply_gradient || action == Action::only_pack;
   }
 
@@ -102,10 +105,15 @@ std::vector<ParamId> concerned(const Graph& graph, const Methods& methods, Actio
 
 }  // namespace
 
+Members updating_in_job(const WeightJobs& jobs, ParamId id, KernelText& text, Launch& launch) {
+  return learning_members(jobs, id, jobs.graph.param(id).learning, Action::update, 4, text, launch);
+}
+
 std::vector<Launch> write_updates(const Graph& graph, const Methods& methods, const Program& program,
                                   const Placement& placement, Action action, const Target& target,
                                   std::optional<std::vector<ParamId>> params) {
   if (!params) params = concerned(graph, methods, action);
+  for (const int job : placement.updating) std::erase(*params, program.stages[job].sums[0].param);
   const WeightJobs jobs{graph, methods, target};
   const Writer writer{jobs, program, placement, action};
   std::vector<Launch> launches;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cudaconv/cuda/placement.h"
-#include "cudaconv/cuda/plan.h"
+#include "cudaconv/cuda/weight_jobs.h"
 
 namespace cudaconv::cuda {
 
@@ -16,5 +16,8 @@ enum class Action : std::uint8_t { update, store_gradient, only_pack, apply_grad
 std::vector<Launch> write_updates(const Graph& graph, const Methods& methods, const Program& program,
                                   const Placement& placement, Action action, const Target& target,
                                   std::optional<std::vector<ParamId>> params = {});
+
+// For update_rows in update.cuh.
+Members updating_in_job(const WeightJobs& jobs, ParamId id, KernelText& text, Launch& launch);
 
 }  // namespace cudaconv::cuda

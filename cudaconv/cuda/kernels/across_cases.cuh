@@ -183,24 +183,20 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
       }
     }
 
-    const auto store_pair = [&](float* row, int n, const float* pair) {
-      store_filter_pair<S::filters>(row, (first_plane + n) * 8 + modulo(lane_index(), 4) * 2, pair);
-    };
     float* partials = S::Partials::template as<float>(block) +
                       ((split * G::pixels + pixel) * taps + tap) * channels * S::filters;
 #pragma unroll
     for (int m = 0; m < sets * 2; ++m) {
-      const int channel = first_channel + m * 8 + over(lane_index(), 4);
-#pragma unroll
-      for (int n = 0; n < planes; ++n) {
-        if (channel < channels) store_pair(partials + channel * S::filters, n, &sums[m / 2][n][m % 2 * 2]);
-      }
+      const int channel = first_channel + m * 8;
+      store_rows<S::filters, planes>(partials + channel * S::filters, channels - channel, first_plane,
+                                     [&](int n) { return &sums[m / 2][n][m % 2 * 2]; });
     }
     if constexpr (S::biased) {
       float* row = S::BiasPartials::template as<float>(block) + (split * G::pixels + pixel) * S::filters;
 #pragma unroll
       for (int n = 0; n < planes; ++n) {
-        if (with_bias && lane_index() < 4) store_pair(row, n, totals[n]);
+        if (with_bias && lane_index() < 4)
+          store_filter_pair<S::filters>(row, (first_plane + n) * 8 + lane_index() * 2, totals[n]);
       }
     }
   }

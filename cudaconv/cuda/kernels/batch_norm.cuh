@@ -7,7 +7,8 @@
 
 namespace cudaconv::kernels {
 
-// The rows of S::Coefficients. With d = x - mean, y = factor d + shift, and x gets factor g + tilt d + drift.
+// The rows of S::Coefficients. With d = x - mean, y = factor d + shift, and x gets factor (g - drift - tilt
+// d).
 enum class Coefficient : unsigned char { mean, inverse_deviation, factor, shift, tilt, drift };
 
 template <class S, class B>
@@ -109,7 +110,7 @@ struct ThroughStatistics : Link<ThroughStatistics<S>> {
     const CoefficientsAt<S, N> drift(block, Coefficient::drift, at);
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      values[i] = factor.at[i] * values[i] + (tilt.at[i] * centred[i] + drift.at[i]);
+      values[i] = factor.at[i] * (values[i] - drift.at[i] - tilt.at[i] * centred[i]);
   }
 };
 
@@ -189,9 +190,8 @@ template <class S, class B>
 CUDACONV_INLINE void gradient_statistics(const B& block) {
   const int own = least(block.item * 8 + modulo(thread_index(), 8), S::Shape::channels - 1);
   const float inverse = coefficients<S>(block, Coefficient::inverse_deviation)[own];
-  const float factor = coefficients<S>(block, Coefficient::factor)[own];
   gather_totals<S>(block, [&](int channel, double sum, double products) {
-    const double share = -factor / values_per_channel<S>(block);
+    const double share = 1 / values_per_channel<S>(block);
     coefficients<S>(block, Coefficient::tilt)[channel] =
         static_cast<float>(share * products * inverse * inverse);
     coefficients<S>(block, Coefficient::drift)[channel] = static_cast<float>(share * sum);

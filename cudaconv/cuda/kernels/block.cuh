@@ -86,13 +86,15 @@ struct Block {
   unsigned long long seed;
   unsigned long long step;
   long long earlier;  // minibatches of the batch
+  float* results;     // read this early, or a whole chain would wait for it in the middle
 
   CUDACONV_INLINE explicit Block(const Arguments& given)
       : arguments(given),
         item(block_x()),
         seed(given.pass->seed),
         step(given.pass->first_step + given.pass->first_minibatch + given.minibatch),
-        earlier(given.pass->first_minibatch + given.minibatch) {}
+        earlier(given.pass->first_minibatch + given.minibatch),
+        results(given.pass->results) {}
 
   // A case's place in the whole minibatch, by which its random draws are keyed.
   CUDACONV_INLINE int draw_item(int own) const { return arguments.first_item + own; }

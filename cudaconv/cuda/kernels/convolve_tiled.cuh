@@ -64,7 +64,16 @@ struct TileLoads {
     const int first_pair = modulo(over(turn, parts), chunks) * S::pairs;
     const int group = P::group_of(first_plane);
     int piece = first;
-    if (modulo(turn, parts) == 0) {
+    // Where one tile takes the whole minibatch of a vector, a chunk's planes need only one copy.
+    if constexpr (S::In::pixels * Shape::pixels * P::taps == 1 && S::Y::start == 0 && S::X::start == 0 &&
+                  ceil_div(B::minibatch, 8) * 8 == tile_pixels) {
+      const int plane = P::input_plane(group, first_pair, 0);
+      if (piece-- == 0) {
+        copy(inputs(turn), S::In::base(block) + S::In::unit(plane, 0),
+             least(halves, S::In::planes - plane) * F::plane_bytes);
+        piece += step;
+      }
+    } else if (modulo(turn, parts) == 0) {
       const int start = F::start(first_pixel(turn));
 #pragma unroll 1
       for (; piece < input_pieces; piece += step) {
@@ -76,7 +85,8 @@ struct TileLoads {
     }
 #pragma unroll 1
     for (; by_planes && piece < least(S::planes, Shape::planes - first_plane); piece += step) {
-      copy(weights(turn) + piece * plane_stride, S::Weights::base(block) + P::matrix(0, first_plane + piece, first_pair, 0), plane_stride);
+      copy(weights(turn) + piece * plane_stride,
+           S::Weights::base(block) + P::matrix(0, first_plane + piece, first_pair, 0), plane_stride);
     }
 #pragma unroll 1
     for (; !by_planes && piece < S::columns * halves; piece += step) {
@@ -142,7 +152,9 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
 #pragma unroll
         for (int strip = 0; strip < S::strips; ++strip)
           offsets[strip] = or_zeros(windows[strip] + shift, exists && (reached[strip] & tap) == tap);
-        pipeline.template multiply<false, !S::backward>(sums, offsets, L::weights(turn), step / rows * 2 * L::half_stride + ky * 128, L::half_stride, L::plane_stride);
+        pipeline.template multiply<false, !S::backward>(sums, offsets, L::weights(turn),
+                                                        step / rows * 2 * L::half_stride + ky * 128,
+                                                        L::half_stride, L::plane_stride);
       }
       pipeline.release(turn);
     }

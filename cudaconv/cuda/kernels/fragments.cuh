@@ -141,6 +141,57 @@ CUDACONV_INLINE void store_filter_pair(float* row, int filter, const float* pair
   }
 }
 
+// Takes pair_of(n), a lane's two sums in each of four planes of 8 rows, and regroups them for whole lines of
+// memory: eight neighbouring lanes get one row's 32 filters, of an even row in [0] and the next in [1].
+struct Lines {
+  float at[2][4];
+
+  template <class F>
+  CUDACONV_INLINE explicit Lines(F pair_of) {
+    const auto trade = [](float low, float high, int bit, float& first, float& second) {
+      const bool upper = (lane_index() & bit) != 0;
+      const float taken = from_lane_xor(upper ? low : high, bit);
+      first = upper ? taken : low;
+      second = upper ? high : taken;
+    };
+    float halves[2][4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      trade(pair_of(i / 2 * 2)[i % 2], pair_of(i / 2 * 2 + 1)[i % 2], 1, halves[i / 2][i % 2],
+            halves[i / 2][i % 2 + 2]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) trade(halves[0][i], halves[1][i], 4, at[0][i], at[1][i]);
+  }
+
+  CUDACONV_INLINE static int row(int which) { return over(lane_index(), 8) * 2 + which; }
+  CUDACONV_INLINE static int filter() {
+    return (lane_index() & 4) * 4 + (lane_index() & 1) * 8 + (lane_index() & 2) * 2;
+  }
+};
+
+// Stores pair_of(n) for `Planes` planes of filters, in the first `rows` of the 8 rows at `to`.
+template <int Filters, int Planes, class F>
+CUDACONV_INLINE void store_rows(float* to, int rows, int first_plane, F pair_of) {
+  constexpr int in_lines = Filters % 4 == 0 ? Planes / 4 * 4 : 0;
+#pragma unroll
+  for (int n = 0; n < in_lines; n += 4) {
+    const Lines lines([&](int plane) { return pair_of(n + plane); });
+    const int filter = (first_plane + n) * 8 + Lines::filter();
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (Lines::row(which) < rows && filter < Filters)
+        store_floats<4>(to + Lines::row(which) * Filters + filter, lines.at[which]);
+    }
+  }
+  const int row = over(lane_index(), 4);
+#pragma unroll
+  for (int n = in_lines; n < Planes; ++n) {
+    if (row < rows)
+      store_filter_pair<Filters>(to + row * Filters, (first_plane + n) * 8 + modulo(lane_index(), 4) * 2,
+                                 pair_of(n));
+  }
+}
+
 // Adds up the N fragments of each of `Ways` warps that lie `Team` apart, in a fixed order, and calls
 // finish(fragment, sums) once for each. The whole block calls it. It needs 512 N bytes a warp at `scratch`.
 template <int Ways, int Team = 1, int N, class F>

@@ -158,7 +158,7 @@ template <class S>
 struct Emit : Link<Emit<S>> {
   template <int N, class B>
   CUDACONV_INLINE static void map(const B& block, const Spot& at, float (&values)[N]) {
-    float* row = block.arguments.pass->results + block.row(at.item) * S::row_width + S::column;
+    float* row = block.results + block.row(at.item) * S::row_width + S::column;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int channel = at.channel() + i;

@@ -121,6 +121,38 @@ struct Learnt {
   }
 };
 
+// For a job that holds a whole gradient in registers: as store_rows, but learns from it. The rows start at
+// weight number `first`.
+template <class S, int Planes, class B, class F>
+CUDACONV_INLINE void update_rows(const B& block, int first, int rows, int first_plane, F pair_of) {
+  constexpr int together = Planes % 16 == 0 && !Learnt<S>::adamw && !S::gathers ? 16
+                           : Planes % 8 == 0                                    ? 8
+                                                                                : 4;
+  const StepRule rule = *rule_of<S>(block);
+#pragma unroll
+  for (int n = 0; n < Planes; n += together) {
+    Learnt<S> learnt[together / 2];
+    const auto filter = [&](int k) { return (first_plane + n + k / 2 * 4) * 8 + Lines::filter(); };
+    const auto index = [&](int k) { return first + Lines::row(k % 2) * S::filters + filter(k); };
+    const auto exists = [&](int k) { return Lines::row(k % 2) < rows && filter(k) < S::filters; };
+#pragma unroll
+    for (int k = 0; k < together / 2; ++k) {
+      if (exists(k)) learnt[k].load(block.arguments, index(k));
+    }
+#pragma unroll
+    for (int pair = 0; pair < together / 4; ++pair) {
+      Lines lines([&](int plane) { return pair_of(n + pair * 4 + plane); });
+#pragma unroll
+      for (int k = 2 * pair; k < 2 * pair + 2; ++k) {
+        if (!exists(k)) continue;
+        learnt[k].learn(rule, lines.at[k % 2]);
+        learnt[k].store(block.arguments, index(k));
+        publish<S>(block, rule, index(k), learnt[k].weights);
+      }
+    }
+  }
+}
+
 template <class S, class B>
 CUDACONV_INLINE void update(const B& block, int job_block) {
   constexpr int width = S::width;

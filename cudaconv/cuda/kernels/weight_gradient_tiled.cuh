@@ -8,12 +8,14 @@
 //                      | and transposed   |    | shared memory      |
 //                      +------------------+    +--------------------+
 //
+// With S::updates the sums are the whole gradient, and go straight into the weights.
 // Needs: both tensors laid out by plane, and planes of filters that lie within one group.
 #pragma once
 
 #include "cudaconv/cuda/kernels/footprint.cuh"
 #include "cudaconv/cuda/kernels/fragments.cuh"
 #include "cudaconv/cuda/kernels/pipeline.cuh"
+#include "cudaconv/cuda/kernels/update.cuh"
 
 namespace cudaconv::kernels {
 
@@ -131,18 +133,19 @@ CUDACONV_INLINE void weight_gradient_tiled(const B& block, int job_block) {
   }
   if constexpr (S::teams) pin(sums);
 
-  float* partials = S::Partials::template as<float>(block) +
-                    static_cast<long long>(loads.split) * L::taps * L::channels * S::filters;
 #pragma unroll
   for (int m = 0; m < 2 * S::strips; ++m) {
     const int unit = unit_of(m / 2, m % 2);
-    const int channel = over(unit, L::taps) * 8 + over(lane_index(), 4);
-    if (channel >= L::channels) continue;
-    float* row = partials + (modulo(unit, L::taps) * L::channels + channel) * S::filters;
-#pragma unroll
-    for (int n = 0; n < S::planes; ++n) {
-      store_filter_pair<S::filters>(row, (loads.first_plane + n) * 8 + modulo(lane_index(), 4) * 2,
-                                    &sums[m / 2 * S::planes + n][m % 2 * 2]);
+    const int channel = over(unit, L::taps) * 8;
+    const int first = (modulo(unit, L::taps) * L::channels + channel) * S::filters;
+    const auto pair_of = [&](int n) { return &sums[m / 2 * S::planes + n][m % 2 * 2]; };
+    if constexpr (S::updates) {
+      update_rows<typename S::Update, S::planes>(block, first, L::channels - channel, loads.first_plane,
+                                                 pair_of);
+    } else {
+      float* partials = S::Partials::template as<float>(block) +
+                        static_cast<long long>(loads.split) * L::taps * L::channels * S::filters;
+      store_rows<S::filters, S::planes>(partials + first, L::channels - channel, loads.first_plane, pair_of);
     }
   }
 }
