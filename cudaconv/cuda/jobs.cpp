@@ -7,6 +7,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "cudaconv/cuda/float_tiling.h"
 #include "cudaconv/cuda/kernels/arguments.cuh"
 #include "cudaconv/cuda/large_tiling.h"
 
@@ -155,6 +156,12 @@ void offer_tiled(Options& options, const Geometry& g, const Target& target) {
   }
 }
 
+void offer_floats(Options& options, const Geometry& g, bool biased, const Target& target) {
+  for (const Tiling& tiling : float_gradient_tilings(g, biased, target)) {
+    options.offer(tiling, [&] { return tiling.members; });
+  }
+}
+
 void offer_across(Options& options, const Geometry& g, const Target& target) {
   for (const int sets : {1, 2, 4}) {
     for (const int planes : {1, 2, 4, 8}) {
@@ -202,6 +209,7 @@ std::vector<Tiling> tile_jobs(std::span<const Stage* const> jobs, const Target& 
     if (job->kind == Kind::spatial_job) offer_spatial(options, job->geometry, job->sums.size() > 1, target);
     if (job->kind == Kind::tiled_job) offer_tiled(options, job->geometry, target);
     if (job->kind == Kind::across_job) offer_across(options, job->geometry, target);
+    if (job->kind == Kind::float_job) offer_floats(options, job->geometry, job->sums.size() > 1, target);
     if (job->kind == Kind::plain_job) offer_plain(options, job->geometry, target);
     only_plain = only_plain && job->kind == Kind::plain_job;
   }

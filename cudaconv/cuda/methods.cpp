@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cudaconv/cuda/float_tiling.h"
 #include "cudaconv/cuda/large_tiling.h"
 #include "cudaconv/schedule.h"
 
@@ -55,7 +56,9 @@ bool gains_by_flattening(const Geometry& g, const Target& target) {
 Method without_tensor_cores(const Geometry& g, const Target& target) {
   const bool rows_have_no_gaps = g.in.channels % 8 == 0 || g.in.pixels() == 1;
   const bool large = g.weights() >= kFewestBlasWeights;
-  return !target.plain && fully_connected(g) && rows_have_no_gaps && large ? Method::blas : Method::plain;
+  if (target.plain) return Method::plain;
+  if (fully_connected(g) && rows_have_no_gaps && large) return Method::blas;
+  return suits_float_tiles(g, target) ? Method::floats : Method::plain;
 }
 
 bool can_be_tiled(const Geometry& g, bool with_backward, const Target& target) {
@@ -70,14 +73,15 @@ Geometry geometry_of(const Graph& graph, const Node& node, const Conv& conv) {
   return {graph.node(node.inputs[0]).shape, node.shape, conv.y, conv.x, conv.groups, conv.local};
 }
 
-// Chains gain by keeping a case on chip and by their few launches. Batch norm takes both away, and so do cases
-// with much work and large tensors.
+// Chains gain by keeping a case on chip and by their few launches. Batch norm takes both away, and so do
+// cases with much work and large tensors.
 bool prefers_tiles(const Graph& graph, const Target& target) {
   double flops = 0;
   for (const Node& node : graph.nodes()) {
     if (std::holds_alternative<BatchNorm>(node.op)) return true;
     const auto* conv = std::get_if<Conv>(&node.op);
-    if (conv != nullptr && !conv->local && node.shape.pixels() > 1) flops += geometry_of(graph, node, *conv).flops();
+    if (conv != nullptr && !conv->local && node.shape.pixels() > 1)
+      flops += geometry_of(graph, node, *conv).flops();
   }
   return target.always_tiled || flops > kMostChainedFlops;
 }
@@ -127,6 +131,7 @@ Methods choose_methods(const Graph& graph, const Target& target) {
     chosen.geometry = given;
     if (!target.tensor_cores()) {
       chosen.method = without_tensor_cores(given, target);
+      if (chosen.method == Method::floats) chosen.geometry = for_float_tiles(given);
       continue;
     }
     if (gains_by_flattening(given, target)) {

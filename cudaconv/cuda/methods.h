@@ -30,6 +30,7 @@ struct Geometry {
 
 enum class Method : std::uint8_t {
   plain,         // plain.cuh
+  floats,        // convolve_floats.cuh
   blas,          // cuBLAS
   dense,         // dense.cuh
   across_cases,  // across_cases.cuh

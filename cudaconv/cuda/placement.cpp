@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "cudaconv/cuda/buckets.h"
+#include "cudaconv/cuda/float_tiling.h"
 #include "cudaconv/cuda/jobs.h"
 #include "cudaconv/cuda/large_tiling.h"
 #include "cudaconv/cuda/spreading.h"
@@ -121,6 +122,8 @@ class Placer {
         jobs.push_back(&stage);
       } else if (stage.kind == Kind::sweep || stage.kind == Kind::tiled || stage.kind == Kind::per_channel) {
         tiling = tile_alone(program_, stage, target_);
+      } else if (stage.kind == Kind::floats) {
+        tiling = tile_floats(stage.geometry, stage.direction, target_);
       } else if (stage.kind == Kind::across_cases) {
         tiling = tile_across_cases(stage.geometry, stage.direction, target_);
       } else if (stage.kind == Kind::gradient_of_case) {

@@ -60,6 +60,11 @@ ValueId Products::multiply(const Conv& op, const Convolution& how, Direction dir
       head.members.flag("rounds", target_.bf16).number("unroll", 1);
       head.arrays = {master_weights(op)};
       break;
+    case Method::floats:
+      stage.kind = Kind::floats;
+      head.function = "convolve_floats";
+      head.arrays = {master_weights(op)};
+      break;
     case Method::blas:
       stage.kind = Kind::blas;
       head.function = "cublas";
@@ -114,6 +119,12 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
     case Method::plain:
       stage.kind = Kind::plain_job;
       stage.head.function = "weight_gradient_plainly";
+      break;
+    case Method::floats:
+      stage.kind = Kind::float_job;
+      stage.head.function = "weight_gradient_floats";
+      biased = bias && bias->per_pixel == g.local;
+      if (biased) stage.sums.push_back({"BiasPartials", bias->param});
       break;
     case Method::blas:
       stage.kind = Kind::blas;

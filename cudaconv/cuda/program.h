@@ -70,6 +70,7 @@ enum class Kind : std::uint8_t {
   // A kernel of its own spans the minibatch.
   sweep,
   tiled,
+  floats,
   per_channel,
   rank_sum,
   across_cases,
@@ -78,6 +79,7 @@ enum class Kind : std::uint8_t {
   spatial_job,
   tiled_job,
   across_job,
+  float_job,
   plain_job,
 };
 

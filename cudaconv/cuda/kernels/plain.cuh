@@ -1,4 +1,4 @@
-// Convolution by ordinary multiply-adds, for any shape: the float32 path, and what the fast kernels are
+// Convolution by ordinary multiply-adds, for any shape: the last resort, and what the fast kernels are
 // tested against. Weights are the float32 masters, [position][tap][channel][filter].
 #pragma once
 

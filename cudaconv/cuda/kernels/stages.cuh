@@ -4,6 +4,7 @@
 #include "cudaconv/cuda/kernels/across_cases.cuh"
 #include "cudaconv/cuda/kernels/batch_norm.cuh"
 #include "cudaconv/cuda/kernels/convolve.cuh"
+#include "cudaconv/cuda/kernels/convolve_floats.cuh"
 #include "cudaconv/cuda/kernels/convolve_in_teams.cuh"
 #include "cudaconv/cuda/kernels/convolve_tiled.cuh"
 #include "cudaconv/cuda/kernels/costs.cuh"
