@@ -232,7 +232,8 @@ struct Softmax {};
 // sharing the credit. A label out of range gives NaN values and no gradient.
 //
 // With smoothing s, the first value is -(1 - s) ln p less s times the mean of ln max(p_i, 2^-126).
-// A `top_k` above 0 adds a third value, 1 - clamp((top_k - likelier classes) / classes as likely, 0, 1).
+// A `top_k` above 0 makes it the cost of dialect 2, whose p counts as at least 2^-126. Its third value is
+// 1 - clamp((top_k - likelier classes) / classes as likely, 0, 1).
 struct LogisticCost {
   float coefficient = 1;
   float smoothing = 0;

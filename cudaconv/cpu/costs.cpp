@@ -74,7 +74,7 @@ void cost_values(const LogisticCost& op, const Shape& shape, const float* t, con
     return;
   }
   const float right = y[*truth];
-  values[0] = -std::log(right);
+  values[0] = -std::log(op.top_k > 0 ? above_zero(right) : right);
   if (op.smoothing > 0) {
     double logs = 0;
     for (const float probability : probabilities) logs += std::log(above_zero(probability));

@@ -35,7 +35,13 @@ def classic(tmp_path, monkeypatch):
 def forget_modules(folder):
     for name, module in list(sys.modules.items()):
         parent = Path(getattr(module, "__dict__", {}).get("__file__") or "").parent
-        if parent in (classic_path.FOLDER, folder) or name in ("_convnet", "_ConvNet", "pyconvnet", "initw"):
+        if parent in (classic_path.FOLDER, folder) or name in (
+            "_convnet",
+            "_ConvNet",
+            "pyconvnet",
+            "initw",
+            "cudaconvnet._ConvNet",
+        ):
             del sys.modules[name]
     user.registered.clear()
 

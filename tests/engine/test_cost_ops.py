@@ -40,6 +40,12 @@ def test_smoothing_survives_a_probability_of_zero(backend):
     check(backend, net, cost, fused=True)
 
 
+def test_the_cost_of_dialect_2_survives_a_probability_of_zero(backend):
+    net = Builder(1)
+    logits = net.probe(net.input(np.reshape([0.0, -200, 1], (1, 3, 1, 1))))
+    check(backend, net, net.logistic_cost(logits, [1], top_k=1), fused=True)
+
+
 def test_label_out_of_range_spoils_the_top_k_error_too(backend):
     net = Builder(2)
     check(backend, net, net.logistic_cost(tied_logits(net, (5, 1, 1)), [1, 5], smoothing=0.25, top_k=2), True)

@@ -404,7 +404,8 @@ class LogisticCost(Cost):
         likelier, ties = _case_sums(probabilities > right), _case_sums(probabilities == right)
         with np.errstate(all="ignore"):
             mean_log = np.log(np.maximum(probabilities, 2.0**-126)).mean(axis=1, keepdims=True)
-            surprise = -(1 - self.smoothing) * np.log(right) - self.smoothing * mean_log
+            least = 2.0**-126 if self.top_k else 0
+            surprise = -(1 - self.smoothing) * np.log(np.maximum(right, least)) - self.smoothing * mean_log
             errors = [1 - np.clip((k - likelier) / ties, 0, 1) for k in (1, self.top_k) if k]
         return np.where(_case_sums(truth) == 1, _values(surprise, *errors), np.nan)
 

@@ -103,6 +103,12 @@ class Project:
         return self.data
 
 
+def to_dialect_2(project):
+    shutil.copytree(NET.with_name("net-2"), project.folder, dirs_exist_ok=True)
+    project.flags.append("--inner-size=24")
+    return project
+
+
 def names(folder):
     return [path.name for _, path in checkpoint.numbered_files(folder)]
 

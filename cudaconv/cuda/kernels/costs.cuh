@@ -142,7 +142,7 @@ CUDACONV_INLINE void logistic_cost(const B& block) {
   });
   likelier = sum_over_warp(likelier);
   ties = sum_over_warp(ties);
-  float loss = -logarithm(right);
+  float loss = -logarithm(S::top_k > 0 ? above_zero(right) : right);
   if constexpr (S::smoothing > 0) {
     loss = (1 - S::smoothing) * loss - S::smoothing / In::channels * sum_over_warp(logs);
   }
