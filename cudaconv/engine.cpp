@@ -261,10 +261,10 @@ void Engine::submit(std::shared_ptr<const Batch> batch, const Pass& pass) {
   ++unfinished_;
 }
 
-void Engine::rehearse(std::shared_ptr<const Batch> batch, const Pass& pass, int queued) {
+void Engine::rehearse(const std::shared_ptr<const Batch>& batch, const Pass& pass, int queued) {
   check_batch(batch.get(), pass);
   prepare({&pass.goal, 1});
-  backend_->rehearse(std::move(batch), pass, queued);
+  backend_->rehearse(batch, pass, queued);
 }
 
 Result Engine::finish() {

@@ -121,7 +121,8 @@ class Backend {
   // Returns at once; passes run in order. Holds the batch until its pass is finished.
   virtual void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) = 0;
   // Does what `submit` would do only the first time, and runs nothing.
-  virtual void rehearse(std::shared_ptr<const Batch> /*batch*/, const Pass& /*pass*/, int /*queued*/) {}
+  virtual void rehearse(const std::shared_ptr<const Batch>& /*batch*/, const Pass& /*pass*/, int /*queued*/) {
+  }
   // Waits for the oldest unfinished pass.
   virtual Result finish() = 0;
   // Waits for every pass, keeping the results for finish().
@@ -158,7 +159,7 @@ class Engine {
   void submit(std::shared_ptr<const Batch> batch, const Pass& pass);
   // Optional: records the pass's graphs, and takes the memory for `queued` such passes at once, so that the
   // device need not wait for either later. Changes no result.
-  void rehearse(std::shared_ptr<const Batch> batch, const Pass& pass, int queued);
+  void rehearse(const std::shared_ptr<const Batch>& batch, const Pass& pass, int queued);
   Result finish();
 
   std::string describe(const Goal& goal);

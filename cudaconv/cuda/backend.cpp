@@ -133,7 +133,7 @@ class GpuBackend final : public Backend {
     flights_.push_back(std::move(flight));
   }
 
-  void rehearse(std::shared_ptr<const Batch> batch, const Pass& pass, int queued) override {
+  void rehearse(const std::shared_ptr<const Batch>& batch, const Pass& pass, int queued) override {
     std::vector<Flight> flights;
     do {
       flights.push_back(begin(batch, pass));

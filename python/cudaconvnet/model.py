@@ -29,6 +29,8 @@ Tier = Literal["plain", "mma", "hopper"]
 Matrices = Sequence[NDArray[Any] | None] | Mapping[int, NDArray[Any]]  # by dataIdx, each (cases, features)
 ByView = Callable[[int], "Batch"]  # for data of which no one batch holds every view
 
+_LEAST_PROBABILITY = 2.0**-126  # as the engine's label smoothing has it
+
 
 class Costs(NamedTuple):
     sums: dict[str, list[float]]  # each cost's values, summed over the cases
@@ -446,4 +448,8 @@ def _logistic_cost(
     ahead, tied = (probabilities > right).sum(axis=1), (probabilities == right).sum(axis=1)
     with np.errstate(divide="ignore", invalid="ignore"):
         errors = [float((1 - ((k - ahead) / tied).clip(0, 1)).sum()) for k in (1, cost.top_k)]
-        return [float(-np.log(right, dtype=np.float64).sum()), *errors][: cost.shape.size]
+        loss = -np.log(right, dtype=np.float64).sum()
+        if cost.smoothing:
+            spread = -np.log(np.maximum(probabilities, _LEAST_PROBABILITY)).mean(axis=1).sum(dtype=np.float64)
+            loss = (1 - cost.smoothing) * loss + cost.smoothing * spread
+        return [float(loss), *errors][: cost.shape.size]

@@ -221,3 +221,14 @@ def test_ranks_follow_the_recipe_as_one_process_does(project, shuffle):
     alone = run("-f", project.train(*flags, "--epochs=0.5").folder, "--epochs=2.5")
     assert_same_within_rounding(alone.saved, together.saved)
     assert together.out.splitlines()[-1].startswith(alone.out.splitlines()[-1].partition("after")[0])
+
+
+@pytest.mark.parametrize("dialect", [1, 2])
+def test_equal_views_give_the_engines_own_costs(project, dialect):
+    flags = [f"--dialect={dialect}", "--set=logprob.smoothing=0.2", "--set=conv.initW=0.01"]
+    flags += ["--set=logprob.topk=3"] * (dialect == 2)
+    plain, viewed = (project.train(*flags, f"--set=data.testShifts={text}").saved for text in ("0", "0,0"))
+    assert viewed.net["data"].has_views
+    assert viewed.test_history[-1].costs["logprob"] == pytest.approx(
+        plain.test_history[-1].costs["logprob"], rel=1e-5
+    )
