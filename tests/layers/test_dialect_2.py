@@ -289,7 +289,7 @@ def test_gradients_in_bf16_are_near_the_cpus(gpu):
         c cmpool inputs=b size=2 stride=2
         d crop inputs=c startX=1 sizeX=4
         e dropout inputs=d
-        f pass inputs=e,a
+        f pass inputs=e,a,data
         scores sfc inputs=f outputs=2 parts=3 initW=0.1"""
     net = build(text + CLASSIFIER, IMAGE, 1, dialect=2)
     gradients = []
