@@ -90,7 +90,7 @@ def rank_processes(job):
 
 
 def assert_same_within_rounding(one, other, tolerance=2e-5):
-    """Sums in another order differ by a few of float32's 6e-8 in each step. One wrong mask gives 1e-2."""
+    """Sums in another order differ by a few of float32's 6e-8 in each step."""
     assert one.position == other.position and one.state.keys() == other.state.keys()
     for key, values in one.state.items():
         assert np.abs(other.state[key] - values).max() <= tolerance * np.abs(values).max(), key

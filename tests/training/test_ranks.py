@@ -3,6 +3,7 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 from mpi_runs import (
     CONVNET,
@@ -18,6 +19,7 @@ from mpi_runs import (
     started,
     write_modern_net,
 )
+from PIL import Image
 from runs import attempt, names, read_until, run
 
 from cudaconvnet import checkpoint
@@ -48,6 +50,19 @@ def test_ranks_match_one_process_on_a_modern_net(project, count, flags):
     write_modern_net(project)
     together = run_on(count, *project.flags, *MODERN, *flags)
     assert_same_within_rounding(project.train(*MODERN, *flags).saved, together.saved)
+
+
+@needs_mpi
+def test_ranks_that_decode_only_their_own_jpegs_match_one_process(project):
+    pytest.importorskip("simplejpeg")
+    random = np.random.default_rng(0)
+    for number in range(30):
+        (folder := project.folder / "pictures" / str(number % 10)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8)).save(folder / f"{number}.jpg")
+    run("make-data", project.folder / "pictures", project.folder / "jpegs", "--jpeg", "--size=32")
+    flags = [f"--data-path={project.folder / 'jpegs'}", "--data-provider=image", "--inner-size=24"]
+    flags += ["--train-range=0", "--test-range=0", "--mini=7", "--color-noise=0.1"]
+    assert_same_within_rounding(project.train(*flags).saved, run_on(3, *project.flags, *flags).saved)
 
 
 @needs_mpi
@@ -129,3 +144,5 @@ def test_without_mpi4py_one_task_runs_and_several_are_refused(project, monkeypat
     assert checkpoint.load(project.train().folder).position[:2] == (2, 3)
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     attempt(*project.flags).failed_with("to train on 2 ranks", "the extra `mpi`")
+    monkeypatch.setenv("SLURM_PTY_PORT", "1")
+    assert launchers.launched_ranks() == 0

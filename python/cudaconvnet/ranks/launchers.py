@@ -19,19 +19,16 @@ REMEDY = "install an MPI and the extra `mpi` (see docs/scaling.md)"
 
 # Of Open MPI; of MPICH, Intel MPI and Microsoft's; and of Slurm.
 _COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-# Open MPI 4 and 5 otherwise refuse to run as root, as most containers do, or with fewer cores than GPUs.
-_OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
+# Most containers run as root, for which Open MPI wants consent.
+_OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 _PR_SET_PDEATHSIG = 1
 
 
 def launched_ranks() -> int:
     """How many ranks this process is one of, or 0 if it is to run on its own."""
-    count = next((int(os.environ[name]) for name in _COUNTS if os.environ.get(name, "").isdecimal()), 0)
+    # In a shell from `srun --pty`, the step's other tasks run nothing.
+    names = _COUNTS[:-1] if "SLURM_PTY_PORT" in os.environ else _COUNTS
+    count = next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)
     if count == 1 and ("SLURM_STEP_ID" in os.environ or not _has_mpi4py()):
         return 0  # a lone task asks for nothing more than a place to run
     if count and not _has_mpi4py():
@@ -72,16 +69,8 @@ def launch(gpus: Sequence[int], arguments: Sequence[str]) -> int:
     """
     if sys.platform != "linux":
         raise NotImplementedError
-    command = [
-        str(_mpiexec()),
-        "-n",
-        str(len(gpus)),
-        "--bind-to",
-        "none",
-        sys.executable,
-        "-m",
-        "cudaconvnet",
-    ]
+    places = ["-n", str(len(gpus)), "-host", f"localhost:{len(gpus)}", "--bind-to", "none"]
+    command = [str(_mpiexec()), *places, sys.executable, "-m", "cudaconvnet"]
     paths = [os.path.abspath(path) for path in sys.path]  # a launcher may have added to them
     prctl = ctypes.CDLL(None).prctl
     job = subprocess.Popen(
@@ -96,7 +85,9 @@ def launch(gpus: Sequence[int], arguments: Sequence[str]) -> int:
             status = job.wait()
         finally:
             job.terminate()
-    return 128 + signals.received if signals.received else 128 - status if status < 0 else status
+    if signals.received:
+        return 128 + signals.received
+    return 128 - status if status < 0 else status
 
 
 def _has_mpi4py() -> bool:
