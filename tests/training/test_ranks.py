@@ -59,9 +59,17 @@ def test_ranks_that_decode_only_their_own_jpegs_match_one_process(project):
     for number in range(30):
         (folder := project.folder / "pictures" / str(number % 10)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8)).save(folder / f"{number}.jpg")
-    run("make-data", project.folder / "pictures", project.folder / "jpegs", "--jpeg", "--size=32")
+    run(
+        "make-data",
+        project.folder / "pictures",
+        "-o",
+        project.folder / "jpegs",
+        "--jpeg",
+        "--size=32",
+        "--jobs=1",
+    )
     flags = [f"--data-path={project.folder / 'jpegs'}", "--data-provider=image", "--inner-size=24"]
-    flags += ["--train-range=0", "--test-range=0", "--mini=7", "--color-noise=0.1"]
+    flags += ["--train-range=1", "--test-range=2", "--mini=7", "--color-noise=0.1"]
     assert_same_within_rounding(project.train(*flags).saved, run_on(3, *project.flags, *flags).saved)
 
 
