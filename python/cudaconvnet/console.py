@@ -95,7 +95,8 @@ def format_options(options: Options, given: Collection[str]) -> str:
 def format_device(device: Device) -> str:
     if device.gpu < 0:
         return f"Running on {device.description}"
-    return f"Running on CUDA device(s) {device.gpu}\nUsing {device.description}"
+    gpus = ", ".join(map(str, device.team.gpus or [device.gpu]))
+    return f"Running on CUDA device(s) {gpus}\nUsing {device.description}"
 
 
 def format_clock(trainer: Trainer) -> str:

@@ -121,7 +121,7 @@ def test_three_gpus_match_one_process(three_gpus, project, modern):
     flags = [*(MODERN if modern else ["--data-provider=cifar-cropped"]), "--epochs=1", "--precision=fp32"]
     with started([*CONVNET, *project.flags, *flags, "--device=cuda", "--gpu=2,0,1"]) as job:
         result = ended(job)
-    assert result.status == 0 and re.search("GPU 2 .* first of 3 ranks", result.out), result.err
+    assert result.status == 0 and "Running on CUDA device(s) 2, 0, 1" in result.out, result.err
     assert_same_within_rounding(project.train(*flags).saved, result.saved)
 
 

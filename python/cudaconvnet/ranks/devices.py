@@ -65,6 +65,7 @@ def _connect(device: Device, team: Team) -> None:
         team.connection = engine.Ranks.on_cpus(team.rank, team.count, team.sum)
         return
     engine.nccl_version()  # so that every rank that lacks it says so
+    team.gpus = tuple(dict.fromkeys(team.gather(device.gpu)))
     group = team.from_leader(engine.new_gpu_group_id)
     try:
         team.connection = engine.Ranks.on_gpus(team.rank, team.count, device.gpu, group)

@@ -34,7 +34,10 @@ class MpiTeam(Team):
         self._talk, self._sums = pkl5.Intracomm(world.Dup()), world.Dup()
         machine = MPI.Intracomm(world.Split_type(MPI.COMM_TYPE_SHARED))
         self.local_rank, self.local_count = machine.rank, machine.size
-        cores = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+        if sys.platform == "linux":
+            cores = os.sched_getaffinity(0)
+        else:
+            cores = set(range(os.cpu_count() or 1))
         self.cores = max(1, len(cores) // sum(bool(cores & theirs) for theirs in machine.allgather(cores)))
 
     def gather(self, value: Value) -> list[Value]:

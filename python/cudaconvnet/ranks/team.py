@@ -22,7 +22,9 @@ class Team:
     rank, count = 0, 1
     local_rank, local_count = 0, 1  # on this machine
     cores = 0  # this rank's share of the machine's, or 0 for all
-    connection: "Ranks | None" = None  # for the engine, once a device is chosen
+    # Once the devices are chosen:
+    connection: "Ranks | None" = None  # for the engine
+    gpus: tuple[int, ...] = ()  # the numbers in use, on any machine
 
     @property
     def leads(self) -> bool:
