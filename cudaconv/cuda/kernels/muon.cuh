@@ -193,11 +193,12 @@ CUDACONV_INLINE void muon_product(const B& block, int job_block) {
     const int row = over(lane_index(), 4);
     const int diagonal = over(row, 2) == modulo(lane_index(), 4) ? 2 * p + modulo(row, 2) : -1;
     result.store(block, i + over(patch, 4), j, p * 256 + lane_index() * 8, diagonal, values);
-    if (!S::symmetric || i == j) return;
+    if (S::symmetric && i != j) {
 #pragma unroll
-    for (int m = 0; m < 4; ++m) {
-      *reinterpret_cast<Word*>(S::To::at(block, j, i, m * 256 + lane_index() * 8 + 2 * p)) =
-          transpose_matrix(pack_bf16(values[2 * m], values[2 * m + 1]));
+      for (int m = 0; m < 4; ++m) {
+        *reinterpret_cast<Word*>(S::To::at(block, j, i, m * 256 + lane_index() * 8 + 2 * p)) =
+            transpose_matrix(pack_bf16(values[2 * m], values[2 * m + 1]));
+      }
     }
   };
   const auto place = [&](int warp, int patch, int half) {
