@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cudaconvnet import native
-from oracle import learning
+from oracle import compare, learning
 from oracle.builder import Builder
 from oracle.graph import Pass
 from oracle.learning import Rule
@@ -175,6 +175,17 @@ def test_muon_recovers_from_a_step_that_was_not_finite(backend):
     assert np.isnan(learner.read(0, "weights")).all()
     learner.restart()
     learner.check_step(0, 1.0, False)
+
+
+def test_a_resting_param_spares_the_backward_pass_below_it(backend):
+    net = layers(MINIBATCH)
+    net.params[0].trainable, net.params[1].rate = False, 0.0
+    session, goal = backend.open(net, MINIBATCH), native.load().Goal("train", resting=[1])
+    job = Pass(mode="train", minibatch=MINIBATCH)
+    session.engine.submit(session.batch, goal)
+    assert not compare.complaints(net, job, backend.precision, session.finish(job))
+    shorter, whole = (session.engine.describe(each).splitlines() for each in (goal, session.goal(job)))
+    assert len(shorter) < len(whole)
 
 
 @pytest.mark.parametrize("shape", [(40, 12), (12, 40)])

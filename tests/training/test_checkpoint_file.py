@@ -1,4 +1,4 @@
-"""The stored format: what it holds, that version 1 stays readable, and that damage never passes."""
+"""The stored format: what it holds, that every version stays readable, and that damage never passes."""
 
 import json
 import shutil
@@ -25,6 +25,8 @@ from cudaconvnet.history import History, Record
 
 # Written by release 0.1.0 from the cfg pair beside it. Never write it again: add a file for a new version.
 VERSION_1 = Path(__file__).parent / "net" / "version-1.checkpoint"
+# From the same pair, with every optimiser, an average and an unfinished update period.
+VERSION_2 = VERSION_1.with_name("version-2.checkpoint")
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=30)
 
 
@@ -58,15 +60,30 @@ def test_version_1_still_resumes(project):
     assert run("-f", VERSION_1, *paths, "--epochs=3").saved.position == (3, 3, 36)
 
 
-def test_what_is_written_has_the_names_of_version_1(scratch):
-    def names(value):
-        return {key: names(item) for key, item in value.items()} if isinstance(value, dict) else None
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2], ids=["1", "2"])
+def test_writing_again_loses_nothing(path, scratch):
+    def leaves(value, *place):
+        if not isinstance(value, dict | list):
+            return {(place, value)}
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {leaf for key, item in items for leaf in leaves(item, *place, key)}
 
-    checkpoint.write(checkpoint.load(VERSION_1), scratch)
-    (old, old_tensors), (new, new_tensors) = checkpoint_file.read(VERSION_1), checkpoint_file.read(scratch)
-    assert new_tensors.keys() == old_tensors.keys()
-    assert new.pop("options").keys() >= old.pop("options").keys()
-    assert names(new) == names(old)
+    checkpoint.write(checkpoint.load(path), scratch)
+    (old, old_tensors), (new, new_tensors) = checkpoint_file.read(path), checkpoint_file.read(scratch)
+    assert {key: a.tobytes() for key, a in new_tensors.items()} == {
+        key: a.tobytes() for key, a in old_tensors.items()
+    }
+    assert leaves(old) - leaves(new) == set()
+
+
+def test_version_2_is_still_read():
+    saved = checkpoint.load(VERSION_2)
+    assert (saved.position, saved.net.dialect) == ((2, 3, 24), 2)
+    assert [rule.optimiser.name for rule in saved.net.rules.values()][::2] == ["nesterov", "adamw", "muon"]
+    assert all(saved.state[f"hidden/weights{part}/0"].any() for part in ("Inc", "Sq", "Pending", "Avg"))
+    image = (np.arange(3072) * 7 % 256).astype(np.uint8)
+    probabilities = Network.load(VERSION_2, device="cpu").predict(image[None])[0]
+    assert probabilities[:3] == pytest.approx([0.076474, 0.086164, 0.054794], rel=1e-4)
 
 
 def test_any_safetensors_reader_opens_it():
@@ -77,9 +94,9 @@ def test_any_safetensors_reader_opens_it():
 
 def test_a_later_version_is_refused_by_number(scratch, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(checkpoint_file, "VERSION", 2)
+        later.setattr(checkpoint_file, "VERSION", 3)
         checkpoint.write(checkpoint.load(VERSION_1), scratch)
-    with pytest.raises(ConvnetError, match=r"format 2.*upgrade"):
+    with pytest.raises(ConvnetError, match=r"format 3.*upgrade"):
         checkpoint.load(scratch)
 
 
