@@ -142,11 +142,16 @@ EXAMPLE_PAIRS = {
     "no-dropout": (EXAMPLES / "layers-dropout.cfg", EXAMPLES / "layer-params-no-dropout.cfg", "cifar"),
     "gc": (EXAMPLES / "layers.gc.cfg", EXAMPLES / "layer-params.gc.cfg", "dummy-cn-192"),
 }
+# Too large for most tests of the above.
+MODERN_PAIRS = {
+    name: (EXAMPLES / f"layers-{name}.cfg", EXAMPLES / f"layer-params-{name}.cfg", "cifar")
+    for name in ("94pct", "resnet18")
+}
 
 
 def example_net(name):
     """On data of the kind that its provider gives."""
-    definition, parameters, provider = EXAMPLE_PAIRS[name]
+    definition, parameters, provider = (EXAMPLE_PAIRS | MODERN_PAIRS)[name]
     side = 24 if provider == "cifar-cropped" else 32
     mean = np.random.default_rng(0).uniform(100, 140, (3, side, side)).astype(np.float32)
     pixels = {

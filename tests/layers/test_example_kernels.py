@@ -4,7 +4,7 @@ import re
 import warnings
 
 import pytest
-from nets import EXAMPLE_PAIRS, example_net
+from nets import EXAMPLE_PAIRS, MODERN_PAIRS, example_net
 
 from cudaconvnet import native
 from cudaconvnet.lowering import lower
@@ -32,7 +32,7 @@ def kernels(example, target, minibatch=128, precision="bf16", tier="hopper"):
     return sorted({kernel for plan in plans for kernel in plan})
 
 
-@pytest.mark.parametrize("example", EXAMPLE_PAIRS)
+@pytest.mark.parametrize("example", EXAMPLE_PAIRS | MODERN_PAIRS)
 def test_plans_fit_in_shared_memory(example, target):
     for minibatch in 1, 128, 1000:
         for precision in "bf16", "fp32":
@@ -40,7 +40,7 @@ def test_plans_fit_in_shared_memory(example, target):
             assert sizes and max(sizes) <= target.shared_bytes, (minibatch, precision)
 
 
-@pytest.mark.parametrize("example", EXAMPLE_PAIRS)
+@pytest.mark.parametrize("example", EXAMPLE_PAIRS | MODERN_PAIRS)
 def test_kernels_compile(example, target, request):
     engine = native.load()
     if request.config.getoption("emulate_gpu"):

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nets import EXAMPLE_PAIRS, EXAMPLES, ROOT, build, convnet, example_net
+from nets import EXAMPLE_PAIRS, EXAMPLES, MODERN_PAIRS, ROOT, build, convnet, data_spec, example_net
 
 from cudaconvnet import checkpoint
+from cudaconvnet.cfg import CfgFile
+from cudaconvnet.net import Net
 
 DOCS = ROOT / "docs"
 SHORT_RUN = ["--train-range=1", "--epochs=1", "--mini=8", "--device=cpu", "--seed=1"]
@@ -29,7 +31,7 @@ def arguments(command):
 
 
 def example_command(name):
-    (command,) = [c for c in blocks("examples.md", "sh") if f"/{EXAMPLE_PAIRS[name][1].name} " in c]
+    (command,) = [c for c in blocks("examples.md", "sh") if f"/layer-params-{name}.cfg " in c]
     return command
 
 
@@ -95,9 +97,30 @@ def test_each_example_trains_by_its_command(name):
     assert all(values.any() for values in run.state.values())
 
 
+@pytest.mark.parametrize("name", MODERN_PAIRS)
+def test_each_modern_example_trains_by_its_command(name):
+    """For two steps, which leave no time for a warm-up, so at a lower rate."""
+    command = example_command(name)
+    assert re.search("# Train with (.*)", MODERN_PAIRS[name][1].read_text())[1] in command
+    out, err = convnet(*arguments(command), *SHORT_RUN, "--lr-steps=0:0.01")
+    assert not err and out.splitlines()[-1].startswith("Test accuracy")
+    run = checkpoint.load(out.split("Saved checkpoint to ")[1].splitlines()[0])
+    assert [key for key, values in run.state.items() if not values.any()] == ["whiten/weightsInc/0"] * (
+        name == "94pct"
+    )
+
+
+def test_the_residual_block():
+    stem = "[data]\ntype=data\ndataIdx=0\n[stem]\ntype=conv\ninputs=data\nfilters=16\nfilterSize=1\nbias=0\n"
+    rules = "[DEFAULT]\nepsW=0.1\nmomW=0.9\nwc=0\n[stem]\n[conv1]\n[norm1]\nepsB=0.1\nmomB=0.9\n"
+    (block,) = blocks("modern-nets.md", "ini")
+    net = Net.from_cfg(CfgFile("layers", stem + block), CfgFile("params", rules), data_spec((3, 8, 8)))
+    assert net["block1_neuron"].shape == (16, 8, 8)
+
+
 def test_every_example_file_is_covered():
     large = {path for name in ("alexnet", "vgg16") for path in EXAMPLES.glob(f"*-{name}.cfg")}
-    small = {path for *pair, _ in EXAMPLE_PAIRS.values() for path in pair}
+    small = {path for *pair, _ in (EXAMPLE_PAIRS | MODERN_PAIRS).values() for path in pair}
     assert small | large == set(EXAMPLES.glob("*.cfg"))  # tests/datasets/test_large_nets.py has the large
 
 
