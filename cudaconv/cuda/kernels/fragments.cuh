@@ -172,7 +172,8 @@ struct Lines {
 // Stores pair_of(n) for `Planes` planes of filters, in the first `rows` of the 8 rows at `to`.
 template <int Filters, int Planes, class F>
 CUDACONV_INLINE void store_rows(float* to, int rows, int first_plane, F pair_of) {
-  constexpr int in_lines = Filters % 4 == 0 ? Planes / 4 * 4 : 0;
+  // Narrow rows fill their lines within moments anyway, and the shorter code serves them better.
+  constexpr int in_lines = Filters % 4 == 0 && Filters >= 128 ? Planes / 4 * 4 : 0;
 #pragma unroll
   for (int n = 0; n < in_lines; n += 4) {
     const Lines lines([&](int plane) { return pair_of(n + plane); });
