@@ -38,7 +38,8 @@ Goal with_every_output(const Graph& graph, Mode mode) {
   Goal goal{mode};
   for (NodeId id = 0; std::cmp_less(id, graph.nodes().size()); ++id) {
     // Rounding could change which class is the likeliest, and so the error.
-    if (!std::holds_alternative<LogisticCost>(graph.node(id).op)) goal.outputs.push_back(id);
+    if (const Op& op = graph.node(id).op; !is_cost(op) || std::holds_alternative<SquareCost>(op))
+      goal.outputs.push_back(id);
   }
   return goal;
 }
@@ -103,10 +104,7 @@ double objective(Loaded& net) {
   const Result result = net.run({{Mode::gradient}});
   double sum = 0;
   for (std::size_t i = 0; i < result.costs.size(); ++i) {
-    const Op& op = graph.node(graph.costs()[i]).op;
-    const auto* square = std::get_if<SquareCost>(&op);
-    sum += result.costs[i][0] *
-           (square != nullptr ? square->coefficient : std::get<LogisticCost>(op).coefficient);
+    sum += result.costs[i][0] * cost_coefficient(graph.node(graph.costs()[i]).op).value_or(0);
   }
   return sum;
 }

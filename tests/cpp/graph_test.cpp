@@ -23,6 +23,8 @@ std::vector<int*> integers_of(Node& node) {
   if (auto* op = std::get_if<Input>(&node.op))
     add({&op->stored.channels, &op->stored.height, &op->stored.width});
   if (auto* op = std::get_if<Bias>(&node.op)) add({&op->biases});
+  if (auto* op = std::get_if<Slice>(&node.op)) add({&op->first});
+  if (auto* op = std::get_if<LogisticCost>(&node.op)) add({&op->top_k});
   if (auto* op = std::get_if<Norm>(&node.op)) add({&op->size});
   if (auto* op = std::get_if<Pool>(&node.op)) add_windows(op->y, op->x);
   if (auto* op = std::get_if<Conv>(&node.op)) {

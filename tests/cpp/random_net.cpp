@@ -72,6 +72,10 @@ class Builder {
                    dice_.one_in(2),
                    dice_.one_in(2)};
     values_.push_back(add(op, {}, cut));
+    if (cut.height != cut.width) return;
+    const int side = dice_.between(1, cut.height);
+    values_.push_back(
+        add(Zoom{dice_.pick({1.0F, 1.3F, 2.0F}), 1U << 17U}, {values_.back()}, {cut.channels, side, side}));
   }
 
   void add_layer(NodeId x) {
@@ -80,7 +84,7 @@ class Builder {
   }
 
   NodeId layer(NodeId x) {
-    switch (dice_.between(0, 15)) {
+    switch (dice_.between(0, 17)) {
       case 0:
         return fc(x, dice_.between(1, 40));
       case 1:
@@ -105,6 +109,10 @@ class Builder {
         return combine(x);
       case 11:
         return add_like(Softmax{}, {x});
+      case 12:
+        return concat(x);
+      case 13:
+        return slice(x);
       default:
         return conv(x);
     }
@@ -135,8 +143,9 @@ class Builder {
 
   Neuron neuron() {
     using enum Function;
-    return {smooth_ ? dice_.pick({logistic, square, tanh, linear})
-                    : dice_.pick({logistic, relu, relu, brelu, softrelu, abs, square, tanh, linear, lab}),
+    return {smooth_ ? dice_.pick({logistic, square, tanh, linear, gelu, silu, drelu})
+                    : dice_.pick({logistic, relu, relu, brelu, softrelu, abs, square, tanh, linear, lab, gelu,
+                                  silu, drelu}),
             0.75F, 0.5F};
   }
 
@@ -146,7 +155,9 @@ class Builder {
       const int size = dice_.between(1, 4);
       return Window{size, dice_.between(1, 3), dice_.between(1 - size, 0)};
     };
-    const Pool op{smooth_ || dice_.one_in(2) ? Pooling::average : Pooling::max, window(), window()};
+    using enum Pooling;
+    const Pool op{smooth_ ? dice_.pick({average, sum}) : dice_.pick({average, sum, max, max, maxabs}),
+                  window(), window()};
     const auto outputs = [&](const Window& along, int inputs) {
       return dice_.between(1, std::min(inputs, (inputs - 1 - along.start) / along.stride + 1));
     };
@@ -177,6 +188,24 @@ class Builder {
                {x}, out);
   }
 
+  NodeId concat(NodeId x) {
+    std::vector<NodeId> inputs{x};
+    Shape out = shape(x);
+    for (const NodeId id : values_) {
+      const bool fits = shape(id).height == out.height && shape(id).width == out.width;
+      if (!fits || out.size() > kMostElements || dice_.one_in(2)) continue;
+      inputs.push_back(id);
+      out.channels += shape(id).channels;
+    }
+    return add(Concat{}, inputs, out);
+  }
+
+  NodeId slice(NodeId x) {
+    const Shape in = shape(x);
+    const int first = dice_.between(0, in.channels - 1);
+    return add(Slice{first}, {x}, {dice_.between(1, in.channels - first), in.height, in.width});
+  }
+
   NodeId combine(NodeId x) {
     std::vector<NodeId> inputs{x};
     for (int more = dice_.between(0, 3); more > 0; --more) inputs.push_back(pick_partner(x));
@@ -190,9 +219,23 @@ class Builder {
       add(SquareCost{coefficient}, {x}, {});
       return;
     }
-    const NodeId probabilities = add_like(Softmax{}, {fc(x, dice_.between(kFewestClasses, 20))});
-    const NodeId labels = add(Input{sources_++}, {}, {});
-    add(LogisticCost{coefficient}, {labels, probabilities}, {2, 1, 1});
+    const int classes = dice_.between(kFewestClasses, 20);
+    const bool binary = dice_.one_in(5);
+    const NodeId probabilities =
+        add_like(binary ? Op{Neuron{Function::logistic}} : Softmax{}, {fc(x, classes)});
+    const bool labelled = !binary && !dice_.one_in(4);
+    const Shape given{labelled ? 1 : classes};
+    const std::vector<NodeId> inputs{add(Input{.source = sources_++, .stored = given}, {}, given),
+                                     probabilities};
+    if (binary) {
+      const bool counts = dice_.one_in(2);
+      add(BinaryCost{coefficient, 2, counts}, inputs, {counts ? 2 + 3 * classes : 3});
+    } else if (labelled) {
+      const int top_k = dice_.between(0, kFewestClasses);
+      add(LogisticCost{coefficient, dice_.pick({0.0F, 0.25F}), top_k}, inputs, {top_k > 0 ? 3 : 2});
+    } else {
+      add(CrossEntropyCost{coefficient}, inputs, {2});
+    }
     values_.push_back(probabilities);
   }
 

@@ -5,13 +5,29 @@ from math import isqrt, prod
 import numpy as np
 
 from oracle import imaging, ops
+from oracle.batch_norm import BatchNorm
 from oracle.builder import Builder
 from oracle.graph import Outcome
 from oracle.rounding import to_bf16
 
-PARAMETER_KEYS = {"epsW", "epsB", "momW", "momB", "wc", "coeff", "dropout", "pow"}
+PARAMETER_KEYS = {
+    "epsW",
+    "epsB",
+    "momW",
+    "momB",
+    "wc",
+    "coeff",
+    "dropout",
+    "pow",
+    "keep",
+    "smoothing",
+    "posWeight",
+}
 NORMS = ("rnorm", "cnorm", "cmrnorm")
-FIRST_DROPOUT_STREAM = 2**16  # plus the layer's place in the list
+# Both plus the layer's place in the list.
+FIRST_DROPOUT_STREAM = 2**16
+FIRST_LAYER_STREAM = 2**17
+POOLINGS = {"max": "max", "avg": "average", "maxabs": "maxabs"}
 
 
 def _text(value):
@@ -43,7 +59,8 @@ class CfgNet(Builder):
         state = {}
         for param, (key, increments, shape) in zip(self.params, self.places.values(), strict=True):
             state[key] = param.weights.reshape(shape)
-            state[increments] = np.full(shape, param.increments, np.float32)
+            if increments:
+                state[increments] = np.full(shape, param.increments, np.float32)
         return state
 
     def outcome(self, costs, state):
@@ -51,7 +68,9 @@ class CfgNet(Builder):
         return Outcome(
             costs={self.own_node[name]: values for name, values in costs.items()},
             weights={i: state[key] for i, (key, _, _) in self.places.items()},
-            increments={i: state[key] for i, (_, key, _) in self.places.items()},
+            increments={
+                i: state[key] if key else np.zeros(shape) for i, (_, key, shape) in self.places.items()
+            },
         )
 
     def is_exact(self, node):
@@ -64,8 +83,12 @@ class CfgNet(Builder):
     def layer(self, name, **keys):
         self.sections[name] = keys
         inputs = [self.node[source] for source in keys["inputs"]]
-        if keys["type"] in ("fc", "conv", "local"):
+        if keys["type"] in ("fc", "sfc", "conv", "local"):
             node = self._weighted(name, keys, inputs)
+        elif keys["type"] == "batchnorm":
+            node = self._normalised(name, keys, *inputs)
+        elif keys["type"].startswith("cost."):
+            node = self._cost(keys, *inputs)
         else:
             node = self._weightless(keys, inputs)
         if keys.get("dropout", 0) > 0:
@@ -99,16 +122,17 @@ class CfgNet(Builder):
         return self._as(x, (prod(self.shape(x)), 1, 1))
 
     def _weightless(self, keys, inputs):
-        kind, x = keys["type"], inputs[0]
+        kind, x, stream = keys["type"], inputs[0], FIRST_LAYER_STREAM + len(self.own_node)
         if "channels" in keys or kind.startswith("rgb"):
             x = self._image(x, keys.get("channels", 3))
         if kind in ("eltsum", "eltmax"):
             inputs = [self._as(other, self.shape(x)) for other in inputs]
+        channels, height, width = self.shape(x)
         match kind:
             case "neuron":
                 return self._neuron(x, keys["neuron"])
             case "pool":
-                pooling, count = {"max": "max", "avg": "average"}[keys["pool"]], keys.get("outputsX")
+                pooling, count = POOLINGS[keys["pool"]], keys.get("outputsX")
                 window = keys["sizeX"], keys["stride"], keys.get("start", 0)
                 return self.pool(x, pooling, *window, outputs=count and (count, count))
             case "rnorm":
@@ -134,11 +158,56 @@ class CfgNet(Builder):
                 return self.sum(*inputs, coefficients=keys.get("coeffs"))
             case "eltmax":
                 return self.add(ops.Maximum(), *inputs)
-            case "cost.sum2":
-                op = ops.SquareCost(keys["coeff"])
-            case "cost.logreg":
-                return self.add(ops.LogisticCost(keys["coeff"]), x, self._flat(inputs[1]))
+            case "concat" | "pass":
+                alike = all(self.shape(other)[1:] == (height, width) for other in inputs)
+                return self.concat(*(inputs if alike else map(self._flat, inputs)))
+            case "globalpool":
+                return self.pool(x, POOLINGS[keys["pool"]], (height, width), 1)
+            case "cmpool":
+                rows = self._as(x, (1, channels, height * width))
+                pooled = self.pool(rows, "max", (keys["size"], 1), (keys["stride"], 1))
+                return self._as(pooled, (self.shape(pooled)[1], height, width))
+            case "crop":
+                rows, columns = (
+                    np.eye(width)[keys[start] :][: keys["sizeX"]] for start in ("startY", "startX")
+                )
+                op = ops.Remap(np.eye(channels), rows, columns)
+            case "href":
+                op = ops.Remap(np.eye(channels), np.eye(height), np.fliplr(np.eye(width)))
+            case "rscale":
+                op = ops.Zoom((channels, keys["tgtSize"], keys["tgtSize"]), keys["maxScale"], stream)
+            case "dropout2":
+                op = ops.Dropout(1 - keys["keep"], stream)
+            case "dropout":
+                return self.neuron(
+                    self.add(ops.Dropout(1 - keys["keep"], stream), x), "linear", 1 / keys["keep"]
+                )
         return self.add(op, x)
+
+    def _cost(self, keys, x, predictions=None):
+        match keys["type"]:
+            case "cost.sum2":
+                return self.add(ops.SquareCost(keys["coeff"]), x)
+            case "cost.logreg":
+                op = ops.LogisticCost(keys["coeff"], keys.get("smoothing", 0))
+            case "cost.crossent":
+                op = ops.CrossEntropyCost(keys["coeff"])
+            case "cost.bce" | "cost.dce":
+                op = ops.BinaryCost(keys["coeff"], keys["posWeight"], counts=keys["type"] == "cost.dce")
+        return self.add(op, x, self._flat(predictions))
+
+    def _normalised(self, name, keys, x):
+        shape = self.shape(x)[0], 1
+
+        def numbers(key, second_key=None, **rule):
+            param = self.param(key, self.rng.uniform(0.5, 1.5, (1, *shape, 1)), **rule)
+            self._place(f"{name}/{key}", second_key and f"{name}/{second_key}", shape)
+            return param
+
+        statistics = [numbers(key, trainable=False) for key in ("mean", "variance")]
+        scale = numbers("weights/0", "weightsInc/0", **self._rule(*keys["epsW"], *keys["momW"], *keys["wc"]))
+        bias = numbers("biases", "biasesInc", **self._rule(keys["epsB"], keys["momB"], 0))
+        return self.add(BatchNorm(*statistics, scale, bias, keys["epsilon"], keep=0.9), x)
 
     def _weighted(self, name, keys, inputs):
         products = [self._product(name, keys, index, x) for index, x in enumerate(inputs)]
@@ -146,7 +215,7 @@ class CfgNet(Builder):
         shared = keys["type"] == "conv" and keys.get("sharedBiases", True)
         node = self.bias(total, per_element=not shared, **self._rule(keys["epsB"], keys["momB"], 0))
         count = self.params[-1].weights.size
-        shape = (1, count) if keys["type"] == "fc" else (count, 1)
+        shape = (1, count) if keys["type"] in ("fc", "sfc") else (count, 1)
         self._place(f"{name}/biases", f"{name}/biasesInc", shape)
         return node
 
@@ -161,6 +230,11 @@ class CfgNet(Builder):
             options = {"shared": first_use, "gradient_scale": own["epsW"] / owners_rate if owners_rate else 0}
         if keys["type"] == "fc":
             node = self.fc(self._flat(x), keys["outputs"], **options)
+        elif keys["type"] == "sfc":
+            length = prod(self.shape(x)) // keys["parts"]
+            node = self.conv(
+                self._as(x, (1, keys["parts"], length)), keys["outputs"], (1, length), local=True, **options
+            )
         else:
             x, groups = self._image(x, own["channels"]), own.get("groups", 1)
             if own.get("randSparse"):
@@ -174,6 +248,9 @@ class CfgNet(Builder):
             self._rescale(node, min(3, np.abs(self.values[node]).max() + 0.5))
             shape = self.params[-1].weights.shape
             self._place(f"{name}/weights/{index}", f"{name}/weightsInc/{index}", (prod(shape[:3]), shape[3]))
+        if keys["type"] == "sfc":
+            by_part = np.arange(keys["outputs"] * keys["parts"]).reshape(keys["outputs"], -1).T
+            return self.add(imaging.PickChannels(list(by_part.ravel())), self._flat(node))
         return node
 
     def _place(self, key, increments, shape):

@@ -32,13 +32,17 @@ ROUNDING_KINDS += [
     "fc",
     "twin",
 ]
+# What cuda-convnet lacked. Every third seed mixes these in.
+NEWER_EXACT_KINDS = ["concat", "pass", "cmpool", "maxabs", "crop", "href", "dropout", "dropout2"]
+NEWER_ROUNDING_KINDS = ["concat", "sfc", "rscale", "globalpool", "batchnorm", "batchnorm", "log"]
+NEWER_NEURONS = ["gelu", "gelu", "silu", "drelu[0.5]"]
 
 
 class _Grower:
     """Each `grow_` method adds a layer on top of `x`, or adds nothing if none of its kind fits there."""
 
-    def __init__(self, seed, real):
-        self.net, self.real = CfgNet(CASES, real=real, seed=seed), real
+    def __init__(self, seed, real, newer):
+        self.net, self.real, self.newer = CfgNet(CASES, real=real, seed=seed), real, newer
         self.rng = self.net.rng
         self.loose = []  # layers that nothing consumes yet
 
@@ -56,7 +60,11 @@ class _Grower:
         return self.real or self.net.is_exact(self.net.node[name])
 
     def layers(self):
-        return [name for name, keys in self.net.sections.items() if name != "labels" and "coeff" not in keys]
+        return [
+            name
+            for name, keys in self.net.sections.items()
+            if name not in ("labels", "targets") and "coeff" not in keys
+        ]
 
     def add(self, kind, /, *inputs, plain=False, **keys):
         name = f"{kind.removeprefix('cost.')}{len(self.net.sections)}"
@@ -69,6 +77,8 @@ class _Grower:
         return name
 
     def neuron_for(self, name):
+        if self.newer and self.chance(0.2):
+            return self.pick(NEWER_NEURONS)
         return self.pick(KINKED_NEURONS if self.may_kink(name) and self.chance(0.85) else SMOOTH_NEURONS)
 
     def image(self, x):
@@ -136,7 +146,9 @@ class _Grower:
 
     def grow_twin(self, x):
         """A copy of a weight layer that borrows its matrices, on other inputs where there are any."""
-        lenders = [name for name, keys in self.net.sections.items() if "epsW" in keys]
+        lenders = [
+            name for name, keys in self.net.sections.items() if keys["type"] in ("fc", "conv", "local")
+        ]
         if not lenders:
             return
         lender = self.pick(lenders)
@@ -225,6 +237,67 @@ class _Grower:
         if others and self.may_kink(x):
             self.add("eltmax", x, self.pick(others))
 
+    def grow_concat(self, x, kind="concat"):
+        same_side = self.chance(0.8)
+        self.add(
+            kind, *self.peers(x, lambda name: not same_side or self.shape(name)[1] == self.shape(x)[1], 4)
+        )
+
+    def grow_pass(self, x):
+        self.grow_concat(x, "pass")
+
+    def grow_cmpool(self, x):
+        channels, _ = self.image(x)
+        if self.may_kink(x) and channels > 3:
+            self.add("cmpool", x, channels=channels, size=self.pick([2, 3]), stride=self.pick([1, 2]))
+
+    def grow_maxabs(self, x):
+        if self.may_kink(x):
+            self.grow_avg(x, "maxabs")
+
+    def grow_globalpool(self, x):
+        self.add("globalpool", x, channels=self.shape(x)[0], pool="max" if self.may_kink(x) else "avg")
+
+    def grow_crop(self, x):
+        channels, side = self.image(x)
+        if side > 3:
+            corner = {start: self.pick(range(3)) for start in ("startX", "startY")}
+            self.add("crop", x, channels=channels, sizeX=side - 2, **corner)
+
+    def grow_href(self, x):
+        self.add("href", x, channels=self.image(x)[0])
+
+    def grow_rscale(self, x):
+        self.add(
+            "rscale", "data", channels=3, maxScale=1.5, tgtSize=self.shape("data")[1] - self.pick(range(3))
+        )
+
+    def grow_dropout(self, x):
+        self.add("dropout", x, keep=0.5)
+
+    def grow_dropout2(self, x):
+        self.add("dropout2", x, keep=0.75)
+
+    def grow_sfc(self, x):
+        parts = self.pick(count for count in (1, 2, 3, 4) if prod(self.shape(x)) % count == 0)
+        self.add("sfc", x, outputs=self.pick([4, 9]), parts=parts, **self.rules(1))
+
+    def grow_batchnorm(self, x):
+        self.add("batchnorm", x, epsilon=0.25, **self.rules(1))
+
+    def grow_log(self, x):
+        self.add("neuron", self.add("neuron", x, plain=True, neuron="logistic"), neuron="log[0.25]")
+
+    def add_target_cost(self, logits, probabilities):
+        targets = self.rng.integers(2, size=(CASES, *self.shape(logits)))
+        self.net.data_layer("targets", self.net.input(targets))
+        kind = self.pick(["cost.crossent", "cost.bce", "cost.dce"])
+        if kind == "cost.crossent":
+            self.add(kind, "targets", probabilities, plain=True, coeff=0.25)
+        else:
+            predictions = self.add("neuron", logits, plain=True, neuron="logistic")
+            self.add(kind, "targets", predictions, plain=True, coeff=0.25, posWeight=2)
+
     def grow(self, kinds, count):
         wanted = len(self.net.sections) + count
         while len(self.net.sections) < wanted:
@@ -240,7 +313,9 @@ class _Grower:
             net.data_layer("more", net.image((self.pick([1, 4, 5]), side, side)))
             self.loose.insert(0, "more")
         self.grow(["conv"], 1)
-        for kinds in [EXACT_KINDS + ROUNDING_KINDS] * 2 if self.real else [EXACT_KINDS, ROUNDING_KINDS]:
+        exact = EXACT_KINDS + 3 * self.newer * NEWER_EXACT_KINDS
+        rounding = ROUNDING_KINDS + 5 * self.newer * NEWER_ROUNDING_KINDS
+        for kinds in [exact + rounding] * 2 if self.real else [exact, rounding]:
             self.grow(kinds, self.rng.integers(2, 5))
         ends = self.loose
         if self.chance(0.4):
@@ -250,7 +325,10 @@ class _Grower:
         ends = self.loose or ends
         logits = self.add("fc", *ends, plain=True, outputs=classes, **self.rules(len(ends)))
         probabilities = self.add("softmax", logits, plain=True)
-        self.add("cost.logreg", "labels", probabilities, plain=True, coeff=self.pick([1, 1, 0.5]))
+        keys = {"smoothing": self.pick([0, 0.25])} if self.newer else {}
+        self.add("cost.logreg", "labels", probabilities, plain=True, coeff=self.pick([1, 1, 0.5]), **keys)
+        if self.newer and self.chance(0.7):
+            self.add_target_cost(logits, probabilities)
         if self.chance(0.2):
             self.add("cost.sum2", probabilities, plain=True, coeff=0.25)
         return net
@@ -266,7 +344,7 @@ def random_net(seed, real=False):
     precision, tie_break = ("fp32", None) if real else ("bf16", TIE_BREAKS[0])
     for attempt in range(100):
         with np.errstate(all="ignore"):
-            net = _Grower([seed, attempt], real).build()
+            net = _Grower([seed, attempt], real, newer=seed % 3 == 2).build()
             if Expectation(net, training_pass(), precision, tie_break).is_sharp(SHARP[precision]):
                 return net
     raise AssertionError(f"seed {seed} gives no net that can be checked sharply")
