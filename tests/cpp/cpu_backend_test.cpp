@@ -111,7 +111,7 @@ double objective(Loaded& net) {
 
 TEST_F(CpuBackend, EachGradientIsTheSlopeOfTheObjective) {
   int steep = 0;
-  for (int seed = 0; seed < seeds(200); ++seed) {
+  for (int seed = 0; seed < seeds(300); ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     const Graph graph = random_graph(dice, true);
