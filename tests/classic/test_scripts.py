@@ -27,6 +27,7 @@ def lines_of_training(result):
     "flags",
     [
         ["--test-freq=2"],
+        ["--set=*.schedW=cosine[warmup=0.2]", "--set=scores.optW=adamw", "--set=*.average=0.5"],
         ["--data-provider=cifar-cropped", "--multiview-test=1", "--logreg-name=logprob", "--test-range=5-6"],
         ["--lr-steps=1:0.1", "--set=hidden.outputs=12", "--keep-best", "--test-range=5-6", "--test-freq=3"],
     ],

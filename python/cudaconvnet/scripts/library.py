@@ -1,5 +1,6 @@
 """The functions of the original's extension module, over one Model."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -47,6 +48,7 @@ class Library:
         self.next_batch_number: int | None = None  # for messages, where the caller knows it
         self.latest: Work | Sequence[Matrix] = ()  # the data of the last pass that was started
         self._model: Model | None = None
+        self._most_steps = 0
         self._ready_data = DataSpec(inputs={})
         self._results: deque[Costs | None] = deque()  # None while the engine has it
 
@@ -74,12 +76,17 @@ class Library:
         if test:
             self.model.submit_test(batch)
         else:
-            self.model.submit_train(
-                batch, self.step, self.rate_factor(), self.visit(), Progress(self.share())
-            )
-            self.step += -(-batch.cases // self.model.minibatch)
+            steps = -(-batch.cases // self.model.minibatch)
+            self.model.submit_train(batch, self.step, self.rate_factor(), self.visit(), self._progress(steps))
+            self.step += steps
             self.cases_trained += batch.cases
         self._results.append(None)
+
+    def _progress(self, steps: int) -> Progress:
+        """A script's batches cannot be counted ahead, so each counts as the longest so far."""
+        self._most_steps = max(self._most_steps, steps)
+        epoch_steps = self._most_steps * len(self.options.train_batch_range)
+        return Progress(self.share(), epoch_steps, math.ceil(epoch_steps * self.options.num_epochs))
 
     def startMultiviewTest(self, data: Data, num_views: int, logreg_idx: int) -> None:
         self.multiview(data, num_views, self._name(logreg_idx))
