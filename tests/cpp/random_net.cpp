@@ -55,7 +55,7 @@ class Builder {
       const Param& old = graph_.param(id);
       const bool fits = old.positions == positions && old.channels == channels && old.taps == taps &&
                         old.filters == filters;
-      if (fits && dice_.one_in(2)) return id;
+      if (fits && old.name.starts_with("param") && dice_.one_in(2)) return id;
     }
     return graph_.add_param({"param" + std::to_string(graph_.params().size()), positions, channels, taps,
                              filters, !dice_.one_in(6)});
@@ -84,7 +84,7 @@ class Builder {
   }
 
   NodeId layer(NodeId x) {
-    switch (dice_.between(0, 17)) {
+    switch (dice_.between(0, 18)) {
       case 0:
         return fc(x, dice_.between(1, 40));
       case 1:
@@ -113,6 +113,8 @@ class Builder {
         return concat(x);
       case 13:
         return slice(x);
+      case 14:
+        return batch_norm(x);
       default:
         return conv(x);
     }
@@ -168,6 +170,18 @@ class Builder {
     const Norm op{dice_.pick({Neighbours::pixels, Neighbours::channels, Neighbours::channel_blocks}),
                   dice_.pick({1, 2, 3, 5, 9, 100}), 0.1F, 0.75F};
     return dice_.one_in(2) ? add_like(op, {x}) : add_like(op, {x, pick_partner(x)});
+  }
+
+  // Its large epsilon outweighs a random running variance, and keeps rounding from being magnified.
+  NodeId batch_norm(NodeId x) {
+    const int channels = shape(x).channels;
+    const auto statistic = [&](const char* name) {
+      return graph_.add_param({name, 1, channels, 1, 1, false});
+    };
+    BatchNorm op{.mean = statistic("mean"), .variance = statistic("variance"), .epsilon = 2, .keep = 0.5F};
+    if (dice_.one_in(2)) op.scale = param(1, channels, 1, 1);
+    if (const ParamId bias = param(1, channels, 1, 1); op.scale != bias && dice_.one_in(2)) op.bias = bias;
+    return add_like(op, {x});
   }
 
   NodeId remap(NodeId x) {
