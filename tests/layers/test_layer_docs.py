@@ -102,7 +102,7 @@ def test_each_modern_example_trains_by_its_command(name):
     """For two steps, which leave no time for a warm-up, so at a lower rate."""
     command = example_command(name)
     assert re.search("# Train with (.*)", MODERN_PAIRS[name][1].read_text())[1] in command
-    out, err = convnet(*arguments(command), *SHORT_RUN, "--lr-steps=0:0.01")
+    out, err = convnet(*arguments(command), *SHORT_RUN, "--lr-steps=0:0.01", "--set=data.testFlip=0")
     assert not err and out.splitlines()[-1].startswith("Test accuracy")
     run = checkpoint.load(out.split("Saved checkpoint to ")[1].splitlines()[0])
     assert [key for key, values in run.state.items() if not values.any()] == ["whiten/weightsInc/0"] * (

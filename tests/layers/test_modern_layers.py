@@ -76,6 +76,7 @@ def test_idle_keys_are_named(line, warning):
         ("y pool inputs=data pool=max sizeX=5 stride=1 round=down", "no window fits the image, of side 4"),
         ("y batchnorm inputs=data epsilon=0", "epsilon=0: it must be at least"),
         ("y batchnorm inputs=data | momStats=1.5", "momStats=1.5: it must be at most 1"),
+        ("y batchnorm inputs=data | optW=muon", "muon is for conv and fc layers"),
         ("y batchnorm inputs=data,data", "takes 1 input"),
     ],
 )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from mpi_runs import assert_same_within_rounding, needs_mpi, run_on
 from numpy.testing import assert_allclose, assert_array_equal
-from runs import Project, assert_same_run, run
+from runs import Project, Result, assert_same_run, bits, run, spawn
 
 from cudaconvnet import Network, checkpoint
 from cudaconvnet.providers import ProviderOptions, open_provider
@@ -54,6 +54,15 @@ def test_init_from_does_not_mistake_biases_for_scales(modern):
 @on_the_cpu
 def test_other_providers_are_whitened_too(modern):
     assert modern.train("--data-provider=dummy-cn-3072").saved.state[FILTERS].all()
+
+
+@on_the_cpu
+def test_a_classic_script_trains_as_the_command_does(modern):
+    driver = Path(__file__).parents[1] / "classic" / "scripts" / "driver.py"
+    with spawn("run", driver, *modern.flags) as script:
+        out, err = script.communicate()
+    assert script.returncode == 0, err
+    assert bits(Result(0, out, err).saved) == bits(modern.train().saved)
 
 
 @on_the_cpu

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..inputs import Shape
-from .base import as_image, describe, layer_type
+from .base import as_image, describe, layer_type, require
 from .keys import BOOL, FLOAT, INT, key, parameter
 from .weighted import WeightLayer
 
@@ -53,6 +53,11 @@ class BatchNorm(WeightLayer):
         at_least=0,
         at_most=1,
     )
+
+    def check(self) -> None:
+        super().check()
+        problem = "muon is for conv and fc layers; give the scales another optW, or set scale=0"
+        require(not self.weighted or self.optimiser.name != "muon", "optW", problem)
 
     @cached_property
     def image(self) -> Shape:
