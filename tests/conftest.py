@@ -95,6 +95,11 @@ def float32_backend(request):
     return _backend(request)
 
 
+@pytest.fixture(params=["gpu-mma-tiled", "gpu-hopper-tiled"])
+def tiled_backend(request):
+    return _backend(request)
+
+
 def _backend(request):
     if request.param == "cpu":
         return Backend(-1, "plain", "fp32")

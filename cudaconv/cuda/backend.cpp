@@ -55,12 +55,6 @@ struct Replay {
   int last_cases;
 };
 
-void add_sources(const Plan& plan, std::vector<nvmatrix::Source>& sources) {
-  for (const Launch& launch : plan.launches) {
-    if (launch.is_kernel()) sources.push_back(launch.source);
-  }
-}
-
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Graph& graph, const Settings& settings, ParamStore& store)
@@ -93,10 +87,7 @@ class GpuBackend final : public Backend {
     std::vector<Plan> plans;
     for (const Goal& goal : goals) plans.push_back(make_plan(graph_, goal, methods_, target_));
     if (!packer_) plans.push_back(make_packing_plan(graph_, methods_, target_));
-    std::vector<nvmatrix::Source> sources;
-    for (const Plan& plan : plans) add_sources(plan, sources);
-    const std::vector<nvmatrix::Binary> binaries =
-        nvmatrix::compile(sources, {.capability = gpu_.properties().capability, .line_info = debug_});
+    const std::vector<nvmatrix::Binary> binaries = compile(plans);
 
     drain();
     if (packed_.reserve(nvmatrix::allocate_device, gpu_, methods_.packed_bytes)) {
@@ -165,18 +156,32 @@ class GpuBackend final : public Backend {
   std::string describe(const Goal& goal) override { return runners_.at(goal)->plan().describe(); }
 
   std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) override {
+    Target stamping = target_;
+    stamping.stamps = true;
+    const std::vector<Plan> plans{make_plan(graph_, goal, methods_, stamping)};
+    const Runner runner(plans[0], compile(plans), target_, stream_, gpus_.get());
     const Flight flight = begin(std::move(batch), {.goal = goal});
     send_control(flight, {.goal = goal}, {}, 0, 1);
     kernels::Arguments given = arguments(goal.mode);
     given.profiling = 1;
     given.all_cases = given.cases =
         static_cast<int>(std::min<std::int64_t>(flight.batch->cases, target_.share.minibatch));
-    std::vector<KernelProfile> profiles = runners_.at(goal)->profile(given);
+    std::vector<KernelProfile> profiles = runner.profile(given);
     drain();
     return profiles;
   }
 
  private:
+  [[nodiscard]] std::vector<nvmatrix::Binary> compile(const std::vector<Plan>& plans) const {
+    std::vector<nvmatrix::Source> sources;
+    for (const Plan& plan : plans) {
+      for (const Launch& launch : plan.launches) {
+        if (launch.is_kernel()) sources.push_back(launch.source);
+      }
+    }
+    return nvmatrix::compile(sources, {.capability = gpu_.properties().capability, .line_info = debug_});
+  }
+
   void reserve_arena() {
     std::int64_t bytes = 0;
     for (const auto& [goal, runner] : runners_) bytes = std::max(bytes, runner->plan().arena_bytes);

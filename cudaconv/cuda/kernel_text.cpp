@@ -14,19 +14,23 @@ std::string KernelText::declare(const Members& members) {
 
 void KernelText::line(std::string_view statement) { body_ += concat("  ", statement, "\n"); }
 
+void KernelText::stamp(int index) {
+  if (target_.stamps) line(concat("block.stamp(", index, ");"));
+}
+
 void KernelText::wait_for_previous_kernel(bool lets_next_start) {
   if (target_.hopper) {
     // In this order, a kernel that starts can count on all but the one just before it having ended.
     line("wait_for_previous_kernel();");
     if (lets_next_start) line("let_next_kernel_start();");
   }
-  line("block.stamp(0);");
+  stamp(0);
 }
 
 void KernelText::job(std::string_view function, std::string_view members, int blocks, bool timed) {
   line(concat("if (block.item < ", job_blocks_ + blocks, ") {"));
   line(concat("  ", function, "<", members, ">(block, block.item - ", job_blocks_, ");"));
-  if (timed) line(concat("  block.stamp(", 2 + timed_jobs_++, ", block.item);"));
+  if (timed && target_.stamps) line(concat("  block.stamp(", 2 + timed_jobs_++, ", block.item);"));
   line("  return;");
   line("}");
   job_blocks_ += blocks;

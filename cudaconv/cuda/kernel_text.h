@@ -18,6 +18,7 @@ class KernelText {
   // Returns the struct's name.
   std::string declare(const Members& members);
   void line(std::string_view statement);
+  void stamp(int index);
   // From here on, the kernel sees all that the one before it wrote.
   // With `lets_next_start`, the next kernel's blocks may then take their places, and wait in turn.
   void wait_for_previous_kernel(bool lets_next_start = true);

@@ -258,7 +258,7 @@ class Writer {
     text_.porters(carrying);
     for (int time = 0, since = 0; time < length(); ++time) {
       if (time == residents_.early_stages) {
-        if (time > 0) text_.line(concat("block.stamp(", 1 + time, ");"));
+        if (time > 0) text_.stamp(1 + time);
         text_.wait_for_previous_kernel();
       }
       if (wait_for_fetches(time, 0) || (time > 0 && needs_barrier(since, time))) {
@@ -266,11 +266,11 @@ class Writer {
         since = time;
       }
       start_copies(time, names);
-      if (time != residents_.early_stages) text_.line(concat("block.stamp(", 1 + time, ");"));
+      if (time != residents_.early_stages) text_.stamp(1 + time);
       text_.line(concat("cudaconv::kernels::", stage(time).head.function,
                         tiling(time).team > 1 ? "_in_teams<" : "<", names[time], ">(block);"));
     }
-    text_.line(concat("block.stamp(", 1 + length(), ");"));
+    text_.stamp(1 + length());
     launch_.source =
         text_.finish(length() > 1 ? "chain" : stage(0).head.function, launch_.layers, launch_.blocks);
   }

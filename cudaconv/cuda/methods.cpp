@@ -14,7 +14,10 @@ namespace {
 constexpr std::int64_t kLargestArray = std::int64_t{1} << 30;
 constexpr std::int64_t kMostTiledPixels = std::int64_t{1} << 26;
 // In the convolutions of one case.
-constexpr double kMostChainedFlops = 4e8;
+constexpr double kMostChainedFlops = 1e9;
+constexpr double kFlopsPerCycle = 3000;
+// What the kernels of its own cost a layer.
+constexpr double kTiledLayerCycles = 15000;
 constexpr std::int64_t kFewestTiledWeights = 1500000;
 constexpr int kTallestWindow = 16;
 constexpr int kMostUnfoldedChannels = 128;
@@ -73,17 +76,21 @@ Geometry geometry_of(const Graph& graph, const Node& node, const Conv& conv) {
   return {graph.node(node.inputs[0]).shape, node.shape, conv.y, conv.x, conv.groups, conv.local};
 }
 
-// Chains gain by keeping a case on chip and by their few launches. Batch norm takes both away, and so do
-// cases with much work and large tensors.
+// Chains gain by keeping a case on chip and by their few launches. Batch norm takes both away. Large cases gain
+// little from either, and many weights over few pixels leave a chain waiting for them.
 bool prefers_tiles(const Graph& graph, const Target& target) {
   double flops = 0;
+  double cycles_saved = 0;
   for (const Node& node : graph.nodes()) {
     if (std::holds_alternative<BatchNorm>(node.op)) return true;
     const auto* conv = std::get_if<Conv>(&node.op);
-    if (conv != nullptr && !conv->local && node.shape.pixels() > 1)
-      flops += geometry_of(graph, node, *conv).flops();
+    if (conv == nullptr || conv->local || node.shape.pixels() == 1) continue;
+    const Geometry g = geometry_of(graph, node, *conv);
+    const double waiting = static_cast<double>(packed_bytes(g)) / kGlobalBytesPerCycle - g.flops() / kFlopsPerCycle;
+    flops += g.flops();
+    cycles_saved += 2 * target.waves() * std::max(waiting, 0.0) - kTiledLayerCycles;
   }
-  return target.always_tiled || flops > kMostChainedFlops;
+  return target.always_tiled || flops > kMostChainedFlops || cycles_saved > 0;
 }
 
 Method with_tensor_cores(const Geometry& g, bool tiles, bool with_backward, const Target& target) {
@@ -134,14 +141,14 @@ Methods choose_methods(const Graph& graph, const Target& target) {
       if (chosen.method == Method::floats) chosen.geometry = for_float_tiles(given);
       continue;
     }
-    if (gains_by_flattening(given, target)) {
-      const Geometry flat{.in = {given.in.size()}, .out = given.out};
-      const PackedWeights packed = pack(methods, conv->weights, flat, Method::tiled, false);
-      chosen = {Method::tiled, flat, false, true, packed, packed};
-      continue;
-    }
     const bool unfold = !learns[node.inputs[0]] && gains_by_unfolding(given);
     const Geometry geometry = unfold ? unfolded(given) : given;
+    if (gains_by_flattening(geometry, target)) {
+      const Geometry flat{.in = {geometry.in.size()}, .out = given.out};
+      const PackedWeights packed = pack(methods, conv->weights, flat, Method::tiled, false);
+      chosen = {Method::tiled, flat, unfold, true, packed, packed};
+      continue;
+    }
     const Method method = with_tensor_cores(geometry, tiles, learns[node.inputs[0]], target);
     methods.tiled |= method == Method::tiled;
     if (method == Method::plain) continue;

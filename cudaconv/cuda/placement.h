@@ -15,7 +15,6 @@ namespace cudaconv::cuda {
 struct Group {
   std::vector<int> stages;
   Residents residents;
-  std::int64_t prefetched_bytes = 0;
 };
 
 struct Placement {

@@ -41,19 +41,6 @@ CUDACONV_INLINE void start_fetch(const B& block) {
   }
 }
 
-// Asks the L2 cache for the first `Bytes` of the weights and their increments, which the update will read.
-template <int Bytes, int Blocks, int Delay, int Both, class B>
-CUDACONV_INLINE void prefetch_for_update(const B& block) {
-  constexpr int piece = 4096;
-  if (thread_index() != B::threads + 96) return;
-#pragma unroll 1
-  for (int first = block.item * piece; first < Bytes; first += Blocks * piece) {
-    pause(Delay);
-    prefetch_bulk(block.arguments.weights + first, least(piece, Bytes - first));
-    if (Both) prefetch_bulk(block.arguments.increments + first, least(piece, Bytes - first));
-  }
-}
-
 // `Depth` buffers that porters fill in turn, with the barriers from pair `FirstPair`. Every other warp opens
 // the ring, and then acquires and releases every turn; none of those waits for another. Working out a copy
 // takes hundreds of cycles, during which a warp that multiplies would leave its tensor core idle.

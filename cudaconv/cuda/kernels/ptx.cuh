@@ -201,10 +201,6 @@ __device__ __forceinline__ void fence_bulk_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // The source must not have been written by this kernel, which would need a far slower fence.
 __device__ __forceinline__ void copy_bulk(int offset, const void* from, int bytes, int barrier) {
   asm volatile(

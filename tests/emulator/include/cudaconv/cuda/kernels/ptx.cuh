@@ -123,7 +123,6 @@ inline void arrive(int barrier, int times) {
   for (int i = 0; i < times; ++i) arrive_announcing(barrier, 0);
 }
 inline void fence_bulk_copies() {}
-inline void prefetch_bulk(const void*, int) {}
 
 // ---- Tensor cores ----
 
