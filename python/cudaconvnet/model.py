@@ -448,7 +448,8 @@ def _logistic_cost(
     ahead, tied = (probabilities > right).sum(axis=1), (probabilities == right).sum(axis=1)
     with np.errstate(divide="ignore", invalid="ignore"):
         errors = [float((1 - ((k - ahead) / tied).clip(0, 1)).sum()) for k in (1, cost.top_k)]
-        loss = -np.log(right, dtype=np.float64).sum()
+        least = _LEAST_PROBABILITY if cost.dialect == 2 else 0
+        loss = -np.log(np.maximum(right, least), dtype=np.float64).sum()
         if cost.smoothing:
             spread = -np.log(np.maximum(probabilities, _LEAST_PROBABILITY)).mean(axis=1).sum(dtype=np.float64)
             loss = (1 - cost.smoothing) * loss + cost.smoothing * spread

@@ -1,5 +1,7 @@
 """cuda-convnet2's layers and keys against NumPy, and how its files are told from version 1's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from nets import CLASSIFIER, CPU, build, cfg_pair, outputs, random_data, random_state
@@ -126,6 +128,15 @@ def test_logreg_has_three_values():
     text = "scores neuron inputs=data neuron=ident" + CLASSIFIER.rstrip() + " | topk=2"
     sums, _ = costs_of(text, SCORES, np.array([[0], [0], [0]]))
     assert sums["logprob"] == pytest.approx([-np.log(SHARES[:, 0]).sum(), 2, 1])
+
+
+def test_multiview_averages_every_classifier_and_stays_finite():
+    text = "scores neuron inputs=data neuron=ident" + CLASSIFIER + "other cost.logreg inputs=labels,probs"
+    net = build(text, 2, 1, dialect=2)
+    model = Model(net.with_data(replace(net.data, stacked_views=2)), {}, CPU)
+    views = np.array([[0, 300], [0, 300], [300, 0], [0, 300]], np.float32)
+    sums = model.multiview_test(model.upload([views, np.zeros((4, 1))]), "logprob").sums
+    assert sums["other"] == sums["logprob"] == pytest.approx([127 * np.log(2), 1.5, 1.5])
 
 
 def test_costs_with_targets():
