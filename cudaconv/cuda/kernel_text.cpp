@@ -18,11 +18,11 @@ void KernelText::stamp(int index) {
   if (target_.stamps) line(concat("block.stamp(", index, ");"));
 }
 
-void KernelText::wait_for_previous_kernel(bool lets_next_start) {
+void KernelText::wait_for_previous_kernel() {
   if (target_.hopper) {
     // In this order, a kernel that starts can count on all but the one just before it having ended.
     line("wait_for_previous_kernel();");
-    if (lets_next_start) line("let_next_kernel_start();");
+    line("let_next_kernel_start();");
   }
   stamp(0);
 }

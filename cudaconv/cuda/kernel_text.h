@@ -20,12 +20,12 @@ class KernelText {
   void line(std::string_view statement);
   void stamp(int index);
   // From here on, the kernel sees all that the one before it wrote.
-  // With `lets_next_start`, the next kernel's blocks may then take their places, and wait in turn.
-  void wait_for_previous_kernel(bool lets_next_start = true);
+  // The next kernel's blocks may then take their places, and wait in turn.
+  void wait_for_previous_kernel();
   // The next `blocks` blocks call `function`.
   void job(std::string_view function, std::string_view members, int blocks, bool timed);
-  // Adds porters, who run `statements` and no more.
-  void porters(const std::vector<std::string>& statements, int registers = 24);
+  // Adds porters, who keep this many registers, and run `statements` and no more.
+  void porters(const std::vector<std::string>& statements, int registers);
 
   [[nodiscard]] int threads() const { return threads_; }
   [[nodiscard]] int job_blocks() const { return job_blocks_; }

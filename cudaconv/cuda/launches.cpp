@@ -14,6 +14,7 @@ namespace {
 using nvmatrix::concat;
 
 constexpr std::int64_t kMostBlocksPerCase = 1024;
+constexpr int kPorterRegisters = 24;
 constexpr int kTiledPorterRegisters = 40;
 
 std::string title(const Stage& stage) {
@@ -255,7 +256,7 @@ class Writer {
       if (residents_.find(Ring{}, time) != nullptr)
         carrying.push_back(concat("carry_weights<", names[time], ">(block);"));
     }
-    text_.porters(carrying);
+    text_.porters(carrying, kPorterRegisters);
     for (int time = 0, since = 0; time < length(); ++time) {
       if (time == residents_.early_stages) {
         if (time > 0) text_.stamp(1 + time);
@@ -325,9 +326,8 @@ class Writer {
                                 tiled ? ")) carry_runs<" : ")) carry_bands<", names[time],
                                 ">(block, block.item - ", first, ");"));
     }
-    tiled ? text_.porters(carrying, kTiledPorterRegisters) : text_.porters(carrying);
-    // The update's blocks would crowd onto the few idle multiprocessors.
-    text_.wait_for_previous_kernel(/*lets_next_start=*/false);
+    text_.porters(carrying, tiled ? kTiledPorterRegisters : kPorterRegisters);
+    text_.wait_for_previous_kernel();
     for (int time = 0; time < length(); ++time) {
       text_.job(stage(time).head.function, names[time], tiling(time).blocks, true);
       launch_.stages[time] += concat(" on ", tiling(time).blocks, " blocks");

@@ -24,12 +24,6 @@ Read tiled_operand(const char* name, ValueId value, const Convolution& how) {
   return {name, value, true, how.flattened ? Layout::across_cases : Layout::by_plane, how.flattened};
 }
 
-// Fewer weights stay in the L2 cache anyway, and more would not stay until the update.
-bool gains_by_prefetching(const Graph& graph) {
-  const std::int64_t weights = graph.param_offset(static_cast<ParamId>(graph.params().size()));
-  return weights > 1000000 && weights < 2500000;
-}
-
 // Then a partial sum for each case is less to write and read back than the case's operands.
 bool has_few_weights(const Geometry& g) {
   return g.weights() * 4 * 4 <= (cells_of(g.in) + cells_of(g.out)) * 16;
@@ -143,8 +137,6 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
     case Method::across_cases:
       stage.kind = Kind::across_job;
       stage.head.function = "weight_gradient_across";
-      stage.head.members.flag("prefetches", gains_by_prefetching(graph_));
-      stage.head.arrays = {master_weights(op)};
       layout = Layout::across_cases;
       biased = bias.has_value();
       if (bias) stage.sums.push_back({"BiasPartials", bias->param, 1, bias->per_pixel ? 1 : g.out.pixels()});

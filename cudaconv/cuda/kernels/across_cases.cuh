@@ -143,18 +143,6 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
     const bool with_bias = S::biased && tap == 0 && first_channel == 0;
     float sums[sets][planes][4] = {};
     float totals[planes][4] = {};
-    // The update will want these weights and their increments, which the step has pushed out of the L2 cache.
-    if constexpr (S::prefetches) {
-      constexpr int per_row = ceil_div(planes * 8, S::pf);
-#pragma unroll
-      for (int i = lane_index(); i < 16 * sets * per_row; i += 32) {
-        const int channel = least(first_channel + over(i, per_row), channels - 1);
-        const int filter = least(first_plane * 8 + modulo(i, per_row) * S::pf, S::filters - 1);
-        const long long byte = S::Weights::offset + 4LL * (((pixel * taps + tap) * channels + channel) * S::filters + filter);
-        prefetch(block.arguments.weights + byte);
-        prefetch(block.arguments.increments + byte);
-      }
-    }
 
 #pragma unroll 1
     for (int first = static_cast<int>(split) * 16 * in_flight; (in_image || with_bias) && first < cases;
