@@ -34,7 +34,8 @@ struct Axis {
   [[nodiscard]] int span() const { return backward ? ceil_div(window.size, window.stride) : window.size; }
   [[nodiscard]] std::int64_t first(int place) const {
     if (!backward) return std::int64_t{place} * window.stride + window.start;
-    return static_cast<std::int64_t>(std::floor(static_cast<double>(place - window.start) / window.stride)) - (span() - 1);
+    return static_cast<std::int64_t>(std::floor(static_cast<double>(place - window.start) / window.stride)) -
+           (span() - 1);
   }
 };
 
@@ -54,13 +55,16 @@ class Footprints {
       : operand_(backward ? g.out : g.in), y_{g.y, backward}, x_{g.x, backward}, side_(pooled ? 2 : 1) {
     const Shape& result = backward ? g.in : g.out;
     for (int y = 0; y < result.height; y += side_) {
-      for (int x = 0; x < result.width; x += side_) numbers_.push_back(y_.first(y) * operand_.width + x_.first(x));
+      for (int x = 0; x < result.width; x += side_)
+        numbers_.push_back(y_.first(y) * operand_.width + x_.first(x));
     }
     const auto [lowest, highest] = std::ranges::minmax(numbers_);
     least_after_.resize(numbers_.size());
     most_before_.resize(numbers_.size());
-    std::inclusive_scan(numbers_.rbegin(), numbers_.rend(), least_after_.rbegin(), std::ranges::min, lowest + operand_.pixels());
-    std::inclusive_scan(numbers_.begin(), numbers_.end(), most_before_.begin(), std::ranges::max, highest - operand_.pixels());
+    std::inclusive_scan(numbers_.rbegin(), numbers_.rend(), least_after_.rbegin(), std::ranges::min,
+                        lowest + operand_.pixels());
+    std::inclusive_scan(numbers_.begin(), numbers_.end(), most_before_.begin(), std::ranges::max,
+                        highest - operand_.pixels());
   }
 
   [[nodiscard]] Size of_run(int pixels) const {
@@ -71,9 +75,12 @@ class Footprints {
     for (std::int64_t first = 0, step = std::gcd(units, period); first < period; first += step) {
       const std::int64_t last = first + units - 1;
       lead = std::max(lead, numbers_[first] - least_after_[first]);
-      reach = std::max(reach, last / period * operand_.pixels() + most_before_[last % period] - numbers_[first]);
+      reach =
+          std::max(reach, last / period * operand_.pixels() + most_before_[last % period] - numbers_[first]);
     }
-    const std::int64_t length = lead + reach + x_.span() + (side_ - 1) * (std::int64_t{y_.window.stride} * operand_.width + x_.window.stride);
+    const std::int64_t length =
+        lead + reach + x_.span() +
+        (side_ - 1) * (std::int64_t{y_.window.stride} * operand_.width + x_.window.stride);
     const std::int64_t cells = (y_.span() - 1) * std::min<std::int64_t>(length, operand_.width) + length;
     return {lead, length, length < operand_.width ? y_.span() : 1, round_up(cells, 8) * 16};
   }
@@ -93,7 +100,8 @@ std::vector<int> plane_counts(int channels, int groups) {
   const int all = planes_of(channels / groups);
   std::vector<int> counts;
   for (int planes = 1; planes <= std::min(all, kMostPlanes); ++planes) {
-    if (groups > 1 ? all % planes == 0 : ceil_div(all, ceil_div(all, planes)) == planes) counts.push_back(planes);
+    if (groups > 1 ? all % planes == 0 : ceil_div(all, ceil_div(all, planes)) == planes)
+      counts.push_back(planes);
   }
   return counts;
 }
@@ -110,15 +118,22 @@ struct Turn {
   [[nodiscard]] double cycles(const Target& target) const {
     const double operands = 8.0 * strips * 4 * conflicts + (target.teams ? 4.0 * strips : 16.0) * planes;
     const double products = strips * planes * (target.teams ? 8 + 8.0 / planes : 2 * kProductCycles);
-    const double multiplying = steps * (std::max(products, operands + bytes / 128 / steps) + 10) + kTurnCycles * (target.teams ? 1 : 3);
+    const double multiplying = steps * (std::max(products, operands + bytes / 128 / steps) + 10) +
+                               kTurnCycles * (target.teams ? 1 : 3);
     const double loading = bytes / kTileBytesPerCycle;
-    return std::max({multiplying, loading, pieces * kPieceCycles, (kCopyLatency + loading) / (depth - 1.4)}) + 0.1 * (loading + kTurnCycles);
+    return std::max({multiplying, loading, pieces * kPieceCycles, (kCopyLatency + loading) / (depth - 1.4)}) +
+           0.1 * (loading + kTurnCycles);
   }
-  [[nodiscard]] std::string note(int rows) const { return nvmatrix::concat(" in tiles of ", rows, "x", planes * 8, "x", steps * 16,
- " by ", depth); }
+  [[nodiscard]] std::string note(int rows) const {
+    return nvmatrix::concat(" in tiles of ", rows, "x", planes * 8, "x", steps * 16, " by ", depth);
+  }
   [[nodiscard]] Members members(const Target& target) const {
-    return Members().number("strips", strips).number("planes", planes).number("depth", depth).flag("teams", target.teams).flag("singly", strips * planes > 40)
-        ;
+    return Members()
+        .number("strips", strips)
+        .number("planes", planes)
+        .number("depth", depth)
+        .flag("teams", target.teams)
+        .flag("singly", strips * planes > 40);
   }
 };
 
@@ -147,21 +162,40 @@ Tiling tile_over_minibatch(const Geometry& g, Direction direction, bool pooled, 
 
     const bool flat = g.in.pixels() * g.out.pixels() * g.taps() == 1;
     const double weight_pieces = flat && backward ? planes : 2 * pairs * columns;
-    const double input_pieces = flat && round_up(target.minibatch, 8) == kWarps * 16 * strips ? 1 : 2.0 * pairs * footprint.segments / parts;
-    const Turn turn{strips, planes, steps, static_cast<double>(weight_bytes) + static_cast<double>(input_bytes) / parts,
-                    weight_pieces + input_pieces, depth, backward ? 1 : bank_conflicts(g.x.stride)};
+    const double input_pieces = flat && round_up(target.minibatch, 8) == kWarps * 16 * strips
+                                    ? 1
+                                    : 2.0 * pairs * footprint.segments / parts;
+    const Turn turn{strips,
+                    planes,
+                    steps,
+                    static_cast<double>(weight_bytes) + static_cast<double>(input_bytes) / parts,
+                    weight_pieces + input_pieces,
+                    depth,
+                    backward ? 1 : bank_conflicts(g.x.stride)};
     const int plane_tiles = ceil_div(planes_of(result.channels), planes);
     const int tiles = ceil_div(target.minibatch * result.pixels(), kWarps * 16 * strips);
     const int splits = std::clamp(target.multiprocessors / plane_tiles, 1, tiles);
     const int rounds = ceil_div(tiles, splits) * ceil_div(plane_tiles, target.multiprocessors);
     const int turns = all_pairs / pairs * parts;
-    const double cycles = turn.bytes / kTileBytesPerCycle + rounds * (turns * turn.cycles(target) + 600 + 60.0 * strips * planes);
+    const double cycles = turn.bytes / kTileBytesPerCycle +
+                          rounds * (turns * turn.cycles(target) + 600 + 60.0 * strips * planes);
     if (cycles >= best.cycles) return;
     const int totals_bytes = kJobBuffers + kWarps * 2 * round_up(planes, 2) * 8 * 4;
-    best = {turn.members(target).append(footprint.members()).number("pairs", pairs).number("columns", columns)
-                .number("splits", splits).flag("pooled", pooled).number("spots", 16)
-                .number("stagger", rounds > 1 && depth > 2 ? static_cast<int>(turn.cycles(target) * 0.5) : 150),
-            cycles, std::max(static_cast<int>(bytes_at(depth)), totals_bytes), plane_tiles * splits, splits, 1, turn.note(kWarps * 16 * strips)};
+    best = {
+        turn.members(target)
+            .append(footprint.members())
+            .number("pairs", pairs)
+            .number("columns", columns)
+            .number("splits", splits)
+            .flag("pooled", pooled)
+            .number("spots", 16)
+            .number("stagger", rounds > 1 && depth > 2 ? static_cast<int>(turn.cycles(target) * 0.5) : 150),
+        cycles,
+        std::max(static_cast<int>(bytes_at(depth)), totals_bytes),
+        plane_tiles * splits,
+        splits,
+        1,
+        turn.note(kWarps * 16 * strips)};
   };
 
   for (int strips = 1; strips <= 4; ++strips) {
@@ -190,15 +224,28 @@ std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target
       const int block_units = 2 * kWarps * strips;
       int input_planes = 0;
       for (int first = 0; first < units; first += block_units)
-        input_planes = std::max(input_planes, (std::min(first + block_units, units) - 1) / g.taps() + 1 - first / g.taps());
+        input_planes = std::max(input_planes,
+                                (std::min(first + block_units, units) - 1) / g.taps() + 1 - first / g.taps());
       for (const int planes : flat ? std::vector{4, 8, 16} : plane_counts(g.out.channels, g.groups)) {
         if (flat && strips * planes > kMostUpdatedFragments) continue;
         const std::int64_t bytes = std::int64_t{planes} * run * 16 + input_planes * footprint.plane_bytes;
-        const auto depth = static_cast<int>(std::min<std::int64_t>((target.shared_bytes - kJobBuffers) / bytes, kDeepestRing));
-        if (depth < 2 || (target.teams ? strips * (4 * planes + 8) > kMostGradientRegisters : strips * planes > kMostMmaFragments)) continue;
-        const Turn turn{strips, planes, run / 16, static_cast<double>(bytes),
-                        static_cast<double>(planes + input_planes * footprint.segments), depth, bank_conflicts(g.x.stride)};
-        tiles.push_back({turn.members(target).append(footprint.members()).number("run", run).number("input_planes", input_planes).number("stagger", 150),
+        const auto depth = static_cast<int>(
+            std::min<std::int64_t>((target.shared_bytes - kJobBuffers) / bytes, kDeepestRing));
+        if (depth < 2 || (target.teams ? strips * (4 * planes + 8) > kMostGradientRegisters
+                                       : strips * planes > kMostMmaFragments))
+          continue;
+        const Turn turn{strips,
+                        planes,
+                        run / 16,
+                        static_cast<double>(bytes),
+                        static_cast<double>(planes + input_planes * footprint.segments),
+                        depth,
+                        bank_conflicts(g.x.stride)};
+        tiles.push_back({turn.members(target)
+                             .append(footprint.members())
+                             .number("run", run)
+                             .number("input_planes", input_planes)
+                             .number("stagger", 150),
                          ceil_div(units, block_units) * ceil_div(planes_of(g.out.channels), planes),
                          ceil_div(target.minibatch * g.out.pixels(), run), turn.cycles(target),
                          2 * kCopyLatency + (turn.bytes + 4096.0 * strips * planes) / kTileBytesPerCycle,
@@ -213,15 +260,19 @@ Tiling tile_alone(const Program& program, const Stage& stage, const Target& targ
   if (stage.kind == Kind::tiled)
     return tile_over_minibatch(stage.geometry, stage.direction, stage.winners != kNoValue, target);
   if (stage.kind == Kind::per_channel)
-    return {.shared_bytes = kThreads * static_cast<int>(sizeof(double)), .blocks = planes_of(stage.geometry.out.channels)};
+    return {.shared_bytes = kThreads * static_cast<int>(sizeof(double)),
+            .blocks = planes_of(stage.geometry.out.channels)};
 
   const Shape& shape = program.values[stage.head.result].shape;
   const int planes = planes_of(shape.channels);
   const int blocks = target.multiprocessors * (stage.totals > 0 ? kTotallingSweepBlocks : kSweepBlocks);
-  const int rounds = ceil_div(target.minibatch * shape.pixels(), kThreads * stage.cells_per_task * stage.tasks_together);
+  const int rounds =
+      ceil_div(target.minibatch * shape.pixels(), kThreads * stage.cells_per_task * stage.tasks_together);
   const int splits = ceil_div(rounds, ceil_div(rounds, std::max(blocks / planes, 1)));
-  return {.members = Members().number("splits", splits), .shared_bytes = stage.totals > 0 ? kWarps * 64 : 0,
-          .blocks = planes * splits, .splits = splits};
+  return {.members = Members().number("splits", splits),
+          .shared_bytes = stage.totals > 0 ? kWarps * 64 : 0,
+          .blocks = planes * splits,
+          .splits = splits};
 }
 
 }  // namespace cudaconv::cuda

@@ -76,8 +76,8 @@ Geometry geometry_of(const Graph& graph, const Node& node, const Conv& conv) {
   return {graph.node(node.inputs[0]).shape, node.shape, conv.y, conv.x, conv.groups, conv.local};
 }
 
-// Chains gain by keeping a case on chip and by their few launches. Batch norm takes both away. Large cases gain
-// little from either, and many weights over few pixels leave a chain waiting for them.
+// Chains gain by keeping a case on chip and by their few launches. Batch norm takes both away. Large cases
+// gain little from either, and many weights over few pixels leave a chain waiting for them.
 bool prefers_tiles(const Graph& graph, const Target& target) {
   double flops = 0;
   double cycles_saved = 0;
@@ -86,7 +86,8 @@ bool prefers_tiles(const Graph& graph, const Target& target) {
     const auto* conv = std::get_if<Conv>(&node.op);
     if (conv == nullptr || conv->local || node.shape.pixels() == 1) continue;
     const Geometry g = geometry_of(graph, node, *conv);
-    const double waiting = static_cast<double>(packed_bytes(g)) / kGlobalBytesPerCycle - g.flops() / kFlopsPerCycle;
+    const double waiting =
+        static_cast<double>(packed_bytes(g)) / kGlobalBytesPerCycle - g.flops() / kFlopsPerCycle;
     flops += g.flops();
     cycles_saved += 2 * target.waves() * std::max(waiting, 0.0) - kTiledLayerCycles;
   }
@@ -152,9 +153,14 @@ Methods choose_methods(const Graph& graph, const Target& target) {
     const Method method = with_tensor_cores(geometry, tiles, learns[node.inputs[0]], target);
     methods.tiled |= method == Method::tiled;
     if (method == Method::plain) continue;
-    const bool streams = method == Method::tiled || (target.teams && method == Method::spatial && conv->groups == 1 &&
-                                  packed_bytes(geometry) > kMostReusedBytes);
-    chosen = {method, geometry, unfold, false, pack(methods, conv->weights, geometry, method, false),
+    const bool streams =
+        method == Method::tiled || (target.teams && method == Method::spatial && conv->groups == 1 &&
+                                    packed_bytes(geometry) > kMostReusedBytes);
+    chosen = {method,
+              geometry,
+              unfold,
+              false,
+              pack(methods, conv->weights, geometry, method, false),
               pack(methods, conv->weights, geometry, method, streams && learns[node.inputs[0]])};
   }
   return methods;

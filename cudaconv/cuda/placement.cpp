@@ -44,10 +44,12 @@ std::vector<Group> group_stages(const Graph& graph, const Program& program, cons
     if (target.ranks && bucket.is_full_before(stage)) run_jobs();
     if (stage.kind == Kind::tiled_job) {
       // Fully connected layers have many short blocks, which would hold up the long ones.
-      if (!waiting.stages.empty() && is_flat(stage) != is_flat(program.stages[waiting.stages[0]])) run_waiting();
+      if (!waiting.stages.empty() && is_flat(stage) != is_flat(program.stages[waiting.stages[0]]))
+        run_waiting();
       waiting.stages.push_back(id);
       waiting_flops += stage.flops * target.minibatch;
-      if (!target.chained || waiting.stages.size() == kMostTiledJobs || waiting_flops > kMostWaitingFlops) run_waiting();
+      if (!target.chained || waiting.stages.size() == kMostTiledJobs || waiting_flops > kMostWaitingFlops)
+        run_waiting();
       continue;
     }
     std::vector<Group>& list = is_job(stage.kind) ? jobs : groups;
@@ -140,11 +142,16 @@ class Placer {
   // A large fully connected layer's step is mostly moving its weights, and this spares moving their gradient.
   [[nodiscard]] bool can_update(int id) const {
     const Stage& stage = program_.stages[id];
-    if (mode_ != Mode::train || target_.ranks || stage.kind != Kind::tiled_job || !stage.head.reads[0].flattened) return false;
+    if (mode_ != Mode::train || target_.ranks || stage.kind != Kind::tiled_job ||
+        !stage.head.reads[0].flattened)
+      return false;
     const PartialSums& sums = stage.sums[0];
     const Param& param = graph_.param(sums.param);
-    const auto uses = std::ranges::count_if(graph_.nodes(), [&](const Node& node) { return std::ranges::count(params_of(node.op), sums.param) > 0; });
-    return placement_.tilings[id].splits == 1 && uses == 1 && sums.scale == 1 && param.filters % 4 == 0 && param.learning.elementwise();
+    const auto uses = std::ranges::count_if(graph_.nodes(), [&](const Node& node) {
+      return std::ranges::count(params_of(node.op), sums.param) > 0;
+    });
+    return placement_.tilings[id].splits == 1 && uses == 1 && sums.scale == 1 && param.filters % 4 == 0 &&
+           param.learning.elementwise();
   }
 
   void note_buffers(int index) {

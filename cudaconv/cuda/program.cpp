@@ -17,7 +17,9 @@ constexpr std::int64_t kMostSweptPixels = std::int64_t{1} << 30;
 
 // Those that take their cases from Tasks in then.cuh.
 bool can_sweep(const std::string& function) {
-  constexpr std::array<std::string_view, 8> kFunctions = {"copy", "sum_windows", "max_windows", "maxabs_windows", "spread_windows", "sum_channels", "channel_norm_gradient", "shift_channels"};
+  constexpr std::array<std::string_view, 8> kFunctions = {
+      "copy",           "sum_windows",  "max_windows",           "maxabs_windows",
+      "spread_windows", "sum_channels", "channel_norm_gradient", "shift_channels"};
   return std::ranges::find(kFunctions, function) != kFunctions.end();
 }
 

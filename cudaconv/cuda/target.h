@@ -44,7 +44,8 @@ struct Target {
   bool hopper;   // bulk copies, and kernels that start before the last has ended
   bool teams;    // wgmma and porters, which later GPUs lack
   bool always_tiled;
-  bool stamps = false;  // for profiles. They would cost other runs compile time, and room in the instruction cache.
+  bool stamps =
+      false;  // for profiles. They would cost other runs compile time, and room in the instruction cache.
 };
 
 template <class T>

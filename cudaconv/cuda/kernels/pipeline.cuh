@@ -86,7 +86,8 @@ struct Pipeline {
 #pragma unroll
       for (int first = 0; first < S::strips; first += together) {
 #pragma unroll
-        for (int strip = first; strip < first + together; ++strip) a[strip] = load_matrices<4, TransposedRows>(rows[strip]);
+        for (int strip = first; strip < first + together; ++strip)
+          a[strip] = load_matrices<4, TransposedRows>(rows[strip]);
         begin_products();
 #pragma unroll
         for (int strip = first; strip < first + together; ++strip)
@@ -96,7 +97,8 @@ struct Pipeline {
       }
     } else {
 #pragma unroll
-      for (int strip = 0; strip < S::strips; ++strip) a[strip] = load_matrices<4, TransposedRows>(rows[strip]);
+      for (int strip = 0; strip < S::strips; ++strip)
+        a[strip] = load_matrices<4, TransposedRows>(rows[strip]);
       const int row =
           buffer + offset + modulo(over(lane_index(), 8), 2) * k_stride + modulo(lane_index(), 8) * 16;
 #pragma unroll
