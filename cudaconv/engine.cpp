@@ -121,7 +121,7 @@ void check_input(const Node& node, const Input& input, const Batch& batch, const
 
 Engine::Engine(Graph graph, Settings settings)
     : graph_(std::move(graph)),
-      settings_(settings),
+      settings_(std::move(settings)),
       rules_(graph_.params().size()),
       allocated_(store_bytes(graph_, settings_, {})) {
   check_settings(settings_);
