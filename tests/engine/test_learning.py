@@ -123,6 +123,20 @@ def test_elementwise_optimisers(backend):
     check(backend, layers(), rules)
 
 
+def test_optimisers_within_the_gradients_job(tiled_backend):
+    net = Builder(14, real=True)
+    x = net.image((16, 2, 2))
+    for outputs in 36, 132, 20:
+        x = net.neuron(net.fc(x, outputs), "tanh", 1, 1)
+    net.classifier(x)
+    rules = [
+        Rule(optimiser="adamw", period=2),
+        Rule(optimiser="nesterov", average=0.9),
+        Rule(cases=MINIBATCH),
+    ]
+    check(tiled_backend, net, [*rules, Rule(), Rule()])
+
+
 def test_periods_and_averages(backend):
     rules = [
         Rule(period=2, average=0.5, cases=MINIBATCH),

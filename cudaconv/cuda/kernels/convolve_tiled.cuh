@@ -141,8 +141,6 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
     for (int own = 0; own < L::chunks * L::parts; ++own, ++turn) {
       pipeline.acquire(turn);
 #pragma unroll
-      for (Word& taps : reached) pin(taps);
-#pragma unroll
       for (int step = 0; step < S::columns * S::pairs * rows; ++step) {
         const int ky = step % rows;
         const int pair = step / rows % S::pairs;

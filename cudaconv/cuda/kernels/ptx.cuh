@@ -292,9 +292,6 @@ __device__ __forceinline__ void pin(float (&sums)[N][4]) {
     asm volatile("" : "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3]));
 }
 
-// Keeps the compiler from working out, and then holding, all that a loop derives from it.
-__device__ __forceinline__ void pin(Word& value) { asm volatile("" : "+r"(value)); }
-
 // The instruction names each register, so every width needs a text of its own.
 #define CUDACONV_NAMES_1 "%5, %6, %7, %8"
 #define CUDACONV_NAMES_2 CUDACONV_NAMES_1 ", %9, %10, %11, %12"

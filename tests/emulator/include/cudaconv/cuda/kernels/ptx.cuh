@@ -156,7 +156,6 @@ void finish_products() {}
 
 template <int N>
 void pin(float (&)[N][4]) {}
-inline void pin(Word&) {}
 
 template <int Planes, bool Transposed>
 void start_product(float (*sums)[4], Words<4> a, const SharedOperand& b) {
