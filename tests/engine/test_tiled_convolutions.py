@@ -12,7 +12,7 @@ NETS = {
     "rows_longer_than_a_tile": ("3x6x600 conv:16:3 relu conv:24:3 relu conv:16:5 relu max:2:2", 64),
     "strided": ("3x67x67 conv:64:11:0:4 relu conv:96:5 relu conv:64:3:1:2 relu conv:40:1 relu", 200),
     "wider_than_the_input": ("3x9x9 conv:32:3:2 relu conv:48:3:2 relu conv:24:5:0 relu", 1000),
-    "fully_connected": ("3x12x12 conv:64:3 max:2:2 relu fc:1024 relu fc:1500 relu", 128),
+    "fully_connected": ("3x12x12 conv:64:3 relu average:2:2 fc:1024 relu fc:1500 relu", 128),
     "fully_connected_first": ("3x32x32 fc:600 relu fc:2600 relu", 300),
 }
 
