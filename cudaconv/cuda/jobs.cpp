@@ -14,6 +14,9 @@
 namespace cudaconv::cuda {
 namespace {
 
+// Updating more in one task makes code that crowds the instruction cache.
+constexpr int kMostUpdatedFragments = 8;
+
 // The best way found to do one job with each number of blocks.
 class Options {
  public:
@@ -145,9 +148,10 @@ void offer_spatial(Options& options, const Geometry& g, bool biased, const Targe
   }
 }
 
-void offer_tiled(Options& options, const Geometry& g, const Target& target) {
+void offer_tiled(Options& options, const Geometry& g, bool updates, const Target& target) {
   for (const GradientTile& tile : gradient_tiles(g, target)) {
-    const int most_splits = std::clamp(2 * target.multiprocessors / tile.weight_blocks, 1, tile.turns);
+    const int most_splits =
+        updates ? 1 : std::clamp(2 * target.multiprocessors / tile.weight_blocks, 1, tile.turns);
     for (int splits = 1; splits <= most_splits; ++splits) {
       const double cycles = tile.fixed_cycles + ceil_div(tile.turns, splits) * tile.turn_cycles;
       options.offer({{}, cycles, tile.shared_bytes, tile.weight_blocks * splits, splits, 1, tile.note},
@@ -162,17 +166,19 @@ void offer_floats(Options& options, const Geometry& g, bool biased, const Target
   }
 }
 
-void offer_across(Options& options, const Geometry& g, const Target& target) {
+void offer_across(Options& options, const Geometry& g, bool updates, const Target& target) {
   for (const int sets : {1, 2, 4}) {
     for (const int planes : {1, 2, 4, 8}) {
       if (sets * planes > 16 || (g.groups > 1 && g.filters() / 8 % planes != 0)) continue;
+      if (updates && (planes < 4 || sets * planes > kMostUpdatedFragments)) continue;
       const int matrices = sets * 4 + planes * 2;
       const int in_flight = std::min(matrices <= 12 ? 8 : 4, ceil_div(target.minibatch, 16));
       const std::int64_t tasks = std::int64_t{g.out.pixels()} * g.taps() * ceil_div(g.channels(), 16 * sets) *
                                  ceil_div(planes_of(g.out.channels), planes);
-      for (int splits = 1; splits <= ceil_div(target.minibatch, 16 * in_flight); splits *= 2) {
+      for (int splits = 1; splits <= (updates ? 1 : ceil_div(target.minibatch, 16 * in_flight));
+           splits *= 2) {
         const int rounds = ceil_div(target.minibatch, 16 * in_flight * splits);
-        const double bytes = rounds * in_flight * matrices * 128.0 + sets * planes * 512;
+        const double bytes = rounds * in_flight * matrices * 128.0 + sets * planes * 512 * (updates ? 4 : 1);
         const double task = (rounds + 0.5) * kGlobalLatency + kWarps * bytes / kGlobalBytesPerCycle;
         for (int blocks = 1; blocks <= target.multiprocessors; ++blocks) {
           const auto turns = static_cast<double>(ceil_div(tasks * splits, std::int64_t{blocks} * kWarps));
@@ -207,8 +213,8 @@ std::vector<Tiling> tile_jobs(std::span<const Stage* const> jobs, const Target& 
   for (const Stage* job : jobs) {
     Options& options = all.emplace_back(job->geometry, target);
     if (job->kind == Kind::spatial_job) offer_spatial(options, job->geometry, job->sums.size() > 1, target);
-    if (job->kind == Kind::tiled_job) offer_tiled(options, job->geometry, target);
-    if (job->kind == Kind::across_job) offer_across(options, job->geometry, target);
+    if (job->kind == Kind::tiled_job) offer_tiled(options, job->geometry, job->updates, target);
+    if (job->kind == Kind::across_job) offer_across(options, job->geometry, job->updates, target);
     if (job->kind == Kind::float_job) offer_floats(options, job->geometry, job->sums.size() > 1, target);
     if (job->kind == Kind::plain_job) offer_plain(options, job->geometry, target);
     only_plain = only_plain && job->kind == Kind::plain_job;

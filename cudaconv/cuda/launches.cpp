@@ -144,11 +144,10 @@ class Writer {
       add_stores(own.winners, links);
       members.type("Winners", concat("Then<", joined(links), ">"));
     }
-    const bool updates = placement_.updating.contains(group_.stages[time]);
-    if (own.kind == Kind::tiled_job) members.flag("updates", updates);
-    if (updates)
+    if (is_job(own.kind)) members.flag("updates", own.updates);
+    if (own.updates)
       members.type("Update", text_.declare(updating_in_job(weights_, own.sums[0].param, text_, launch_)));
-    for (int i = 0; !updates && std::cmp_less(i, own.sums.size()); ++i) {
+    for (int i = own.updates ? 1 : 0; std::cmp_less(i, own.sums.size()); ++i) {
       members.type(own.sums[i].name,
                    array_type(Memory::arena, in_arena(placement_.sums.at({group_.stages[time], i}))));
     }

@@ -15,6 +15,8 @@ namespace {
 // Longer kernels compile slowly, and one after the other.
 constexpr std::size_t kLongestChain = 64;
 constexpr std::size_t kMostJobs = 12;
+// A job that updates cannot split the minibatch, so it needs enough weights to share out.
+constexpr std::int64_t kFewestUpdatedWeightsPerCase = 4000;
 // Tiled jobs that share a kernel leave fewer partial sums, but their operands stay in memory until it runs.
 constexpr std::size_t kMostTiledJobs = 6;
 constexpr double kMostWaitingFlops = 1.5e11;
@@ -81,13 +83,30 @@ int count_early_stages(const Program& program, const Group& first) {
   return late == first.stages.end() ? 0 : static_cast<int>(late - first.stages.begin());
 }
 
+// A large local or fully connected layer's step is mostly moving its weights. If its job updates them, their
+// gradient need not be moved too, and the rest is moved while other jobs multiply.
+bool gains_by_updating(const Graph& graph, const Stage& job, const Target& target) {
+  const bool flat = job.kind == Kind::tiled_job && job.head.reads[0].flattened;
+  if (!flat && job.kind != Kind::across_job) return false;
+  const PartialSums& sums = job.sums[0];
+  const Param& param = graph.param(sums.param);
+  const auto uses = std::ranges::count_if(graph.nodes(), [&](const Node& node) {
+    return std::ranges::count(params_of(node.op), sums.param) > 0;
+  });
+  const bool large = param.size() >= kFewestUpdatedWeightsPerCase * std::max(target.minibatch, 128);
+  return (large || target.always_tiled) && uses == 1 && sums.scale == 1 && param.filters % 4 == 0 &&
+         job.geometry.groups == 1 && param.learning.elementwise();
+}
+
 class Placer {
  public:
   Placer(const Graph& graph, const Program& program, Mode mode, const Target& target)
       : graph_(graph), program_(program), mode_(mode), target_(target), group_of_(program.stages.size()) {}
 
   Placement place() {
-    const bool updates = mode_ != Mode::test && std::ranges::any_of(graph_.params(), &Param::trainable);
+    // Whether the step ends in an update's kernel, and not in a job that still reads the data.
+    const bool updates = mode_ != Mode::test && std::ranges::count_if(graph_.params(), &Param::trainable) >
+                                                    std::ranges::count_if(program_.stages, &Stage::updates);
     placement_.groups = group_stages(graph_, program_, target_);
     placement_.tilings.resize(program_.stages.size());
     for (int index = 0; std::cmp_less(index, placement_.groups.size()); ++index) {
@@ -139,21 +158,6 @@ class Placer {
     for (std::size_t i = 0; i < jobs.size(); ++i) placement_.tilings[group.stages[i]] = tilings[i];
   }
 
-  // A large fully connected layer's step is mostly moving its weights, and this spares moving their gradient.
-  [[nodiscard]] bool can_update(int id) const {
-    const Stage& stage = program_.stages[id];
-    if (mode_ != Mode::train || target_.ranks || stage.kind != Kind::tiled_job ||
-        !stage.head.reads[0].flattened)
-      return false;
-    const PartialSums& sums = stage.sums[0];
-    const Param& param = graph_.param(sums.param);
-    const auto uses = std::ranges::count_if(graph_.nodes(), [&](const Node& node) {
-      return std::ranges::count(params_of(node.op), sums.param) > 0;
-    });
-    return placement_.tilings[id].splits == 1 && uses == 1 && sums.scale == 1 && param.filters % 4 == 0 &&
-           param.learning.elementwise();
-  }
-
   void note_buffers(int index) {
     const Group& group = placement_.groups[index];
     for (int time = 0; std::cmp_less(time, group.stages.size()); ++time) {
@@ -168,11 +172,7 @@ class Placer {
                                     group_of_[program_.values[read.value].producer], index};
         }
       });
-      if (can_update(id)) {
-        placement_.updating.insert(id);
-        continue;
-      }
-      for (int i = 0; std::cmp_less(i, stage.sums.size()); ++i) {
+      for (int i = stage.updates ? 1 : 0; std::cmp_less(i, stage.sums.size()); ++i) {
         const PartialSums& sums = stage.sums[i];
         placement_.sums[{id, i}] = {
             graph_.param(sums.param).size() * 4 * sums.per_split * placement_.tilings[id].splits, index,
@@ -193,6 +193,8 @@ class Placer {
 
 Placement place(const Graph& graph, Program& program, Mode mode, const Target& target) {
   if (program.stages.empty()) return {};
+  for (Stage& stage : program.stages)
+    stage.updates = mode == Mode::train && !target.ranks && gains_by_updating(graph, stage, target);
   for (const Group& group : group_stages(graph, program, target)) {
     if (target.chained && joins_chains(program.stages[group.stages[0]]))
       spread_stages(program, group.stages, target);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <utility>
 #include <vector>
 
@@ -22,11 +21,10 @@ struct Placement {
   std::vector<Tiling> tilings;  // for each stage
   std::map<Tile, Buffer> tiles;
   std::map<std::pair<int, int>, Buffer> sums;  // by stage, and place in Stage::sums
-  std::set<int> updating;                      // jobs that update their weights themselves, and leave no sums
   std::int64_t arena_bytes = 0;
 };
 
-// Marks the stages that leave their chains.
+// Marks the stages that leave their chains, and the jobs that update their weights.
 Placement place(const Graph& graph, Program& program, Mode mode, const Target& target);
 
 }  // namespace cudaconv::cuda

@@ -102,7 +102,8 @@ struct Stage {
   double flops = 0;         // for one case
   int cells_per_task = 1;
   int tasks_together = 1;
-  int totals = 0;              // for each channel; see totals.cuh
+  int totals = 0;        // for each channel; see totals.cuh
+  bool updates = false;  // a job that applies the first of its sums to the weights, and does not store it
   bool without_cases = false;  // as in Launch
   // If not 0, it leaves the chain for a kernel of its own, with this many blocks for each case.
   int blocks = 0;

@@ -113,7 +113,9 @@ std::vector<Launch> write_updates(const Graph& graph, const Methods& methods, co
                                   const Placement& placement, Action action, const Target& target,
                                   std::optional<std::vector<ParamId>> params) {
   if (!params) params = concerned(graph, methods, action);
-  for (const int job : placement.updating) std::erase(*params, program.stages[job].sums[0].param);
+  for (const Stage& job : program.stages) {
+    if (job.updates) std::erase(*params, job.sums[0].param);
+  }
   const WeightJobs jobs{graph, methods, target};
   const Writer writer{jobs, program, placement, action};
   std::vector<Launch> launches;

@@ -126,6 +126,7 @@ def test_elementwise_optimisers(backend):
 def test_optimisers_within_the_gradients_job(tiled_backend):
     net = Builder(14, real=True)
     x = net.image((16, 2, 2))
+    x = net.neuron(net.conv(x, 12, 3, 1, local=True), "tanh", 1, 1)
     for outputs in 36, 132, 20:
         x = net.neuron(net.fc(x, outputs), "tanh", 1, 1)
     net.classifier(x)
@@ -134,7 +135,7 @@ def test_optimisers_within_the_gradients_job(tiled_backend):
         Rule(optimiser="nesterov", average=0.9),
         Rule(cases=MINIBATCH),
     ]
-    check(tiled_backend, net, [*rules, Rule(), Rule()])
+    check(tiled_backend, net, [Rule(optimiser="nesterov"), *rules, Rule(), Rule()])
 
 
 def test_periods_and_averages(backend):

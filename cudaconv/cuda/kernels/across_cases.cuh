@@ -6,6 +6,7 @@
 
 #include "cudaconv/cuda/kernels/fragments.cuh"
 #include "cudaconv/cuda/kernels/then.cuh"
+#include "cudaconv/cuda/kernels/update.cuh"
 
 namespace cudaconv::kernels {
 
@@ -113,6 +114,7 @@ CUDACONV_INLINE void multiply_across(const B& block) {
 
 // A job of S::blocks blocks. A warp takes one tap at one position, 16 S::channel_sets channels and S::planes
 // planes of filters, over one of S::splits shares of the cases. With S::biased it sums the gradient too.
+// With S::updates its sums are the whole gradient, and go straight into the weights.
 template <class S, class B>
 CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
   using In = typename S::In;
@@ -143,6 +145,8 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
     const bool with_bias = S::biased && tap == 0 && first_channel == 0;
     float sums[sets][planes][4] = {};
     float totals[planes][4] = {};
+    const int first_weight = ((pixel * taps + tap) * channels + first_channel) * S::filters;
+    const int rows = channels % (16 * sets) == 0 ? 16 * sets : channels - first_channel;
 
 #pragma unroll 1
     for (int first = static_cast<int>(split) * 16 * in_flight; (in_image || with_bias) && first < cases;
@@ -183,13 +187,16 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int job_block) {
       }
     }
 
-    float* partials = S::Partials::template as<float>(block) +
-                      ((split * G::pixels + pixel) * taps + tap) * channels * S::filters;
+    const auto pair_of = [&](int strip, int n) { return &sums[strip / 2][n][strip % 2 * 2]; };
+    if constexpr (S::updates) {
+      update_rows<typename S::Update, 2 * sets, planes>(block, first_weight, rows, first_plane, pair_of);
+    } else {
+      float* partials = S::Partials::template as<float>(block) +
+                        split * G::pixels * taps * channels * S::filters + first_weight;
 #pragma unroll
-    for (int m = 0; m < sets * 2; ++m) {
-      const int channel = first_channel + m * 8;
-      store_rows<S::filters, planes>(partials + channel * S::filters, channels - channel, first_plane,
-                                     [&](int n) { return &sums[m / 2][n][m % 2 * 2]; });
+      for (int m = 0; m < sets * 2; ++m)
+        store_rows<S::filters, planes>(partials + m * 8 * S::filters, rows - m * 8, first_plane,
+                                       [&](int n) { return pair_of(m, n); });
     }
     if constexpr (S::biased) {
       float* row = S::BiasPartials::template as<float>(block) + (split * G::pixels + pixel) * S::filters;

@@ -121,33 +121,36 @@ struct Learnt {
   }
 };
 
-// For a job that holds a whole gradient in registers: as store_rows, but learns from it. The rows start at
-// weight number `first`.
-template <class S, int Planes, class B, class F>
+// For a job that holds a whole gradient in registers: learns from pair_of(strip, plane), a lane's sums in
+// `Strips` strips of 8 rows by `Planes` planes. The first of the `rows` rows starts at weight number `first`.
+template <class S, int Strips, int Planes, class B, class F>
 CUDACONV_INLINE void update_rows(const B& block, int first, int rows, int first_plane, F pair_of) {
-  constexpr int together = Planes % 16 == 0 && !Learnt<S>::adamw && !S::gathers ? 16
-                           : Planes % 8 == 0                                    ? 8
-                                                                                : 4;
+  constexpr int across = Planes / 4;
+  constexpr int together = least(Learnt<S>::adamw || S::gathers ? 2 : 4, Strips * across);
+  static_assert(Planes % 4 == 0 && Strips * across % together == 0);
   const StepRule rule = *rule_of<S>(block);
+  // Each Lines gives a lane two runs of four weights.
+  const auto row = [&](int run) { return run / 2 / across * 8 + Lines::row(run % 2); };
+  const auto filter = [&](int run) { return (first_plane + run / 2 % across * 4) * 8 + Lines::filter(); };
+  const auto index = [&](int run) { return first + row(run) * S::filters + filter(run); };
+  const auto exists = [&](int run) { return row(run) < rows && filter(run) < S::filters; };
 #pragma unroll
-  for (int n = 0; n < Planes; n += together) {
-    Learnt<S> learnt[together / 2];
-    const auto filter = [&](int k) { return (first_plane + n + k / 2 * 4) * 8 + Lines::filter(); };
-    const auto index = [&](int k) { return first + Lines::row(k % 2) * S::filters + filter(k); };
-    const auto exists = [&](int k) { return Lines::row(k % 2) < rows && filter(k) < S::filters; };
+  for (int done = 0; done < Strips * across; done += together) {
+    Learnt<S> learnt[2 * together];
 #pragma unroll
-    for (int k = 0; k < together / 2; ++k) {
-      if (exists(k)) learnt[k].load(block.arguments, index(k));
+    for (int k = 0; k < 2 * together; ++k) {
+      if (exists(2 * done + k)) learnt[k].load(block.arguments, index(2 * done + k));
     }
 #pragma unroll
-    for (int pair = 0; pair < together / 4; ++pair) {
-      Lines lines([&](int plane) { return pair_of(n + pair * 4 + plane); });
+    for (int n = done; n < done + together; ++n) {
+      Lines lines([&](int plane) { return pair_of(n / across, n % across * 4 + plane); });
 #pragma unroll
-      for (int k = 2 * pair; k < 2 * pair + 2; ++k) {
-        if (!exists(k)) continue;
-        learnt[k].learn(rule, lines.at[k % 2]);
-        learnt[k].store(block.arguments, index(k));
-        publish<S>(block, rule, index(k), learnt[k].weights);
+      for (int run = 2 * n; run < 2 * n + 2; ++run) {
+        if (!exists(run)) continue;
+        Learnt<S>& own = learnt[run - 2 * done];
+        own.learn(rule, lines.at[run % 2]);
+        own.store(block.arguments, index(run));
+        publish<S>(block, rule, index(run), own.weights);
       }
     }
   }

@@ -140,8 +140,8 @@ CUDACONV_INLINE void weight_gradient_tiled(const B& block, int job_block) {
     const int first = (modulo(unit, L::taps) * L::channels + channel) * S::filters;
     const auto pair_of = [&](int n) { return &sums[m / 2 * S::planes + n][m % 2 * 2]; };
     if constexpr (S::updates) {
-      update_rows<typename S::Update, S::planes>(block, first, L::channels - channel, loads.first_plane,
-                                                 pair_of);
+      update_rows<typename S::Update, 1, S::planes>(block, first, L::channels - channel, loads.first_plane,
+                                                    [&](int, int n) { return pair_of(n); });
     } else {
       float* partials = S::Partials::template as<float>(block) +
                         static_cast<long long>(loads.split) * L::taps * L::channels * S::filters;
