@@ -39,7 +39,7 @@ def _parser(names: list[str]) -> argparse.ArgumentParser:
     add("--profile", action="store_true", help="print the time of each of our kernels")
     add("--jobs", type=int, default=2 * cores(), help="processes that compile at once (default: %(default)s)")
     add("--timeout", type=float, default=300, help="seconds to compile, and to time (default: %(default)s)")
-    add("--json", type=Path, metavar="FILE", help="write every figure, with our plans and kernels")
+    add("--json", type=Path, metavar="FILE", help="write every figure, with our plans")
     return parser
 
 
@@ -51,7 +51,7 @@ def _chosen(options: argparse.Namespace, named: dict[str, list[Case]]) -> list[C
     changed = (
         replace(case, **changes, target=None) if changes.keys() - {"threads"} else case for case in cases
     )
-    return [replace(case, threads=options.threads or cores()) for case in changed]
+    return [replace(case, threads=options.threads or cores(), profiled=options.profile) for case in changed]
 
 
 def main() -> int:

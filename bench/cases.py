@@ -30,6 +30,7 @@ class Case:
     precision: str | None = None
     tier: Tier = "hopper"
     threads: int = 0
+    profiled: bool = False  # which compiles our kernels a second time
     target: float | None = None  # the ratio to reach
     group: str = ""  # cases of one group also get a geometric mean
 
@@ -46,7 +47,7 @@ class Case:
 
     def for_peer(self) -> "Case":
         """Without what only we have, so that cases which differ in no more share one timing of the peer."""
-        return replace(self, tier="hopper", precision=None, target=None, group="")
+        return replace(self, tier="hopper", precision=None, profiled=False, target=None, group="")
 
     def _input_spec(self, shape: Shape) -> InputSpec:
         if shape.height * shape.width == 1:

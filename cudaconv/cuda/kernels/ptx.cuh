@@ -257,13 +257,23 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const Words<4>& a
 
 // ---- Products by a warpgroup: four warps that call these together. Only capability 9.0 has them. ----
 
+// Where shared memory starts, as descriptors count it. The compiler may keep shared_address in an ordinary
+// register, and would then move every descriptor from there to the uniform registers that products read.
+__device__ __forceinline__ Word descriptor_origin() {
+  Word origin;
+  asm volatile("{ .reg .u64 a; cvta.to.shared.u64 a, %1; cvt.u32.u64 %0, a; and.b32 %0, %0, 0x3FFFF; }"
+               : "=r"(origin)
+               : "l"(shared_memory()));
+  return origin;
+}
+
 // A 16 x N operand in shared memory, made of 8x8 matrices that lie `k_stride` and `n_stride` bytes apart.
 struct SharedOperand {
   Word low;
   Word high;
 
   __device__ __forceinline__ SharedOperand(int offset, int k_stride, int n_stride)
-      : low((shared_address(offset) & 0x3FFFFU) >> 4U | static_cast<Word>(k_stride) << 12U),
+      : low(((descriptor_origin() + offset) >> 4U) + (static_cast<Word>(k_stride) << 12U)),
         high(n_stride / 16) {}
 
   [[nodiscard]] __device__ __forceinline__ SharedOperand moved_by(int bytes) const {
