@@ -93,6 +93,7 @@ class Lowering {
     visit(step.node);
     const ValueId value = std::visit([&](const auto& op) { return forward(op); }, node().op);
     own().value = value;
+    builder_.program.forward_stages = static_cast<int>(builder_.program.stages.size());
     if (precise_[id_]) builder_.keep_wide(value);
     for (auto [column, end] = columns_.equal_range(id_); column != end; ++column) {
       builder_.observe(

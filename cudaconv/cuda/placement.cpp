@@ -14,6 +14,9 @@ namespace {
 
 // Longer kernels compile slowly, and one after the other.
 constexpr std::size_t kLongestChain = 64;
+// In one case's forward pass. Beyond this a launch matters little, and two halves compile side by side, and
+// to better code.
+constexpr double kMostUnpartedFlops = 4e7;
 constexpr std::size_t kMostJobs = 12;
 // A job that updates cannot split the minibatch, so it needs enough weights to share out.
 constexpr std::int64_t kFewestUpdatedWeightsPerCase = 4000;
@@ -24,6 +27,13 @@ constexpr double kMostWaitingFlops = 1.5e11;
 // Plain products need many blocks for a case, to hide the latency of their loads.
 bool joins_chains(const Stage& stage) {
   return works_by_case(stage.kind) && stage.kind != Kind::plain && stage.blocks == 0;
+}
+
+// Whether a whole step's chain should end with the forward pass.
+bool parts_before(const Program& program, const std::vector<int>& chain, int next) {
+  double flops = 0;
+  for (const int id : chain) flops += program.stages[id].flops;
+  return next == program.forward_stages && std::cmp_equal(chain.size(), next) && flops > kMostUnpartedFlops;
 }
 
 std::vector<Group> group_stages(const Graph& graph, const Program& program, const Target& target) {
@@ -60,8 +70,8 @@ std::vector<Group> group_stages(const Graph& graph, const Program& program, cons
       joins = list.back().stages.size() < kMostJobs;
     } else if (joins) {
       const std::vector<int>& chain = list.back().stages;
-      joins =
-          joins_chains(stage) && joins_chains(program.stages[chain.back()]) && chain.size() < kLongestChain;
+      joins = joins_chains(stage) && joins_chains(program.stages[chain.back()]) &&
+              chain.size() < kLongestChain && !parts_before(program, chain, id);
     }
     if (!joins) list.emplace_back();
     list.back().stages.push_back(id);

@@ -129,6 +129,7 @@ struct Program {
   std::vector<int> sources;  // the data matrix in each slot
   // Each case has a row of results: the costs' values, then the outputs.
   int row_width = 0;
+  int forward_stages = 0;  // which come first
   // At the start of the arena, for small arrays that last the whole step.
   std::int64_t reserved_bytes = 0;
 };
