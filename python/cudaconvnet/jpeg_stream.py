@@ -88,7 +88,8 @@ class JpegStream:
         """A line for the log, if the latest batches all kept the device waiting."""
         if sum(each.waited > _STARVED_SHARE * each.seconds for each in self._deliveries) < _STARVED_BATCHES:
             return ""
-        speed = sum(each.cases for each in self._deliveries) / sum(each.seconds for each in self._deliveries)
+        # A run's first batches also wait for their buffers, which says nothing of the input.
+        speed = max(each.cases / each.seconds for each in self._deliveries)
         threads = f"{self._threads} threads" if self._threads > 1 else "one thread"
         return (
             f"The input limits the speed: reading and decoding on {threads} gives {speed:,.0f} images a "
