@@ -165,7 +165,7 @@ def assert_same_step(net, steps=1):
 
 
 def test_the_jpeg_benchmark_on_small_crops(tmp_path):
-    if not Path("/proc/self/statm").exists():
+    if sys.platform != "linux":
         pytest.skip("it reads /proc")
     write_generated(tmp_path, cases=4)
     flags = [
