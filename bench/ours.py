@@ -42,7 +42,7 @@ def measure(case: Case, wait_for_turn: Callable[[], None], team: Team = ALONE) -
 
     wait_for_turn()
     times = microseconds_per_step(run, steps)
-    kernels = model.profile(batch, case.mode) if case.profiled else [] if team is ALONE else []
+    kernels = model.profile(batch, case.mode) if case.profiled and team is ALONE else []
     if device.gpu >= 0:  # What the driver gets back, and like PyTorch one minibatch of the data.
         free = native.load().free_gpu_bytes(device.gpu)
         model = None  # type: ignore[assignment]
