@@ -54,11 +54,5 @@ stage_windows() {
 stage_windows_tests() {
   CUDACONVNET_WINE_CHECKOUT="$WINDOWS_CHECKOUT" pytest -q .ci/test_wine.py
   cd "$WINDOWS_CHECKOUT"
-  # Starting a process is slow under Wine, and these tests start the most, so they run beside the rest.
-  local pytest=(.venv/Scripts/python.exe -m pytest -q -rfE --tb=short -p no:cacheprovider) status=0
-  in_wine "${pytest[@]}" tests/training >"$WINDOWS/training.log" &
-  in_wine "${pytest[@]}" --ignore=tests/training || status=1
-  wait $! || status=1
-  cat "$WINDOWS/training.log"
-  return "$status"
+  in_wine .venv/Scripts/python.exe -m pytest -q -rfE --tb=short
 }
