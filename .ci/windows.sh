@@ -54,5 +54,6 @@ stage_windows() {
 stage_windows_tests() {
   CUDACONVNET_WINE_CHECKOUT="$WINDOWS_CHECKOUT" pytest -q .ci/test_wine.py
   cd "$WINDOWS_CHECKOUT"
-  in_wine .venv/Scripts/python.exe -m pytest -q -rfE --tb=short
+  # The thousands of cases for GPU tiers would only skip, which is slow here.
+  in_wine .venv/Scripts/python.exe -m pytest -q -rfE --tb=short -k 'not gpu-'
 }
