@@ -13,7 +13,7 @@
 namespace cudaconv {
 
 CUDACONV_ENUM(Function, logistic, relu, brelu, softrelu, abs, square, sqrt, tanh, linear, lab, gelu, silu,
-              log, drelu, hardswish)
+              log, drelu, hardswish, hardsigmoid, leakyrelu)
 
 // What `gradient` is given as `s`, beside the gradient `g` at the output.
 enum class Saved : unsigned char { input, output };
@@ -139,6 +139,18 @@ struct Formula<Function::hardswish, V> : Needs<Saved::input, 48> {
   static V gradient(V g, V s, float, float) {
     return if_less(-3, s, if_less(s, 3, g * (s * (1.0F / 3) + 0.5F), g), 0);
   }
+};
+
+template <class V>
+struct Formula<Function::hardsigmoid, V> : Needs<Saved::input, 32> {
+  static V value(V x, float, float) { return if_less(3, x, 1, positive_part(x + 3) * (1.0F / 6)); }
+  static V gradient(V g, V s, float, float) { return if_less(-3, s, if_less(s, 3, g * (1.0F / 6), 0), 0); }
+};
+
+template <class V>
+struct Formula<Function::leakyrelu, V> : Needs<Saved::input> {
+  static V value(V x, float a, float) { return if_less(x, 0, a * x, x); }
+  static V gradient(V g, V s, float a, float) { return if_less(0, s, g, a * g); }
 };
 
 }  // namespace cudaconv

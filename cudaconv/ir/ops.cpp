@@ -105,8 +105,8 @@ class NodeChecker {
   void operator()(const Conv& op) const {
     require_inputs(1, 1);
     const Shape& in = input(0);
-    check_window(op.y, shape_.height);
-    check_window(op.x, shape_.width);
+    check_window(op.y, shape_.height, op.y_dilation);
+    check_window(op.x, shape_.width, op.x_dilation);
     require(op.groups >= 1 && in.channels % op.groups == 0 && shape_.channels % op.groups == 0, op.groups,
             " groups do not divide ", in.channels, " channels and ", shape_.channels, " filters");
     const Param& weights = param(op.weights);
@@ -124,6 +124,11 @@ class NodeChecker {
     require(biases.positions == 1 && biases.filters == 1 && biases.channels == shape_.channels &&
                 (biases.taps == 1 || biases.taps == shape_.pixels()),
             "the biases '", biases.name, "' are ", text(biases), ", which does not suit ", text(shape_));
+  }
+
+  void operator()(const Scale& op) const {
+    require_like_inputs(1, 1);
+    check_per_channel(param(op.scales));
   }
 
   void operator()(const Neuron& op) const {
@@ -154,14 +159,19 @@ class NodeChecker {
     const std::vector<ParamId> ids = params_of(node_.op);
     for (const ParamId id : ids) {
       const Param& numbers = param(id);
-      require(numbers.channels == shape_.channels && numbers.size() == shape_.channels, "'", numbers.name,
-              "' is ", text(numbers), ", not 1x", shape_.channels, "x1x1");
+      check_per_channel(numbers);
       require(std::ranges::count(ids, id) == 1, "'", numbers.name, "' cannot serve two purposes");
       require(!numbers.trainable || !is_statistic(node_.op, id), "the running statistic '", numbers.name,
               "' cannot be trainable");
     }
     require(std::isnormal(op.epsilon) && op.epsilon > 0, "epsilon must be above 0 and finite");
     require(op.keep >= 0 && op.keep <= 1, "the share of old statistics to keep must be from 0 to 1");
+  }
+
+  void operator()(const GroupNorm& op) const {
+    require_like_inputs(1, 1);
+    check_groups(op.groups);
+    require(std::isnormal(op.epsilon) && op.epsilon > 0, "epsilon must be above 0 and finite");
   }
 
   void operator()(const Remap& op) const {
@@ -195,6 +205,11 @@ class NodeChecker {
             "cannot take ", text(shape_), " from channel ", op.first, " of ", text(in));
   }
 
+  void operator()(const ChannelShuffle& op) const {
+    require_like_inputs(1, 1);
+    check_groups(op.groups);
+  }
+
   void operator()(const Zoom& op) const {
     require_inputs(1, 1);
     const Shape& in = input(0);
@@ -215,6 +230,12 @@ class NodeChecker {
   }
 
   void operator()(const Maximum& /*op*/) const { require_like_inputs(1, kMostElements); }
+
+  void operator()(const Gate& /*op*/) const {
+    require_inputs(2, 2);
+    require(input(0) == shape_ && (input(1) == shape_ || input(1) == Shape{shape_.channels}),
+            "cannot multiply ", text(input(0)), " by ", text(input(1)), " to give ", text(shape_));
+  }
 
   void operator()(const Softmax& /*op*/) const { require_like_inputs(1, 1); }
 
@@ -290,6 +311,16 @@ class NodeChecker {
     }
   }
 
+  void check_per_channel(const Param& numbers) const {
+    require(numbers.channels == shape_.channels && numbers.size() == shape_.channels, "'", numbers.name,
+            "' is ", text(numbers), ", not 1x", shape_.channels, "x1x1");
+  }
+
+  void check_groups(int groups) const {
+    require(groups >= 1 && shape_.channels % groups == 0, groups, " groups do not divide ", shape_.channels,
+            " channels");
+  }
+
   void check_stream(std::uint32_t stream) const {
     require(stream >= kInputStreams && stream != std::numeric_limits<std::uint32_t>::max(), "random stream ",
             stream, " is reserved");
@@ -311,10 +342,12 @@ class NodeChecker {
     if (fault != nullptr) require(false, what, ", ", text(shape), ", ", fault);
   }
 
-  void check_window(const Window& window, int outputs) const {
+  void check_window(const Window& window, int outputs, int dilation = 1) const {
+    require(dilation >= 1, "a dilation of ", dilation, " is impossible");
     require(window.size >= 1 && window.stride >= 1, "a window of size ", window.size, " and stride ",
             window.stride, " is impossible");
-    const std::int64_t span = std::int64_t{outputs - 1} * window.stride + window.size;
+    const std::int64_t span =
+        std::int64_t{outputs - 1} * window.stride + std::int64_t{window.size} * dilation;
     require(
         std::abs(std::int64_t{window.start}) + std::max<std::int64_t>(span, window.stride) <= kFarthestPixel,
         "the windows reach 2^30 pixels or more");
@@ -351,6 +384,7 @@ struct InputGradient : Operands {
   Expression operator()(const Input& /*op*/) const { throw std::logic_error("an Input has no inputs"); }
   Expression operator()(const Conv& op) const { return own(op, {g}); }
   Expression operator()(const Bias& /*op*/) const { return times(1, g); }
+  Expression operator()(const Scale& op) const { return {op, {g}}; }
   Expression operator()(const Neuron& op) const {
     if (op.function == Function::linear) return times(op.a, g);
     const Saved saved =
@@ -363,6 +397,7 @@ struct InputGradient : Operands {
     return own(op, x.size() == 1 ? std::vector{g, x[0]} : std::vector{g, x[0], x[1]});
   }
   Expression operator()(const BatchNorm& op) const { return op.frozen ? own(op, {g}) : own(op, {g, x[0]}); }
+  Expression operator()(const GroupNorm& op) const { return own(op, {g, x[0]}); }
   Expression operator()(const Remap& op) const {
     return {Remap{op.channels.transposed(), op.y.transposed(), op.x.transposed()}, {g}};
   }
@@ -373,9 +408,16 @@ struct InputGradient : Operands {
     return {part, {g}};
   }
   Expression operator()(const Slice& op) const { return {Slice{-op.first}, {g}}; }
+  Expression operator()(const ChannelShuffle& op) const {
+    return {ChannelShuffle{shapes[0].channels / op.groups}, {g}};
+  }
   Expression operator()(const Zoom& /*op*/) const { throw std::logic_error("a Zoom passes no gradient"); }
   Expression operator()(const Sum& op) const { return times(op.coefficients[input], g); }
   Expression operator()(const Maximum& op) const { return own(op, {g, x[input], y}); }
+  // Its own gradient is that of a factor with one pixel: the sum of g x over the pixels.
+  Expression operator()(const Gate& op) const {
+    return input == 0 || shapes[0] == shapes[1] ? Expression{op, {g, x[1 - input]}} : own(op, {g, x[0]});
+  }
   Expression operator()(const Softmax& op) const { return own(op, {g, y}); }
   Expression operator()(const CostWithTargets auto& op) const { return own(op, x); }
   Expression operator()(const SquareCost& op) const { return times(-2 * op.coefficient, x[0]); }

@@ -90,7 +90,8 @@ struct Input {
 
 // Cross-correlation over an image that is zero outside; the node's shape gives the filters and positions.
 // Filter f reads the channels of group f / (filters / groups). `local` has other weights at each position.
-// A fully connected layer is a window that covers its whole input.
+// A fully connected layer is a window that covers its whole input. With a dilation d along an axis, tap t of
+// output o reads input start + o * stride + t * d.
 // Its Param is {local ? output pixels : 1, input channels / groups, y.size * x.size, filters}.
 struct Conv {
   ParamId weights = 0;
@@ -99,9 +100,11 @@ struct Conv {
   int groups = 1;
   bool local = false;
   float gradient_scale = 1;  // this use's learning rate over that of the weights' owner
+  int y_dilation = 1;
+  int x_dilation = 1;
 
   [[nodiscard]] std::vector<ParamId> params() const { return {weights}; }
-  CUDACONV_FIELDS(Conv, weights, y, x, groups, local, gradient_scale)
+  CUDACONV_FIELDS(Conv, weights, y, x, groups, local, gradient_scale, y_dilation, x_dilation)
 };
 
 // Its Param is {1, channels, 1, 1} for a bias per channel, or {1, channels, pixels, 1} for one per element.
@@ -110,6 +113,14 @@ struct Bias {
 
   [[nodiscard]] std::vector<ParamId> params() const { return {biases}; }
   CUDACONV_FIELDS(Bias, biases)
+};
+
+// A learnt factor for each channel. Its Param is {1, channels, 1, 1}.
+struct Scale {
+  ParamId scales = 0;
+
+  [[nodiscard]] std::vector<ParamId> params() const { return {scales}; }
+  CUDACONV_FIELDS(Scale, scales)
 };
 
 // neurons.cuh has the members, and their formulas.
@@ -128,7 +139,8 @@ struct Neuron {
 struct Dropout {
   float probability = 0;
   std::uint32_t stream = 0;
-  CUDACONV_FIELDS(Dropout, probability, stream)
+  bool whole_cases = false;  // stochastic depth: every element takes the draw of index 0
+  CUDACONV_FIELDS(Dropout, probability, stream, whole_cases)
 };
 
 // `maxabs` takes the signed value of largest magnitude, and of several the last in row order.
@@ -179,6 +191,15 @@ struct BatchNorm {
   CUDACONV_FIELDS(BatchNorm, mean, variance, scale, bias, epsilon, keep, frozen)
 };
 
+// y = (x - mean) / sqrt(variance + epsilon), with the mean and the biased variance of each of `groups` equal
+// runs of channels: over all pixels, or with `per_pixel` at each pixel, which for one group is layer norm.
+struct GroupNorm {
+  int groups = 1;
+  bool per_pixel = false;
+  float epsilon = 0;
+  CUDACONV_FIELDS(GroupNorm, groups, per_pixel, epsilon)
+};
+
 // A sparse matrix by rows: output o is the sum of weight[k] * input[index[k]], k in [first[o], first[o + 1]).
 struct AxisMap {
   std::vector<int> first;
@@ -215,6 +236,17 @@ struct Slice {
   CUDACONV_FIELDS(Slice, first)
 };
 
+// Interleaves equal groups of channels.
+struct ChannelShuffle {
+  int groups = 1;
+
+  // The input's channel that becomes channel c.
+  [[nodiscard]] int source(int c, int channels) const {
+    return c % groups * (channels / groups) + c / groups;
+  }
+  CUDACONV_FIELDS(ChannelShuffle, groups)
+};
+
 // Resizes and crops square images, alike for all cases of a minibatch; zoom.cuh says how. It passes no
 // gradient, so its input may depend on nothing trainable.
 struct Zoom {
@@ -232,6 +264,12 @@ struct Sum {
 // Inputs of one shape. Every input that equals the maximum gets the whole gradient.
 struct Maximum {
   CUDACONV_FIELDS(Maximum)
+};
+
+// The product of two inputs. The first has the node's shape. So has the second, or else it has one pixel,
+// which serves for all. The two may be the same node.
+struct Gate {
+  CUDACONV_FIELDS(Gate)
 };
 
 // Over all elements of a case.
@@ -284,9 +322,9 @@ struct SquareCost {
   CUDACONV_FIELDS(SquareCost, coefficient)
 };
 
-using Op =
-    std::variant<Input, Conv, Bias, Neuron, Dropout, Pool, Norm, BatchNorm, Remap, Reshape, Concat, Slice,
-                 Zoom, Sum, Maximum, Softmax, LogisticCost, CrossEntropyCost, BinaryCost, SquareCost>;
+using Op = std::variant<Input, Conv, Bias, Scale, Neuron, Dropout, Pool, Norm, BatchNorm, GroupNorm, Remap,
+                        Reshape, Concat, Slice, ChannelShuffle, Zoom, Sum, Maximum, Gate, Softmax,
+                        LogisticCost, CrossEntropyCost, BinaryCost, SquareCost>;
 
 // The gradient at one input, for an op whose gradient is no other op. ops.cpp says what each reads.
 template <class Forward>
@@ -313,9 +351,10 @@ std::variant<Ops..., More...> extended(std::variant<Ops...>);
 // All that a backend runs.
 using Operation =
     decltype(extended<Return, Gradient<Conv>, Gradient<Neuron>, Gradient<Pool>, Gradient<Norm>,
-                      Gradient<BatchNorm>, Gradient<Maximum>, Gradient<Softmax>, Gradient<LogisticCost>,
-                      Gradient<CrossEntropyCost>, Gradient<BinaryCost>, ParamGradient<Conv>,
-                      ParamGradient<Bias>, ParamGradient<BatchNorm>>(Op()));
+                      Gradient<BatchNorm>, Gradient<GroupNorm>, Gradient<Maximum>, Gradient<Gate>,
+                      Gradient<Softmax>, Gradient<LogisticCost>, Gradient<CrossEntropyCost>,
+                      Gradient<BinaryCost>, ParamGradient<Conv>, ParamGradient<Bias>, ParamGradient<Scale>,
+                      ParamGradient<BatchNorm>>(Op()));
 
 // Such as "batch_norm", "pool_gradient" or "conv_param_gradient".
 std::string op_name(const Operation& op);
