@@ -1,6 +1,7 @@
 """Turns picture files into cases. `make-data` and `predict` share it, so both see the same pixels."""
 
 import itertools
+import math
 import os
 import re
 import warnings
@@ -17,7 +18,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
 from cudaconvnet.engine import native
-from cudaconvnet.net.inputs import Fit, Shape
+from cudaconvnet.net.inputs import Fit, Framing, Shape
 from cudaconvnet.support.errors import ConvnetError
 
 SUFFIXES = frozenset(
@@ -41,6 +42,7 @@ _TURNS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_MOST_SCALED_PIXELS = 1 << 24  # of a thin strip that would exceed them, only the middle is scaled
 _TASK_PICTURES = 16
 _MOST_THREADS = 16  # more would wait for the one that takes their results
 _BYTES_PER_THREAD = 4096  # of a file; most of a small picture's time is Python's, which holds the GIL
@@ -145,7 +147,11 @@ def natural_size(path: Path) -> tuple[int, int]:
 
 
 def prepare_image(
-    path: str | os.PathLike[str], shape: Shape, fit: Fit = "crop", deep_range: Range | None = None
+    path: str | os.PathLike[str],
+    shape: Shape,
+    fit: Fit = "crop",
+    deep_range: Range | None = None,
+    framing: Framing | None = None,
 ) -> NDArray[np.uint8]:
     """The picture as one flat case of `shape`: upright, 8 bits deep, on white where it is transparent.
 
@@ -156,7 +162,8 @@ def prepare_image(
         raise ConvnetError(f"a picture gives 1 or 3 channels, but the net takes {shape.channels}")
     mode, size = "L" if shape.channels == 1 else "RGB", (shape.width, shape.height)
     with _opened(path) as source:
-        source.draft(None, (2 * max(size),) * 2)  # a large JPEG is decoded at a fraction of its size
+        if framing is None:
+            source.draft(None, (2 * max(size),) * 2)  # a large JPEG is decoded at a fraction of its size
         image: Image.Image = source
         # Older sets took deep colours by their high bytes, as Pillow does.
         deep = _deep_values(path, source) if deep_range is not None or source.mode[0] in "IF" else None
@@ -174,11 +181,31 @@ def prepare_image(
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         if image.mode != mode:
             image = image.convert(mode)
-        if image.size != size:
+        if framing:
+            image = _framed(image, size, fit, framing)
+        elif image.size != size:
             method = Image.Resampling.BICUBIC
             image = ImageOps.fit(image, size, method) if fit == "crop" else image.resize(size, method)
         pixels = np.frombuffer(image.tobytes(), np.uint8)
     return pixels.reshape(-1, shape.channels).T.flatten()
+
+
+def _framed(image: Image.Image, size: tuple[int, int], fit: Fit, framing: Framing) -> Image.Image:
+    """Rounds as timm and torchvision do, so that a pretrained net sees the very pixels that it does there."""
+    width, height = (math.floor(side / framing.share) for side in size)
+    if fit == "crop" and width == height:
+        width, height = (int(width * side / min(image.size)) for side in image.size)
+    elif fit == "crop":
+        shrinking = min(image.width / width, image.height / height)
+        width, height = (round(side / shrinking) for side in image.size)
+    left, top = round((width - size[0]) / 2), round((height - size[1]) / 2)
+    box, method = (left, top, left + size[0], top + size[1]), Image.Resampling[framing.interpolation.upper()]
+    if width * height <= _MOST_SCALED_PIXELS:
+        return image.resize((width, height), method).crop(box)
+    x, y = image.width / width, image.height / height
+    return image.resize(
+        size, method, (box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
+    )
 
 
 def _deep_values(path: str | os.PathLike[str], image: ImageFile.ImageFile) -> NDArray[np.float32] | None:

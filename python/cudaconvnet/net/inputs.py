@@ -7,6 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 Fit = Literal["crop", "stretch"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+
+
+class Framing(NamedTuple):
+    """How a pretrained net's pictures are scaled: beyond its size, which is then this share of each side."""
+
+    share: float
+    interpolation: Interpolation
 
 
 class Shape(NamedTuple):
@@ -42,6 +50,7 @@ class InputSpec:
     colour_axes: tuple[float, ...] = ()
     mean_computed: bool = False  # by us, so it is not the mean that an old checkpoint was trained with
     fit: Fit = "crop"  # how a picture of another size is brought to the stored shape
+    framing: Framing | None = None
     # The values of 16-bit and float pictures that became 0 and 255. Empty if the set had none; None if it
     # is older than this field, when each type's whole range did.
     deep_range: tuple[float, ...] | None = ()

@@ -62,7 +62,9 @@ def probabilities(
 ) -> Iterator[Floats | ConvnetError]:
     """Of each picture's classes, or why it cannot be read. Works in chunks, so memory stays bounded."""
     shape = spec.stored or spec.shape
-    prepare = partial(images.prepare_image, shape=shape, fit=spec.fit, deep_range=spec.deep_range)
+    prepare = partial(
+        images.prepare_image, shape=shape, fit=spec.fit, deep_range=spec.deep_range, framing=spec.framing
+    )
     outcomes = images.read_each(prepare, paths, threads, progress)
     while chunk := list(islice(outcomes, max(1, min(4096, _CHUNK_BYTES // shape.size)))):
         cases = [outcome for outcome in chunk if not isinstance(outcome, ConvnetError)]

@@ -119,6 +119,7 @@ def write(saved: Checkpoint, path: str | os.PathLike[str], log: HistoryLog | Non
         "resumed_from": saved.resumed_from,
         "cfg": {role: asdict(file) for role, file in saved.cfg_files.items()},
         "parameters_origin": saved.parameters_origin,
+        "origin": saved.origin,
         "extra_options": foreign_values.pack(saved.options.extra, tensors),
         "extra_state": foreign_values.pack(saved.extra, tensors),
     }
@@ -151,6 +152,7 @@ def _from_document(document: Mapping[str, Any], tensors: Tensors, path: Path) ->
         resumed_from=restore(tuple[str, ...], document.get("resumed_from", ())),
         cfg_files=restore(dict[str, CfgFile], document["cfg"]),
         parameters_origin=restore(str, document.get("parameters_origin", "")),
+        origin=dict(document.get("origin", {})),
         extra=foreign_values.unpack(document["extra_state"], tensors),
         run=str(document["run"]),
         path=path,

@@ -61,6 +61,7 @@ class Checkpoint:
     resumed_from: tuple[str, ...] = ()  # the files at which a resume changed how the run learns
     cfg_files: Mapping[str, CfgFile] = field(default_factory=dict)  # "definition" and "parameters", as read
     parameters_origin: str = ""  # the absolute path that the parameter file was last read from
+    origin: Mapping[str, Any] = field(default_factory=dict)  # of imported weights; see importing/origins.py
     extra: Mapping[str, Any] = field(default_factory=dict)  # what forks and scripts add to `model_state`
     run: str = field(default_factory=new_run_id)  # only files of the same run are ever pruned
     path: Path | None = None  # the file that it was read from

@@ -106,7 +106,8 @@ def starting_point(
         start = replace(start, parameters_origin=os.path.realpath(options.parameters_path))
     net, state = start.net, start.state
     if options.init_from:
-        weights = _matching_weights(net, checkpoint.load_trained(options.init_from), say)
+        donor = checkpoint.load_trained(options.init_from)
+        weights, start = _matching_weights(net, donor, say), replace(start, origin=donor.origin)
         state = without_optional_parts(state, weights) | weights
     if options.conv_to_local:  # first, so that it also converts the layers that are about to be unshared
         net, state = surgery.conv_to_local(net, state, options.conv_to_local)
