@@ -1,11 +1,12 @@
-// Along each axis, a convolution links input i, tap k and output o where i = start + o * stride + k. Cutting
-// those links into strips that the image's edge clips alike turns it into a few dense Contractions, with no
-// padded copy, no im2col and no product with a zero of the padding.
+// Along each axis, a convolution links input i, tap k and output o where i = start + o * stride + k *
+// dilation. Cutting those links into strips that the image's edge clips alike turns it into a few dense
+// Contractions, with no padded copy, no im2col and no product with a zero of the padding.
 #include "cudaconv/cpu/conv.h"
 
 #include <algorithm>
 #include <array>
 #include <iterator>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -38,6 +39,22 @@ struct Strip {
 
 using Strips = std::vector<Strip>;
 
+// One axis of a convolution.
+struct Line {
+  Window window;
+  Index dilation;
+  Index inputs;
+  Index outputs;
+  bool local;
+};
+
+Line rows_of(const Conv& op, const Shape& in, const Shape& out) {
+  return {op.y, op.y_dilation, in.height, out.height, op.local};
+}
+Line columns_of(const Conv& op, const Shape& in, const Shape& out) {
+  return {op.x, op.x_dilation, in.width, out.width, op.local};
+}
+
 Index floor_divide(Index number, Index divisor) { return number / divisor - (number % divisor < 0 ? 1 : 0); }
 
 // Lengthens the last strip if the new one carries on from it.
@@ -56,46 +73,56 @@ void append(Strips& strips, const Strip& next, bool may_join) {
 }
 
 // Outputs kept, taps summed. No two outputs of a local layer share weights, so none share a strip.
-Strips by_output(const Window& window, Index inputs, Index outputs, bool local) {
+Strips by_output(const Line& line) {
+  const auto& [window, dilation, inputs, outputs, local] = line;
   Strips strips;
   for (Index o = 0; o < outputs; ++o) {
     const Index corner = window.start + o * window.stride;
-    const Index first = std::max<Index>(0, -corner);
-    const Index taps = std::min<Index>(window.size, inputs - corner) - first;
-    append(strips,
-           taps > 0 ? Strip{{corner + first, first, o}, 1, {window.stride, 0, 1}, taps, {1, 1, 0}}
-                    : Strip{{0, 0, o}, 1, {0, 0, 1}, 0, {}},
-           !local);
+    const Index first = std::max<Index>(0, -floor_divide(corner, dilation));
+    const Index taps = std::min<Index>(window.size, floor_divide(inputs - 1 - corner, dilation) + 1) - first;
+    append(
+        strips,
+        taps > 0
+            ? Strip{{corner + first * dilation, first, o}, 1, {window.stride, 0, 1}, taps, {dilation, 1, 0}}
+            : Strip{{0, 0, o}, 1, {0, 0, 1}, 0, {}},
+        !local);
   }
   return strips;
 }
 
 // Taps kept, outputs summed.
-Strips by_tap(const Window& window, Index inputs, Index outputs) {
+Strips by_tap(const Line& line) {
+  const auto& [window, dilation, inputs, outputs, local] = line;
   Strips strips;
   for (Index k = 0; k < window.size; ++k) {
-    const Index corner = window.start + k;
+    const Index corner = window.start + k * dilation;
     const Index first = std::max<Index>(0, -floor_divide(corner, window.stride));
     const Index count = std::min(outputs, floor_divide(inputs - 1 - corner, window.stride) + 1) - first;
     if (count <= 0) continue;
-    append(strips, {{corner + first * window.stride, k, first}, 1, {1, 1, 0}, count, {window.stride, 0, 1}},
+    append(strips,
+           {{corner + first * window.stride, k, first}, 1, {dilation, 1, 0}, count, {window.stride, 0, 1}},
            true);
   }
   return strips;
 }
 
 // Inputs kept, outputs summed. Inputs a stride apart meet the same taps.
-Strips by_input(const Window& window, Index inputs, Index outputs, bool local) {
+Strips by_input(const Line& line) {
+  const auto& [window, dilation, inputs, outputs, local] = line;
   const Index stride = window.stride;
+  const Index common = std::gcd(stride, dilation);
+  const Link step{0, stride / common, -dilation / common};
   Strips strips;
   for (Index phase = 0; phase < std::min(stride, inputs); ++phase) {
     for (Index i = phase; i < inputs; i += stride) {
       const Index distance = i - window.start;
-      const Index last = std::min(outputs - 1, floor_divide(distance, stride));
-      const Index count = last - std::max<Index>(-1, floor_divide(distance - window.size, stride));
+      const Index last_tap = std::min<Index>(window.size - 1, floor_divide(distance, dilation));
+      Index tap = std::max<Index>(0, -floor_divide((outputs - 1) * stride - distance, dilation));
+      while (tap <= last_tap && (distance - tap * dilation) % stride != 0) ++tap;
+      const Link origin{i, tap, (distance - tap * dilation) / stride};
       append(strips,
-             count > 0 ? Strip{{i, distance - last * stride, last}, 1, {stride, 0, 1}, count, {0, stride, -1}}
-                       : Strip{{i, 0, 0}, 1, {stride, 0, 0}, 0, {}},
+             tap <= last_tap ? Strip{origin, 1, {stride, 0, 1}, (last_tap - tap) / step.tap + 1, step}
+                             : Strip{{i, 0, 0}, 1, {stride, 0, 0}, 0, {}},
              !local);
     }
   }
@@ -241,7 +268,7 @@ Convolution::Convolution(const Graph& graph, NodeId id, int minibatch, int threa
 
 bool Convolution::is_dense() const {
   return out_.pixels() == 1 && op_.groups == 1 && op_.y.start == 0 && op_.x.start == 0 &&
-         op_.y.size == in_.height && op_.x.size == in_.width;
+         op_.y.size == in_.height && op_.x.size == in_.width && op_.y_dilation == 1 && op_.x_dilation == 1;
 }
 
 Work Convolution::described(const char* name, std::vector<TensorId> reads) const {
@@ -273,8 +300,7 @@ Work Convolution::forward(TensorId x) const {
               frame.out.stride};
     });
   }
-  Blocks all(op_, in_, out_, by_output(op_.y, in_.height, out_.height, op_.local),
-             by_output(op_.x, in_.width, out_.width, op_.local));
+  Blocks all(op_, in_, out_, by_output(rows_of(op_, in_, out_)), by_output(columns_of(op_, in_, out_)));
   const Index cuts = parts(all.count(), minibatch_ / kTileRows);
   const auto describe = [weights = weights_](const Frame& frame, const Blocks& blocks, Blocks::Block block,
                                              Index part, Index parts) {
@@ -327,8 +353,7 @@ Work Convolution::input_gradient(TensorId g, Index offset) const {
               frame.out.stride};
     });
   }
-  Blocks all(op_, in_, out_, by_input(op_.y, in_.height, out_.height, op_.local),
-             by_input(op_.x, in_.width, out_.width, op_.local));
+  Blocks all(op_, in_, out_, by_input(rows_of(op_, in_, out_)), by_input(columns_of(op_, in_, out_)));
   const Index cuts = parts(all.count(), minibatch_ / kTileRows);
   const auto describe = [offset](const Frame& frame, const Blocks& blocks, Blocks::Block block, Index part,
                                  Index parts) {
@@ -371,11 +396,10 @@ Work Convolution::weight_gradient(TensorId x, TensorId g, GradientSums sums) con
   // would not fill a tile, so then all the taps go together, over the outputs that the edge clips alike.
   const Index channels = in_.channels / op_.groups;
   const bool taps_together = op_.local || (channels < kTileRows && !is_large_);
-  const auto strips = [&](const Window& window, Index inputs, Index outputs) {
-    return taps_together ? with_roles_swapped(by_output(window, inputs, outputs, op_.local))
-                         : by_tap(window, inputs, outputs);
+  const auto strips = [&](const Line& line) {
+    return taps_together ? with_roles_swapped(by_output(line)) : by_tap(line);
   };
-  Blocks all(op_, in_, out_, strips(op_.y, in_.height, out_.height), strips(op_.x, in_.width, out_.width));
+  Blocks all(op_, in_, out_, strips(rows_of(op_, in_, out_)), strips(columns_of(op_, in_, out_)));
   const Index cuts = parts(all.count(), channels / (4 * kTileRows));
   const auto describe = [sums, scale = op_.gradient_scale, large = is_large_](
                             const Frame& frame, const Blocks& blocks, Blocks::Block block, Index part,

@@ -69,6 +69,12 @@ struct Centred {
   const float* centre;
 };
 
+// Arrays of one length, end to end.
+struct Runs {
+  Index count;
+  Index length;
+};
+
 // `count` floats in each of `copies` arrays that lie `stride` apart.
 struct PartialSums {
   float* data;
@@ -96,20 +102,26 @@ struct Kernels {
   // Whole vectors. `saved` is the input or the output, as the neuron's Formula says.
   void (*neuron)(const Neuron& op, const float* x, float* y, Index count);
   void (*neuron_gradient)(const Neuron& op, const float* g, const float* saved, float* gx, Index count);
-  // Whole vectors: p * x + q * z; max(x, z); g where x equals y.
+  // Whole vectors: p * x + q * z; x * z; max(x, z); g where x equals y.
   void (*blend)(float p, const float* x, float q, const float* z, float* y, Index count);
+  void (*multiply)(const float* x, const float* z, float* y, Index count);
   void (*maximum)(const float* x, const float* z, float* y, Index count);
   void (*where_equal)(const float* g, const float* x, const float* y, float* gx, Index count);
   void (*dropout)(nvmatrix::RandomSequence random, float probability, const Shape& shape, const float* x,
                   float* y);
 
   void (*add_to_rows)(const float* x, const float* row, float* y, Index rows, Index columns);
+  void (*multiply_rows)(const float* x, const float* row, float* y, Index rows, Index columns);
   void (*add_up_rows)(const float* x, float* sums, Index rows, Index columns);
   // Adds a * b of each row to `sums`.
   void (*add_up_products)(Centred a, Centred b, float* sums, Index rows, Index columns);
   // y = x * factors + addends, row by row. With a stride of 0 all rows have the same addends. They may be y.
   void (*rescale_rows)(Centred x, const float* factors, const float* addends, Index addend_stride, float* y,
                        Index rows, Index columns);
+
+  // As a GroupNorm whose groups are the runs.
+  void (*normalise_runs)(Runs runs, float epsilon, const float* x, float* y);
+  void (*normalise_runs_gradient)(Runs runs, float epsilon, const float* g, const float* x, float* gx);
 
   // y must not overlap x. The gradient of an average or a sum reads neither x nor y.
   void (*pool)(const PoolShapes& shapes, const float* x, float* y);

@@ -12,6 +12,7 @@
 #include "cudaconv/cpu/batch_norm.h"
 #include "cudaconv/cpu/conv.h"
 #include "cudaconv/cpu/costs.h"
+#include "cudaconv/cpu/group_norm.h"
 #include "cudaconv/cpu/input.h"
 #include "cudaconv/cpu/moves.h"
 #include "cudaconv/cpu/rank_sums.h"
@@ -22,6 +23,13 @@ namespace cudaconv::cpu {
 namespace {
 
 Values values(const float* data, Index count) { return {data, static_cast<std::size_t>(count)}; }
+
+// Adds the products of two inputs, by channel, to `sums`. The workspace needs a float for each channel.
+void add_up_products(const Frame& f, Index i, const Shape& shape, float* sums) {
+  std::fill_n(f.workspace, shape.channels, 0.0F);
+  f.kernels.add_up_products({f.in[0][i], f.workspace}, {f.in[1][i], f.workspace}, sums, shape.pixels(),
+                            shape.channels);
+}
 
 class Lowering {
  public:
@@ -174,6 +182,23 @@ class Lowering {
     return add(per_case("bias_gradient", inputs(), kernel));
   }
 
+  TensorId lower(const Scale& op) {
+    return in_place([offset = graph_.param_offset(op.scales), shape = shape_](const Frame& f, Index i) {
+      f.kernels.multiply_rows(f.in[0][i], f.weights(offset), f.out[i], shape.pixels(), shape.channels);
+    });
+  }
+  TensorId lower(const ParamGradient<Scale>& of) {
+    const auto kernel = [sums = sums_[of.op.scales], shape = in_](const Frame& f, Index i) {
+      add_up_products(f, i, shape, sums.of(f, f.task));
+    };
+    return add(with_workspace(in_.channels + kSlack, per_case("scale_gradient", inputs(), kernel)));
+  }
+
+  TensorId lower(const GroupNorm& op) { return add(group_norm(op, shape_, input()), shape_); }
+  TensorId lower(const Gradient<GroupNorm>& of) {
+    return add(group_norm_gradient(of.op, shape_, input(0), input(1)), shape_);
+  }
+
   TensorId lower(const BatchNorm& op) {
     const Index kept = reserve(BatchNormWorks::kept_floats(shape_));
     const BatchNormWorks& works = norms_.try_emplace(step_->node, graph_, op, shape_, kept).first->second;
@@ -207,7 +232,13 @@ class Lowering {
     return in_place([op, shape = shape_](const Frame& f, Index i) {
       const nvmatrix::RandomSequence random(f.minibatch.pass.seed, f.minibatch.step, op.stream,
                                             static_cast<unsigned>(f.minibatch.first_item + f.first + i));
-      f.kernels.dropout(random, op.probability, shape, f.in[0][i], f.out[i]);
+      if (!op.whole_cases) {
+        f.kernels.dropout(random, op.probability, shape, f.in[0][i], f.out[i]);
+      } else if (random.uniform(0) < op.probability) {
+        std::fill_n(f.out[i], shape.size(), 0.0F);
+      } else if (f.in[0][i] != f.out[i]) {
+        std::copy_n(f.in[0][i], shape.size(), f.out[i]);
+      }
     });
   }
 
@@ -278,6 +309,14 @@ class Lowering {
     });
   }
 
+  TensorId lower(const ChannelShuffle& op) {
+    return by_case([op, size = shape_.size(), channels = shape_.channels](const Frame& f, Index i) {
+      for (Index pixel = 0; pixel < size; pixel += channels) {
+        transpose(f.in[0][i] + pixel, op.groups, channels / op.groups, f.out[i] + pixel);
+      }
+    });
+  }
+
   TensorId lower(const Zoom& op) {
     return by_case([op, side = in_.width, shape = shape_, mode = mode_](const Frame& f, Index i) {
       const nvmatrix::RandomSequence draws(f.minibatch.pass.seed, f.minibatch.step, op.stream, 0);
@@ -310,6 +349,23 @@ class Lowering {
     return in_place([size = shape_.size()](const Frame& f, Index i) {
       f.kernels.where_equal(f.in[0][i], f.in[1][i], f.in[2][i], f.out[i], size);
     });
+  }
+
+  TensorId lower(const Gate& /*op*/) {
+    return in_place([shape = shape_, alike = in_ == shape_](const Frame& f, Index i) {
+      if (alike) {
+        f.kernels.multiply(f.in[0][i], f.in[1][i], f.out[i], shape.size());
+      } else {
+        f.kernels.multiply_rows(f.in[0][i], f.in[1][i], f.out[i], shape.pixels(), shape.channels);
+      }
+    });
+  }
+  TensorId lower(const Gradient<Gate>& /*op*/) {
+    const auto kernel = [shape = in_](const Frame& f, Index i) {
+      std::fill_n(f.out[i], shape.channels, 0.0F);
+      add_up_products(f, i, shape, f.out[i]);
+    };
+    return by_case(kernel, in_.channels + kSlack);
   }
 
   TensorId lower(const Softmax& /*op*/) {

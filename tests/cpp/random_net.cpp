@@ -89,7 +89,7 @@ class Builder {
   }
 
   NodeId layer(NodeId x) {
-    switch (dice_.between(0, 18)) {
+    switch (dice_.between(0, 23)) {
       case 0:
         return fc(x, dice_.between(1, 40));
       case 1:
@@ -100,7 +100,8 @@ class Builder {
       case 3:
         return add_like(neuron(), {x});
       case 4:
-        return add_like(Dropout{0.3F, (1U << 16U) + static_cast<unsigned>(graph_.nodes().size())}, {x});
+        return add_like(
+            Dropout{0.3F, (1U << 16U) + static_cast<unsigned>(graph_.nodes().size()), dice_.one_in(3)}, {x});
       case 5:
         return pool(x);
       case 6:
@@ -120,9 +121,23 @@ class Builder {
         return slice(x);
       case 14:
         return batch_norm(x);
+      case 15:
+        return add_like(Scale{param(1, shape(x).channels, 1, 1)}, {x});
+      case 16:
+        return add_like(Gate{}, {x, dice_.one_in(2) ? pick_partner(x) : fc(x, shape(x).channels)});
+      case 17:
+        return add_like(GroupNorm{divisor_of(shape(x).channels), dice_.one_in(2), 2}, {x});
+      case 18:
+        return add_like(ChannelShuffle{divisor_of(shape(x).channels)}, {x});
       default:
         return conv(x);
     }
+  }
+
+  int divisor_of(int number) {
+    int divisor = dice_.between(1, number);
+    while (number % divisor != 0) --divisor;
+    return divisor;
   }
 
   NodeId fc(NodeId x, int outputs) {
@@ -138,6 +153,8 @@ class Builder {
     };
     Conv op{0, window(), window(), dice_.one_in(3) ? dice_.between(1, in.channels) : 1, dice_.one_in(4)};
     while (in.channels % op.groups != 0) ++op.groups;
+    op.y_dilation = dice_.pick({1, 1, 1, 2, 3});
+    op.x_dilation = dice_.pick({1, 1, 1, 2, 3});
     if (!smooth_ && dice_.one_in(4)) op.gradient_scale = 0.5F;
     Shape out{op.groups * (op.groups > 2 ? dice_.between(1, 2) : dice_.pick({1, 3, 8, 17, 33, 70})),
               dice_.between(1, 8), dice_.between(1, 8)};
@@ -152,7 +169,7 @@ class Builder {
     using enum Function;
     return {smooth_ ? dice_.pick({logistic, square, tanh, linear, gelu, silu, drelu})
                     : dice_.pick({logistic, relu, relu, brelu, softrelu, abs, square, tanh, linear, lab, gelu,
-                                  silu, drelu, hardswish}),
+                                  silu, drelu, hardswish, hardsigmoid, leakyrelu}),
             0.75F, 0.5F};
   }
 

@@ -85,6 +85,9 @@ def test_max_pool_ties(backend):
     gelu=("gelu",),
     silu=("silu",),
     hardswish=("hardswish",),
+    hardsigmoid=("hardsigmoid",),
+    leakyrelu=("leakyrelu", 0.25),
+    leakyrelu_that_rises=("leakyrelu", -0.5),
     log=("log", 0.5),
     drelu=("drelu", 1.5),
 )

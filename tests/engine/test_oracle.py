@@ -27,6 +27,8 @@ def net_of_every_op():
     )
     x = net.add(ops.Norm("channels", 2, 0.1, 0.75), net.dropout(x, 0.25))
     x = net.add(ops.Norm("pixels", 2, 0.1, 0.75), x, net.add(ops.Norm("channel_blocks", 3, 0.1, 0.5, 2), x))
+    x = net.group_norm(net.scale(net.shuffle(net.conv(x, 4, 2, 1, dilation=2), 2)), 2)
+    x = net.gate(net.group_norm(x, 1, per_pixel=True), net.gate(x, net.fc(x, 4)))
     x = net.pool(net.batch_norm(x), "average", 3, 2, -1)
     x = net.add(ops.Remap(*(net.rng.normal(size=(2, n)) for n in net.shape(x))), x)
     net.square_cost(x, 0.25)

@@ -25,7 +25,9 @@ GPU_BACKENDS = {
 def _add_node(graph, node):
     fields = {key: value for key, value in vars(node.op).items() if key not in ("shape", "per_element")}
     if "param" in fields:
-        fields["weights" if isinstance(node.op, ops.Conv) else "biases"] = fields.pop("param")
+        fields[{ops.Conv: "weights", ops.Bias: "biases", ops.Scale: "scales"}[type(node.op)]] = fields.pop(
+            "param"
+        )
     name = re.sub("(?<=.)([A-Z])", r"_\1", type(node.op).__name__).lower()
     graph.add(name, node.name, node.inputs, node.shape, **fields)
 

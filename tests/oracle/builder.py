@@ -88,6 +88,11 @@ class Builder(Graph):
             values = self.rng.normal(0, 0.25, shape) if self.real else self.signs(shape)
         return self.add(ops.Bias(self.param("bias", np.reshape(values, shape), **rule), per_element), x)
 
+    def scale(self, x, **rule):
+        shape = (1, self.shape(x)[0], 1, 1)
+        values = self.rng.normal(0, 1, shape) if self.real else self.rng.choice([-2, -1, 1, 2], shape)
+        return self.add(ops.Scale(self.param("scale", values, **rule)), x)
+
     def weights(self, shape, terms):
         """Integer weights are sparse: each filter sums about `terms` inputs, and every filter has one."""
         fan_in = shape[1] * shape[2]
@@ -101,11 +106,15 @@ class Builder(Graph):
     def conv(
         self, x, filters, size, pad=0, stride=1, *, groups=1, local=False, terms=400, factor=1, **options
     ):
-        """`options` are `shared`, a Conv node whose weights to use, `gradient_scale`, and fields of Param."""
+        """`options` are `shared`, a Conv node whose weights to use, `gradient_scale`, `dilation`,
+        and fields of Param.
+        """
         channels, *sides = self.shape(x)
         windows = [(k, s, -p) for k, s, p in zip(_pair(size), _pair(stride), _pair(pad), strict=True)]
+        dilations = _pair(options.pop("dilation", 1))
         outputs = [
-            1 - (k - side + 2 * start) // s for side, (k, s, start) in zip(sides, windows, strict=True)
+            1 - (1 + (k - 1) * d - side + 2 * start) // s
+            for side, (k, s, start), d in zip(sides, windows, dilations, strict=True)
         ]
         shared, scale = options.pop("shared", None), options.pop("gradient_scale", 1.0)
         if shared is None:
@@ -113,7 +122,7 @@ class Builder(Graph):
             param = self.param("conv", factor * self.weights(shape, terms), **options)
         else:
             param = self.nodes[shared].op.param
-        return self.add(ops.Conv((filters, *outputs), param, *windows, groups, local, scale), x)
+        return self.add(ops.Conv((filters, *outputs), param, *windows, groups, local, scale, *dilations), x)
 
     def fc(self, x, outputs, **options):
         return self.conv(x, outputs, self.shape(x)[1:], **options)
@@ -149,8 +158,17 @@ class Builder(Graph):
         low, high = middle[channels, widest], middle[channels, widest + 1]
         return self.relu(self.bias(x, np.where(low < high, -(low + high) / 2, 0.5 - low)))
 
-    def dropout(self, x, probability):
-        return self.add(ops.Dropout(probability, 2**16 + len(self.nodes)), x)
+    def dropout(self, x, probability, whole_cases=False):
+        return self.add(ops.Dropout(probability, 2**16 + len(self.nodes), whole_cases), x)
+
+    def group_norm(self, x, groups=1, per_pixel=False, epsilon=2.0**-10):
+        return self.add(ops.GroupNorm(groups, per_pixel, epsilon), x)
+
+    def gate(self, x, gate):
+        return self.add(ops.Gate(), x, gate)
+
+    def shuffle(self, x, groups):
+        return self.add(ops.ChannelShuffle(groups), x)
 
     def sum(self, *inputs, coefficients=None):
         return self.add(ops.Sum(coefficients or [1.0] * len(inputs)), *inputs)

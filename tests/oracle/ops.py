@@ -28,8 +28,9 @@ def _reach(window, tap, outputs, inputs):
 
 def _taps(op, x):
     """For each tap of a sliding window: its (y, x), an index into the output, and one into the input."""
-    rows = [_reach(op.y, tap, op.shape[1], x.shape[2]) for tap in range(op.y[0])]
-    columns = [_reach(op.x, tap, op.shape[2], x.shape[3]) for tap in range(op.x[0])]
+    down, across = (op.y_dilation, op.x_dilation) if isinstance(op, Conv) else (1, 1)
+    rows = [_reach(op.y, tap * down, op.shape[1], x.shape[2]) for tap in range(op.y[0])]
+    columns = [_reach(op.x, tap * across, op.shape[2], x.shape[3]) for tap in range(op.x[0])]
     for (ty, (out_y, in_y)), (tx, (out_x, in_x)) in product(enumerate(rows), enumerate(columns)):
         yield (ty, tx), (..., out_y, out_x), (..., in_y, in_x)
 
@@ -43,6 +44,8 @@ class Conv:
     groups: int = 1
     local: bool = False
     gradient_scale: float = 1.0
+    y_dilation: int = 1
+    x_dilation: int = 1
 
     def _patches(self, x):
         """(cases, channels, tap y, tap x, output y, output x), zero outside the image."""
@@ -99,6 +102,46 @@ class Bias:
         return g.sum(axis=0 if self.per_element else (0, 2, 3))
 
 
+@dataclass
+class Scale:
+    param: int
+
+    def forward(self, step, x):
+        return x * step.weights[self.param].reshape(-1, 1, 1)
+
+    def backward(self, step, g, y, x):
+        return [self.forward(step, g)]
+
+    def param_gradient(self, g, x):
+        return (g * x).sum(axis=(0, 2, 3))
+
+
+@dataclass
+class GroupNorm:
+    groups: int
+    per_pixel: bool
+    epsilon: float
+
+    def _mean(self, x):
+        """Of each value's own group."""
+        grouped = x.reshape(len(x), self.groups, -1, *x.shape[2:])
+        means = grouped.mean(axis=2 if self.per_pixel else (2, 3, 4), keepdims=True)
+        return np.broadcast_to(means, grouped.shape).reshape(x.shape)
+
+    def _normalised(self, step, x):
+        """And what it was divided by."""
+        centred = x - step.store(self._mean(x), "fp32")
+        deviation = step.store(np.sqrt(self._mean(centred**2) + self.epsilon), "fp32")
+        return centred / deviation, deviation
+
+    def forward(self, step, x):
+        return self._normalised(step, x)[0]
+
+    def backward(self, step, g, y, x):
+        unit, deviation = self._normalised(step, x)
+        return [(g - self._mean(g) - unit * self._mean(g * unit)) / deviation]
+
+
 _LAB_KNEE = 0.0088564517
 
 
@@ -137,6 +180,8 @@ FUNCTIONS = {
         lambda x, a, b: x * np.clip(x + 3, 0, 6) / 6,
         lambda x, y, a, b: np.select([x <= -3, x < 3], [0, x / 3 + 0.5], 1),
     ),
+    "hardsigmoid": (lambda x, a, b: np.clip(x + 3, 0, 6) / 6, lambda x, y, a, b: (np.abs(x) < 3) / 6),
+    "leakyrelu": (lambda x, a, b: np.where(x > 0, x, a * x), lambda x, y, a, b: np.where(x > 0, 1, a)),
     "log": (lambda x, a, b: np.log(a + x), lambda x, y, a, b: 1 / (a + x)),
     "drelu": (lambda x, a, b: x - a * np.tanh(x / a), lambda x, y, a, b: np.tanh(x / a) ** 2),
 }
@@ -161,14 +206,17 @@ class Neuron:
 class Dropout:
     probability: float
     stream: int
+    whole_cases: bool = False
 
     def _factor(self, step, x):
         if not step.training:
             return 1 - self.probability
+        shape = (1, 1, 1) if self.whole_cases else x.shape[1:]
         draws = [
-            Draws(step.seed, step.number, self.stream, case).uniform(x[0].size) for case in range(len(x))
+            Draws(step.seed, step.number, self.stream, case).uniform(math.prod(shape))
+            for case in range(len(x))
         ]
-        return np.reshape(draws, x.shape) >= np.float32(self.probability)
+        return np.reshape(draws, (-1, *shape)) >= np.float32(self.probability)
 
     def forward(self, step, x):
         return x * self._factor(step, x)
@@ -303,6 +351,17 @@ class Slice:
         return [gx]
 
 
+@dataclass
+class ChannelShuffle:
+    groups: int
+
+    def forward(self, step, x):
+        return x.reshape(len(x), self.groups, -1, *x.shape[2:]).swapaxes(1, 2).reshape(x.shape)
+
+    def backward(self, step, g, y, x):
+        return [g.reshape(len(g), -1, self.groups, *g.shape[2:]).swapaxes(1, 2).reshape(g.shape)]
+
+
 def resizing(side, outputs, scale):
     """Bilinear, about the centre, as a matrix of outputs by inputs."""
     positions = np.clip(np.arange(outputs) * scale + (side - outputs * scale) / 2, 0, max(side - 1.01, 0))
@@ -353,6 +412,15 @@ class Maximum:
 
     def backward(self, step, g, y, *inputs):
         return [g * (x == np.max(inputs, axis=0)) for x in inputs]
+
+
+@dataclass
+class Gate:
+    def forward(self, step, x, gate):
+        return x * gate
+
+    def backward(self, step, g, y, x, gate):
+        return [g * gate, g * x if gate.shape == x.shape else (g * x).sum(axis=(2, 3), keepdims=True)]
 
 
 def _case_sums(x):

@@ -43,6 +43,11 @@ struct Avx2 {
   V operator*(V other) const { return {_mm256_mul_ps(lanes, other.lanes)}; }
   V operator/(V other) const { return {_mm256_div_ps(lanes, other.lanes)}; }
   [[nodiscard]] V root() const { return {_mm256_sqrt_ps(lanes)}; }
+  [[nodiscard]] float total() const {
+    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps(lanes, 1));
+    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+  }
   static V fused(V a, V b, V c) { return {_mm256_fmadd_ps(a.lanes, b.lanes, c.lanes)}; }
 
   static V if_less(V a, V b, V yes, V no) {

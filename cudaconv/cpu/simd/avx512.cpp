@@ -35,6 +35,12 @@ struct Avx512 {
   V operator*(V other) const { return {_mm512_mul_ps(lanes, other.lanes)}; }
   V operator/(V other) const { return {_mm512_div_ps(lanes, other.lanes)}; }
   [[nodiscard]] V root() const { return {_mm512_maskz_sqrt_ps(kEvery, lanes)}; }
+  [[nodiscard]] float total() const {
+    __m512 sums = _mm512_add_ps(lanes, _mm512_maskz_shuffle_f32x4(kEvery, lanes, lanes, 0x4E));
+    sums = _mm512_add_ps(sums, _mm512_maskz_shuffle_f32x4(kEvery, sums, sums, 0xB1));
+    sums = _mm512_add_ps(sums, _mm512_maskz_permute_ps(kEvery, sums, 0x4E));
+    return _mm512_cvtss_f32(_mm512_add_ps(sums, _mm512_maskz_permute_ps(kEvery, sums, 0xB1)));
+  }
   static V fused(V a, V b, V c) { return {_mm512_fmadd_ps(a.lanes, b.lanes, c.lanes)}; }
 
   static V if_less(V a, V b, V yes, V no) {

@@ -42,6 +42,11 @@ void blend(float p, const float* x, float q, const float* z, float* y, Index cou
 }
 
 template <class V>
+void multiply(const float* x, const float* z, float* y, Index count) {
+  for (Index i = 0; i < count; i += V::kLanes) (V::load(x + i) * V::load(z + i)).store(y + i);
+}
+
+template <class V>
 void maximum(const float* x, const float* z, float* y, Index count) {
   for (Index i = 0; i < count; i += V::kLanes) V::larger(V::load(x + i), V::load(z + i)).store(y + i);
 }
@@ -80,6 +85,16 @@ void add_to_rows(const float* x, const float* row, float* y, Index rows, Index c
   for (Index r = 0; r < rows; ++r, x += columns, y += columns) {
     for (Index i = 0; i < whole; i += V::kLanes) (V::load(x + i) + V::load(row + i)).store(y + i);
     if (rest > 0) (V::load(x + whole) + V::load(row + whole)).store(y + whole, rest);
+  }
+}
+
+template <class V>
+void multiply_rows(const float* x, const float* row, float* y, Index rows, Index columns) {
+  const Index rest = columns % V::kLanes;
+  const Index whole = columns - rest;
+  for (Index r = 0; r < rows; ++r, x += columns, y += columns) {
+    for (Index i = 0; i < whole; i += V::kLanes) (V::load(x + i) * V::load(row + i)).store(y + i);
+    if (rest > 0) (V::load(x + whole) * V::load(row + whole)).store(y + whole, rest);
   }
 }
 

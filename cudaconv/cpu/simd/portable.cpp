@@ -51,6 +51,11 @@ struct Portable {
     for (float& value : values) value = std::sqrt(value);
     return load(values.data());
   }
+  [[nodiscard]] float total() const {
+    float sum = 0;
+    for (const float value : std::bit_cast<std::array<float, kLanes>>(lanes)) sum += value;
+    return sum;
+  }
   static V fused(V a, V b, V c) { return a * b + c; }
 
   static V if_less(V a, V b, V yes, V no) { return {a.lanes < b.lanes ? yes.lanes : no.lanes}; }

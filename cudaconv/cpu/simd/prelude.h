@@ -7,6 +7,7 @@
 //
 // V has kLanes floats and these members:
 //   all(x), load(p), load(p, count), store(p), store(p, count), + - * /, root(), fused(a, b, c) = a * b + c
+//   total(), the sum of the lanes; load(p, count) gives 0 in the other lanes
 //   if_less(a, b, yes, no), if_equal(a, b, yes, no), larger(a, b), which keeps a NaN
 //   power_of_two(n) for whole n in [-126, 127]; exponent(x) = floor(log2 x) for normal positive x
 //   kTileRows[n - 1]: how many rows of n vectors fit in the registers beside their operands

@@ -4,6 +4,7 @@
 #include "cudaconv/cpu/simd/batch_norm.h"
 #include "cudaconv/cpu/simd/contraction.h"
 #include "cudaconv/cpu/simd/elementwise.h"
+#include "cudaconv/cpu/simd/layer_norm.h"
 #include "cudaconv/cpu/simd/norm.h"
 #include "cudaconv/cpu/simd/pool.h"
 
@@ -16,13 +17,17 @@ constexpr Kernels table(const char* name) {
           .neuron = neuron<V>,
           .neuron_gradient = neuron_gradient<V>,
           .blend = blend<V>,
+          .multiply = multiply<V>,
           .maximum = maximum<V>,
           .where_equal = where_equal<V>,
           .dropout = dropout<V>,
           .add_to_rows = add_to_rows<V>,
+          .multiply_rows = multiply_rows<V>,
           .add_up_rows = add_up_rows<V>,
           .add_up_products = add_up_products<V>,
           .rescale_rows = rescale_rows<V>,
+          .normalise_runs = normalise_runs<V>,
+          .normalise_runs_gradient = normalise_runs_gradient<V>,
           .pool = pool<V>,
           .pool_gradient = pool_gradient<V>,
           .norm = norm<V>,
