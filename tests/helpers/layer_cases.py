@@ -8,6 +8,7 @@ from nets import CLASSIFIER
 SIDE = 7
 FEATURES = 3 * SIDE * SIDE
 PLAIN_NEURONS = ["ident", "logistic", "relu", "softrelu", "abs", "square", "gelu", "silu", "hardswish"]
+PLAIN_NEURONS += ["relu6", "hardsigmoid"]
 
 # Each starts from `x`, a learnt 7x7 image of 6 channels, or `rgb`, one of 3, and ends in `y`.
 NAMED = {
@@ -66,6 +67,36 @@ NAMED = {
         d batchnorm inputs=c
         e batchnorm inputs=x bias=0
         y eltsum inputs=d,e,x neuron=softrelu""",
+    "conv, dilated": "y conv inputs=x filters=3 filterSize=3x2 dilation=2x3 stride=2 padding=1 initW=0.2",
+    "local, dilated": "y local inputs=x filters=2 filterSize=2 dilation=3 stride=2 padding=half initW=0.2",
+    "conv, depthwise": "y conv inputs=x groups=channels filterSize=3 dilation=2 padding=half initW=0.3",
+    "conv, same": "y conv inputs=x totalFilters=4 groups=2 filterSize=4 stride=2 padding=same initW=0.2",
+    "conv, uneven": "y conv inputs=x filters=2 filterSize=1x3 padding=0:1x2:0 round=down initW=0.2",
+    "pool with a border": "y pool inputs=x pool=max sizeX=3 stride=2 border=half",
+    "pool that counts its border": "y pool inputs=x pool=avg sizeX=3 stride=2 border=1 countBorder=1",
+    "pool that overhangs its border": "y pool inputs=x pool=avg sizeX=4 stride=3 border=1 countBorder=1",
+    "adaptive pool": "a adaptivepool inputs=x outputsX=3\ny adaptivepool inputs=a outputsX=2x5",
+    "scale": "a scale inputs=x initW=0.5 neuron=tanh[1,1]\ny scale inputs=a bias=1 initW=-2",
+    "layernorm": "y layernorm inputs=x initW=0.5 epsilon=0.1",
+    "groupnorm": "a groupnorm inputs=x groups=3 neuron=logistic\ny groupnorm inputs=a groups=1 scale=0",
+    "layers of vectors": """
+        a fc inputs=x outputs=12 init=he
+        b layernorm inputs=a
+        c shuffle inputs=b groups=3
+        d groupnorm inputs=c groups=2 bias=0
+        e slice inputs=d end=5
+        y droppath inputs=e | keep=0.8""",
+    "squeeze and excite": """
+        a globalpool inputs=x pool=avg
+        b conv inputs=a filters=3 filterSize=1 initW=2 neuron=silu
+        c fc inputs=b outputs=6 initW=2 neuron=logistic
+        y eltprod inputs=c,x""",
+    "eltprod": "a eltprod inputs=rgb,data\ny eltprod inputs=a,a neuron=tanh[1,0.2]",
+    "stochastic depth": "a droppath inputs=x neuron=square | keep=0.6\ny eltsum inputs=a,x",
+    "slice and shuffle": "a slice inputs=x start=2\ny shuffle inputs=a groups=2",
+    "given mean and deviation": """
+        a data dataIdx=0 mean=0.5,-1,2 deviation=2
+        y conv inputs=a,x channels=3,6 filters=2 filterSize=3 initW=0.2""",
     "rnorm": "y rnorm inputs=x channels=6 size=3 | scale=2 pow=0.75",
     "rnorm of even size": "y rnorm inputs=x channels=6 size=4 | scale=2 pow=0.5",
     "cnorm": "y cnorm inputs=x channels=6 size=3 | scale=2 pow=0.75",
@@ -132,7 +163,14 @@ NAMED = {
         d cost.dce inputs=t,q | coeff=0.01""",
     **{
         spec: f"a neuron inputs=x neuron=linear[3,0]\ny neuron inputs=a neuron={spec}"
-        for spec in [*PLAIN_NEURONS, "brelu[1.5]", "tanh[1.5,-0.7]", "linear[-2,1]", "drelu[1.5]"]
+        for spec in [
+            *PLAIN_NEURONS,
+            "brelu[1.5]",
+            "tanh[1.5,-0.7]",
+            "linear[-2,1]",
+            "drelu[1.5]",
+            "leakyrelu[0.2]",
+        ]
     },
 }
 _STARTS = {

@@ -37,8 +37,9 @@ def sections(text):
         usual = (
             RULE if kind in ("fc", "sfc", "conv", "local") else "coeff=1" if kind.startswith("cost.") else ""
         )
-        if kind == "batchnorm" or "bias=0" in keys:
-            usual = " ".join(rule for part, rule in RULE_PARTS.items() if part not in keys)
+        if kind in ("batchnorm", "scale", "layernorm", "groupnorm") or "bias=0" in keys:
+            absent = [*keys, *["bias=0"] * (kind == "scale" and "bias=1" not in keys)]
+            usual = " ".join(rule for part, rule in RULE_PARTS.items() if part not in absent)
         layers[name] = (
             dict(key.split("=", 1) for key in [f"type={kind}", *keys]),
             dict(key.split("=", 1) for key in f"{usual} {parameters}".split()),

@@ -65,7 +65,7 @@ class Library:
     def initModel(self, layers: Any, minibatch_size: int, device_id: int = -1) -> None:
         net, state = from_classic(layers)
         self._layers, self._ready_data = in_order(layers), net.data
-        for index in {layer.index for layer in net.data_layers if layer.normalised}:
+        for index in {layer.index for layer in net.data_layers if layer.standardised}:
             if self.built_in_data and (pixels := self.built_in_data.inputs.get(index)):
                 centring = {index: InputSpec(shape=pixels.shape, mean=pixels.mean, scale=pixels.scale)}
                 self._ready_data = replace(self._ready_data, inputs=self._ready_data.inputs | centring)

@@ -13,7 +13,7 @@ from cudaconvnet.net.inputs import DataSpec, Shape
 from cudaconvnet.net.layers.base import is_image
 from cudaconvnet.net.states import as_tested
 from cudaconvnet.outputs import inference
-from cudaconvnet.runs import classic_checkpoint
+from cudaconvnet.runs import classic_checkpoint, classic_layers
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError, warn
 
@@ -48,11 +48,8 @@ def main(argv: Sequence[str]) -> int:
     if arguments.format == "onnx":
         data = _data(run, arguments.data_path, arguments.data_provider)
         _write_onnx(replace(run, net=run.net.with_data(data)), output, arguments.layer)
-    elif layer := next((layer for layer in run.net.data_layers if layer.normalised), None):
-        raise ConvnetError(
-            f"layer {layer.name!r} has normalize=1, which the original would ignore, and so give wrong "
-            "results; use --format=onnx, or `util.unpickle` for the weights alone"
-        )
+    elif lacking := classic_layers.beyond_the_original(run.net):
+        raise ConvnetError(f"{lacking}; use --format=onnx, or `util.unpickle` for the weights alone")
     else:
         trained_run.write_output(output, [classic_checkpoint.dumps(run)])
         print(f"Wrote {output} in the original's format, which holds no mean and no label names.")

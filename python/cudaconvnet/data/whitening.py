@@ -81,9 +81,9 @@ def _test_time_map(net: Net, data: Data) -> tuple[NDArray[np.intp], NDArray[np.f
     stored = spec.stored or image
     top, left = (stored.height - image.height) // 2, (stored.width - image.width) // 2
     columns = np.arange(stored.size).reshape(stored)[:, top : top + image.height, left : left + image.width]
-    if data.means:
+    if statistics := data.statistics(image.channels):
         pixels = image.height * image.width
-        offsets, factors = np.repeat(data.means, pixels), 1 / np.repeat(data.deviations, pixels)
+        offsets, factors = np.repeat(statistics[0], pixels), 1 / np.repeat(statistics[1], pixels)
     else:
         offsets = np.zeros(image.size) if spec.mean is None else spec.mean.ravel()
         factors = np.full(image.size, spec.scale)

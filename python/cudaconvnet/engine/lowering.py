@@ -70,7 +70,15 @@ class _Lowering(Ops):
         return len(self.program.params) - 1
 
     def product(
-        self, index: int, node: int, shape: Shape, y: Window, x: Window, groups: int = 1, local: bool = False
+        self,
+        index: int,
+        node: int,
+        shape: Shape,
+        y: Window,
+        x: Window,
+        groups: int = 1,
+        local: bool = False,
+        dilation: tuple[int, int] = (1, 1),
     ) -> int:
         layer = self._net.weight_layer(self._layer.name)
         owner = self._net.owner(Matrix(layer.name, index))
@@ -87,6 +95,7 @@ class _Lowering(Ops):
         owners_rate = self._net.rules[owner.key].rate
         share = float(np.float32(max(layer.rates[index], 0) / owners_rate)) if owners_rate > 0 else 1.0
         geometry = {"y": y, "x": x, "groups": groups, "local": local}
+        geometry |= {"y_dilation": dilation[0], "x_dilation": dilation[1]}
         return self.add(
             "conv", [node], shape, weights=self._matrices[owner], gradient_scale=share, **geometry
         )

@@ -1,6 +1,7 @@
 """Writes a net's test pass as an ONNX model, op by op. cudaconv/ir/ops.h says what each op means."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,8 @@ _MAX_BYTES = 2**31 - 2**20  # one protobuf message
 _NEURONS: dict[str, Callable[..., str]] = {
     "logistic": lambda add, x: add("Sigmoid", x),
     "relu": lambda add, x: add("Relu", x),
-    "brelu": lambda add, x, a: add("Min", add("Relu", x), a),
+    "brelu": lambda add, x, a: add("Clip", x, 0.0, a),
+    "leakyrelu": lambda add, x, a: add("LeakyRelu", x, alpha=a),
     "softrelu": lambda add, x: add("Where", add("Greater", x, 4.0), x, add("Softplus", x)),
     "abs": lambda add, x: add("Abs", x),
     "square": lambda add, x: add("Mul", x, x),
@@ -38,6 +40,7 @@ _NEURONS: dict[str, Callable[..., str]] = {
     "gelu": lambda add, x: add("Mul", add("Mul", x, 0.5), add("Add", add("Erf", add("Div", x, 2**0.5)), 1.0)),
     "silu": lambda add, x: add("Mul", x, add("Sigmoid", x)),
     "hardswish": lambda add, x: add("HardSwish", x),
+    "hardsigmoid": lambda add, x: add("HardSigmoid", x, alpha=1 / 6, beta=0.5),
     "log": lambda add, x, a: add("Log", add("Add", x, a)),
     "drelu": lambda add, x, a: add("Sub", x, add("Mul", add("Tanh", add("Div", x, a)), a)),
     "lab": lambda add, x, a: add(
@@ -67,6 +70,7 @@ def to_onnx(net: Net, state: Mapping[str, NDArray[np.float32]], layer: str) -> o
         by_view = writer.add("Reshape", result, [len(views.weights), -1, net[layer].shape.size])
         weighted = writer.add("Mul", by_view, np.reshape(views.weights, (-1, 1, 1)))
         result = writer.add("Softmax", writer.add("ReduceSum", weighted, [0], keepdims=0), axis=1)
+    writer.prune(result)
     writer.nodes.append(helper.make_node("Identity", [result], [layer]))
     if sum(tensor.ByteSize() for tensor in writer.constants) > _MAX_BYTES:
         raise ConvnetError("the net's weights exceed the 2 GiB that one ONNX file can hold")
@@ -108,19 +112,24 @@ def _port(name: str, extents: Sequence[int], meaning: str) -> onnx.ValueInfoProt
     return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *extents], meaning)
 
 
+def _dilations(node: Node) -> list[int]:
+    return [node.attributes.get(f"{axis}_dilation", 1) for axis in "yx"]
+
+
 def _windows(node: Node, source: Shape) -> tuple[dict[str, Any], list[int]]:
     """Their attributes in ONNX, and how many pixels they leave out, each as top, left, bottom and right."""
     sizes, strides, starts = np.transpose([node.attributes["y"], node.attributes["x"]])
-    ends = starts + (np.array(node.shape[1:]) - 1) * strides + sizes
+    spans = 1 + (sizes - 1) * np.array(_dilations(node))
+    ends = starts + (np.array(node.shape[1:]) - 1) * strides + spans
     margins = np.r_[-starts, ends - source[1:]]
     attributes = {"kernel_shape": sizes, "strides": strides, "pads": margins.clip(0)}
     return {name: values.tolist() for name, values in attributes.items()}, (-margins).clip(0).tolist()
 
 
-def _taps(window: Window, outputs: int) -> NDArray[np.int64]:
+def _taps(window: Window, outputs: int, dilation: int = 1) -> NDArray[np.int64]:
     """The pixel under each tap of each window, even outside the image."""
     size, stride, start = window
-    return start + np.arange(outputs)[:, None] * stride + np.arange(size)
+    return start + np.arange(outputs)[:, None] * stride + np.arange(size) * dilation
 
 
 class _Writer:
@@ -139,6 +148,7 @@ class _Writer:
         self.values: dict[int, str] = {}
         self._program, self._state, self._views = program, state, views
         self._layer = ""
+        self._multiples: dict[str, tuple[str, float]] = {}
 
     def write(self, number: int) -> None:
         node = self._program.nodes[number]
@@ -204,7 +214,23 @@ class _Writer:
         return self._times(x, options["scale"])
 
     def _times(self, x: str, factor: float) -> str:
-        return x if factor == 1 else self.add("Mul", x, float(factor))
+        """Factors in a row become one, so that dropout and its inverse cancel."""
+        x, earlier = self._multiples.get(x, (x, 1.0))
+        factor *= earlier
+        if np.float32(factor) == 1:
+            return x
+        name = self.add("Mul", x, float(factor))
+        self._multiples[name] = x, factor
+        return name
+
+    def prune(self, output: str) -> None:
+        """Drops what this value does not need."""
+        needed = {output}
+        for node in reversed(self.nodes):
+            if node.output[0] in needed:
+                needed.update(node.input)
+        self.nodes = [node for node in self.nodes if node.output[0] in needed]
+        self.constants = [tensor for tensor in self.constants if tensor.name in needed]
 
     def op_conv(self, node: Node, x: str) -> str:
         options, (windows, unread) = node.attributes, _windows(node, self._source(node))
@@ -214,12 +240,14 @@ class _Writer:
         if options["local"]:
             return self._local(node, x, *windows["pads"])
         filters = weights.T.reshape(node.shape.channels, -1, *sizes)
-        return self.add("Conv", x, filters, group=groups, **windows)  # it leaves the same pixels out
+        # It leaves the same pixels out.
+        return self.add("Conv", x, filters, group=groups, dilations=_dilations(node), **windows)
 
     def _local(self, node: Node, x: str, top: int, left: int, bottom: int, right: int) -> str:
         """ONNX has no such op: gather each position's patch, and multiply by that position's matrix."""
         options, (filters, height, width) = node.attributes, node.shape
-        rows, columns = top + _taps(options["y"], height), left + _taps(options["x"], width)
+        rows = top + _taps(options["y"], height, options["y_dilation"])
+        columns = left + _taps(options["x"], width, options["x_dilation"])
         positions, groups, source = height * width, options["groups"], self._source(node)
         pixels = rows[:, None, :, None] * (left + source.width + right) + columns[None, :, None, :]
         padded = self.add("Pad", x, [0, 0, top, left, 0, 0, bottom, right])
@@ -236,6 +264,22 @@ class _Writer:
         shared = biases.size != node.shape.size
         return self.add("Add", x, biases.reshape((-1, 1, 1) if shared else node.shape))
 
+    def op_scale(self, node: Node, x: str) -> str:
+        return self.add("Mul", x, self._param(node.attributes["scales"]).reshape(-1, 1, 1))
+
+    def op_group_norm(self, node: Node, x: str) -> str:
+        groups, epsilon = node.attributes["groups"], node.attributes["epsilon"]
+        if not node.attributes["per_pixel"]:
+            rows, neutral = self.shaped(x, groups, -1), (np.ones(groups), np.zeros(groups))
+            return self.shaped(
+                self.add("InstanceNormalization", rows, *neutral, epsilon=epsilon), *node.shape
+            )
+        if groups != 1:
+            raise _unknown(node, "a norm of several groups at each pixel")
+        channels_last = self.add("Transpose", x, perm=[0, 2, 3, 1])
+        unit = self.add("LayerNormalization", channels_last, np.ones(node.shape.channels), epsilon=epsilon)
+        return self.add("Transpose", unit, perm=[0, 3, 1, 2])
+
     def op_batch_norm(self, node: Node, x: str) -> str:
         scale, shift = (part.reshape(-1, 1, 1) for part in scale_and_shift(self._program, self._state, node))
         return self.add("Add", self.add("Mul", x, scale), shift)
@@ -244,6 +288,8 @@ class _Writer:
         function = node.attributes["function"]
         if function not in _NEURONS:
             raise _unknown(node, f"the neuron {function!r}")
+        if function == "linear" and node.attributes["b"] == 0:
+            return self._times(x, node.attributes["a"])
         parameters = (float(node.attributes[letter]) for letter in "ab" if letter in node.attributes)
         return _NEURONS[function](self.add, x, *parameters)
 
@@ -252,23 +298,25 @@ class _Writer:
 
     def op_pool(self, node: Node, x: str) -> str:
         pooling = node.attributes["pooling"]
-        if pooling in {"maxabs", "sum"}:
-            return self._pool_by_axes(node, x)
-        if not (op := {"max": "MaxPool", "average": "AveragePool"}.get(pooling)):
+        if pooling == "maxabs":
+            return self._pool_by_magnitude(node, x)
+        if not (op := {"max": "MaxPool", "average": "AveragePool", "sum": "AveragePool"}.get(pooling)):
             raise _unknown(node, f"the pooling {pooling!r}")
         windows, unread = _windows(node, self._source(node))
         if any(unread):
             x = self.add("Slice", x, unread[:2], np.subtract(self._source(node)[1:], unread[2:]), [2, 3])
+        if pooling == "sum":
+            return self._times(
+                self.add(op, x, count_include_pad=1, **windows), math.prod(windows["kernel_shape"])
+            )
+        if node.shape[1:] == (1, 1) and not any(windows["pads"]):
+            return self.add(f"Global{op}", x)
         return self.add(op, x, **windows)
 
-    def _pool_by_axes(self, node: Node, x: str) -> str:
-        """ONNX has neither kind. Along the rows first, so that the last in row order wins a tie."""
+    def _pool_by_magnitude(self, node: Node, x: str) -> str:
+        """ONNX has no such op. Along the rows first, so that the last in row order wins a tie."""
         for axis, letter in (3, "x"), (2, "y"):
             taps, extent = _taps(node.attributes[letter], node.shape[axis - 1]), self._source(node)[axis - 1]
-            if node.attributes["pooling"] == "sum":
-                covered = (taps[:, :, None] == np.arange(extent)).sum(axis=1, dtype=np.float32)
-                x = self.add("MatMul", x, covered.T) if axis == 3 else self.add("MatMul", covered, x)
-                continue
             x, *others = [self.add("Gather", x, tap, axis=axis) for tap in taps.clip(0, extent - 1).T]
             for other in others:
                 x = self.add("Where", self.add("Less", self.add("Abs", other), self.add("Abs", x)), x, other)
@@ -314,15 +362,23 @@ class _Writer:
         first = node.attributes["first"]
         return self.add("Slice", x, [first], [first + node.shape.channels], [1])
 
+    def op_channel_shuffle(self, node: Node, x: str) -> str:
+        order = np.arange(node.shape.channels).reshape(node.attributes["groups"], -1).T.ravel()
+        return self.add("Gather", x, order.tolist(), axis=1)
+
     def op_zoom(self, node: Node, x: str) -> str:
         axis = resizing_map(self._source(node).width, node.shape.width, node.attributes["max_scale"])
         return self.add("MatMul", self.add("MatMul", axis, x), axis.T)
 
     def op_sum(self, node: Node, *terms: str) -> str:
-        return self.add("Sum", *map(self._times, terms, node.attributes["coefficients"]))
+        scaled = map(self._times, terms, node.attributes["coefficients"])
+        return self.add("Add" if len(terms) == 2 else "Sum", *scaled)
 
     def op_maximum(self, node: Node, *terms: str) -> str:
         return self.add("Max", *terms)
+
+    def op_gate(self, node: Node, x: str, gate: str) -> str:
+        return self.add("Mul", x, gate)
 
     def op_softmax(self, node: Node, x: str) -> str:
         return self.shaped(self.add("Softmax", self.add("Flatten", x), axis=1), *node.shape)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaconvnet.net.layers import BatchNorm, FilterLayer, LogisticCost
+from cudaconvnet.net.layers import ChannelWeights, FilterLayer, LogisticCost
 from cudaconvnet.net.layers.base import is_image
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.runs.history import History
@@ -124,8 +124,8 @@ def filters_of(
     A `local` layer starts anywhere, or with a `plane` gives that one filter at each position.
     """
     layer = run.net.weight_layer(name)
-    if isinstance(layer, BatchNorm):
-        raise ConvnetError(f"layer {name!r} is a batchnorm layer, which has no filters")
+    if isinstance(layer, ChannelWeights):
+        raise ConvnetError(f"layer {name!r} is a {layer.type} layer, which has no filters")
     if not 0 <= index < len(layer.inputs):
         raise ConvnetError(f"--input-idx must be from 0 to {len(layer.inputs) - 1} for {name!r}, not {index}")
     weights, source = run.state[run.net.weight_keys(name)[index]], layer.sources[index]

@@ -20,6 +20,7 @@ from cudaconvnet.net.layers.elementwise import FUNCTIONS
 from cudaconvnet.net.layers.functions import UserFunction
 from cudaconvnet.net.layers.keys import File, Pair
 from cudaconvnet.net.layers.learning import Rate
+from cudaconvnet.net.layers.padding import Padding
 from cudaconvnet.net.net import Net, State, increment_key
 from cudaconvnet.runs import version_2_layers
 from cudaconvnet.support.errors import ConvnetError
@@ -40,6 +41,34 @@ _THEIR_KEYS = frozenset(
 _OUR_KEYS = "cudaconvnetKeys"
 # Left behind on a conv layer that became a local one.
 _LINGERING = ("partialSum", "sharedBiases")
+_UNSEEN_KEYS = ("normalize", "mean", "deviation", "dilation", "border")
+_UNKNOWN_TYPES = (
+    types.AdaptivePool,
+    types.ChannelShuffle,
+    types.ChannelSlice,
+    types.DropPath,
+    types.ElementProduct,
+    types.GroupNorm,
+    types.LayerNorm,
+    types.Scale,
+)
+_UNKNOWN_NEURONS = ("relu6", "leakyrelu", "hardsigmoid")
+
+
+def beyond_the_original(net: Net) -> str:
+    """In words, the first thing that the original would refuse or miss. Nothing, if there is none."""
+    for layer in net.layers:
+        ours = _our_settings(layer)
+        if name := next((name for name in _UNSEEN_KEYS if name in ours), None):
+            return (
+                f"layer {layer.name!r} has {name}={ours[name]}, "
+                "which the original would ignore, and so give wrong results"
+            )
+        if isinstance(layer, _UNKNOWN_TYPES):
+            return f"layer {layer.name!r} is of type {layer.type}, which the original lacks"
+        if isinstance(layer, types.Neuron) and layer.activation.function in _UNKNOWN_NEURONS:
+            return f"layer {layer.name!r} is the neuron {layer.activation.function}, which the original lacks"
+    return ""
 
 
 def dialect_of(layers: object) -> Dialect:
@@ -207,6 +236,8 @@ def _before_neuron(net: Net, name: str) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Padding):
+        return _plain(value.even)
     if isinstance(value, Pair):
         return value.x if value.x == value.y else tuple(value)
     if isinstance(value, tuple):
@@ -229,14 +260,14 @@ def _entries(net: Net, layer: Layer) -> LayerDict:
         for attribute, key in keys_of(type(layer)).items()
         if key.file is not File.STORED and key.is_read_in(layer.dialect) and key.name in _THEIR_KEYS
     }
-    if ours := _our_settings(layer):
+    if ours := _our_settings(layer) | _respelt(layer):
         entry[_OUR_KEYS] = ours
     entry |= {"name": layer.name, "type": layer.type, "outputs": layer.shape.size} | _bookkeeping(net, layer)
     if layer.inputs:
         entry["numInputs"] = [source.size for source in layer.sources]
         if not isinstance(layer, types.Cost):
             entry["neuron"] = ""
-    if isinstance(layer, types.ImageLayer | types.ColourSpace | types.BatchNorm):
+    if isinstance(layer, types.ImageLayer | types.ColourSpace | types.ChannelWeights):
         image = layer.image
         entry |= {"channels": image.channels, "imgSize": _side(image), "imgPixels": _pixels(image)}
     if isinstance(layer, types.WeightLayer):
@@ -255,6 +286,19 @@ def _our_settings(layer: Layer) -> dict[str, str]:
         if key.name in settings.keys() - _THEIR_KEYS
         if key.required or getattr(layer, attribute) != key.default_for(len(layer.inputs))
     }
+
+
+def _respelt(layer: Layer) -> dict[str, str | None]:
+    """Keys that the original has too, where they hold what only we can say. None is a key left out."""
+    if not isinstance(layer, types.FilterLayer):
+        return {}
+    settings = layer.settings(File.DEFINITION)
+    plain = {
+        "filters": layer.given_filters,
+        "groups": layer.given_groups == layer.groups,
+        "padding": all(padding.even for padding in layer.paddings),
+    }
+    return {name: settings.get(name) for name in plain if not plain[name]}
 
 
 def _bookkeeping(net: Net, layer: Layer) -> LayerDict:
@@ -279,6 +323,8 @@ def _particulars(layer: Layer) -> LayerDict:
     match layer:
         case types.Data() if layer.matrix.height != layer.matrix.width or layer.shape != layer.matrix:
             return {"imgShape": tuple(layer.matrix)}
+        case types.ChannelSlice():
+            return {"end": layer.start + layer.shape.channels}
         case types.Crop():
             return {"startY": layer.top}
         case types.RandomScale():
@@ -314,7 +360,8 @@ def _filter_particulars(layer: types.FilterLayer) -> LayerDict:
         "imgPixels": list(map(_pixels, layer.images)),
         "filterPixels": [size.y * size.x for size in layer.sizes],
         "filterChannels": each,
-        "padding": list(map(_negated, _plain(layer.paddings))),
+        "groups": list(layer.groups),
+        "padding": [_plain(Pair(-y.before, -x.before)) for y, x in map(layer.margins, range(len(each)))],
         "overSample": [groups * n // c for groups, n, c in zip(layer.groups, each, channels, strict=True)],
         "filterConns": _plain(layer.connections or ((),) * len(each)),
         "filters": layer.shape.channels,

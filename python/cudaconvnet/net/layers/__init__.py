@@ -7,13 +7,28 @@ A new type needs a line here only if other modules name its class.
 
 from cudaconvnet.net.layers.base import LAYER_TYPES, ImageLayer, Layer, keys_of
 from cudaconvnet.net.layers.batch_norm import BatchNorm
-from cudaconvnet.net.layers.channels import Concatenation, CrossMapPool, PassThrough, SplitFullyConnected
+from cudaconvnet.net.layers.channels import (
+    ChannelShuffle,
+    ChannelSlice,
+    Concatenation,
+    CrossMapPool,
+    PassThrough,
+    SplitFullyConnected,
+)
 from cudaconvnet.net.layers.costs import Cost, LogisticCost, SquareCost
 from cudaconvnet.net.layers.data import Data
-from cudaconvnet.net.layers.dropouts import InvertedDropout, PlainDropout
-from cudaconvnet.net.layers.elementwise import Activation, ElementMaximum, ElementSum, Neuron, Softmax
+from cudaconvnet.net.layers.dropouts import DropPath, InvertedDropout, PlainDropout
+from cudaconvnet.net.layers.elementwise import (
+    Activation,
+    ElementMaximum,
+    ElementProduct,
+    ElementSum,
+    Neuron,
+    Softmax,
+)
 from cudaconvnet.net.layers.framing import Crop, Mirror, RandomScale
 from cudaconvnet.net.layers.imaging import Blur, ColourSpace, Nailbed, Resize, RgbToLab, RgbToYuv
+from cudaconvnet.net.layers.per_channel import ChannelWeights, GroupNorm, LayerNorm, Scale
 from cudaconvnet.net.layers.target_costs import BinaryCost, CrossEntropyCost, DetectionCost
 from cudaconvnet.net.layers.weighted import (
     Convolution,
@@ -23,4 +38,12 @@ from cudaconvnet.net.layers.weighted import (
     Matrix,
     WeightLayer,
 )
-from cudaconvnet.net.layers.windows import ContrastNorm, CrossMapNorm, GlobalPool, Norm, Pool, ResponseNorm
+from cudaconvnet.net.layers.windows import (
+    AdaptivePool,
+    ContrastNorm,
+    CrossMapNorm,
+    GlobalPool,
+    Norm,
+    Pool,
+    ResponseNorm,
+)

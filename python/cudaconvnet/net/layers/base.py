@@ -208,6 +208,7 @@ def keys_of(cls: type[Layer], dialect: Dialect = 1) -> dict[str, Key]:
 
 
 CHANNELS_DOC = "Channels of the input. May be left out if the input has an image shape."
+OTHER_IMAGE_DOC = "Channels of the input, if it is to be seen as another image."
 
 
 class ImageLayer(Layer):

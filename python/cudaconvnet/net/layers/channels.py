@@ -1,11 +1,11 @@
-"""Layers that join, split or pool along the channels."""
+"""Layers that join, split, shuffle or pool along the channels."""
 
 import math
 from collections.abc import Sequence
 from typing import ClassVar
 
 from cudaconvnet.net.inputs import Shape
-from cudaconvnet.net.layers.base import ImageLayer, Layer, ceil_div, require
+from cudaconvnet.net.layers.base import OTHER_IMAGE_DOC, ImageLayer, Layer, ceil_div, require
 from cudaconvnet.net.layers.keys import INT, choice, key
 from cudaconvnet.net.layers.ops import Ops
 from cudaconvnet.net.layers.weighted import FullyConnected
@@ -34,6 +34,51 @@ class Concatenation(Layer, name="concat", title="concatenation"):
 
 class PassThrough(Concatenation, name="pass", title="pass-through"):
     """The same as `concat`."""
+
+
+class _Rearrangement(ImageLayer):
+    """Of an image's channels, or of a vector's elements."""
+
+    reads_images: ClassVar[bool] = False
+
+    channels: int | None = key("channels", INT, OTHER_IMAGE_DOC, default=None, at_least=1)
+
+    def flops(self) -> int:
+        return 0
+
+
+class ChannelSlice(_Rearrangement, name="slice", title="slicing"):
+    """A run of an image's channels, or of a vector's elements."""
+
+    start: int = key("start", INT, "The first to take, counted from 0.", default=0, at_least=0)
+    end: int | None = key("end", INT, "The one after the last; all if left out.", default=None, at_least=1)
+
+    def output_shape(self) -> Shape:
+        channels = self.image.channels
+        end = self.end or channels
+        require(end <= channels, "end", f"{self.inputs[0]!r} has only {channels} channels")
+        require(self.start < end, "start", f"start must be below the end, {end}")
+        return self.image._replace(channels=end - self.start)
+
+    def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
+        return (
+            inputs[0] if self.shape == self.image else ops.add("slice", inputs, self.shape, first=self.start)
+        )
+
+
+class ChannelShuffle(_Rearrangement, name="shuffle", title="channel-shuffling"):
+    """Interleaves equal groups of channels: first comes the first of each group, then the second of each."""
+
+    groups: int = key("groups", INT, "Number of groups.", at_least=1)
+
+    def check(self) -> None:
+        channels = self.image.channels
+        require(
+            channels % self.groups == 0, "groups", f"{self.groups} groups do not divide {channels} channels"
+        )
+
+    def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
+        return ops.add("channel_shuffle", inputs, groups=self.groups)
 
 
 class SplitFullyConnected(FullyConnected, name="sfc", title="split fully-connected"):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudaconvnet.net.inputs import InputSpec, Shape, View
 from cudaconvnet.net.layers.base import Layer, is_image, require
@@ -21,8 +22,10 @@ from cudaconvnet.net.layers.keys import (
     parse_float,
 )
 from cudaconvnet.net.layers.ops import Ops
+from cudaconvnet.support.errors import warn
 
 _MOST_SHIFTS = 64
+_LEAST_DEVIATION = 1e-30
 _UNSHIFTED = (Pair(0, 0),)
 _FLOATS = listed("floats", parse_float)
 
@@ -46,6 +49,16 @@ class Data(Layer, name="data", title="data"):
         "Gives each channel a mean of 0 and a deviation of 1 over the training data, "
         "in place of the provider's mean and scale.",
         default=False,
+    )
+    given_means: tuple[float, ...] | None = key(
+        "mean",
+        _FLOATS,
+        "Is taken from the stored pixels, which go from 0 to 255, in place of the provider's mean and scale. "
+        "One value, or one for each channel.",
+        default=None,
+    )
+    given_deviations: tuple[float, ...] | None = key(
+        "deviation", _FLOATS, "Then divides them. Either key works without the other.", default=None
     )
     means: tuple[float, ...] = key("channelMeans", _FLOATS, "As measured.", default=(), file=File.STORED)
     deviations: tuple[float, ...] = key(
@@ -101,7 +114,31 @@ class Data(Layer, name="data", title="data"):
     def has_views(self) -> bool:
         return self.test_flip or self.test_shifts != _UNSHIFTED
 
+    @property
+    def standardised(self) -> bool:
+        """Whether it has means and deviations of its own, which replace the provider's mean and scale."""
+        return bool(self.normalised or self.given_means or self.given_deviations)
+
+    def statistics(self, channels: int) -> tuple[NDArray[np.float32], NDArray[np.float32]] | None:
+        """Those means and deviations, once they are known. A vector is taken as equal runs, one for each."""
+        if not (self.means or self.given_means or self.given_deviations):
+            return None
+        pair = self.means or self.given_means or (0.0,), self.deviations or self.given_deviations or (1.0,)
+        means, deviations = (np.repeat(np.array(each, np.float32), channels // len(each)) for each in pair)
+        return means, deviations
+
+    def _given(self) -> dict[str, tuple[float, ...]]:
+        pairs = ("mean", self.given_means), ("deviation", self.given_deviations)
+        return {name: values for name, values in pairs if values}
+
     def check(self) -> None:
+        for name in self._given():
+            require(
+                not self.normalised, name, f"normalize=1 measures the {name}, so give only one of the two"
+            )
+        require(
+            min(self.given_deviations or [1]) >= _LEAST_DEVIATION, "deviation", "a deviation must be above 0"
+        )
         shifts, weights = self.test_shifts, self.test_weights
         require(
             0 < len(shifts) <= _MOST_SHIFTS, "testShifts", f"there must be 1 to {_MOST_SHIFTS} testShifts"
@@ -122,6 +159,11 @@ class Data(Layer, name="data", title="data"):
             self.check_image(self.matrix)
 
     def check_image(self, image: Shape) -> None:
+        for name, values in self._given().items():
+            fits = len(values) in {1, image.channels} or (
+                not is_image(image) and image.size % len(values) == 0
+            )
+            require(fits, name, f"{name} has {len(values)} values for {image.channels} channels")
         reaches = {
             "pad": self.pad,
             "testShifts": max(abs(offset) for shift in self.test_shifts for offset in shift),
@@ -179,10 +221,15 @@ class Data(Layer, name="data", title="data"):
                 "colour_noise": spec.colour_noise,
                 "colour_axes": np.array(spec.colour_axes, np.float32),
             }
-        if self.means:
+        if statistics := self.statistics(image.channels):
             options |= {"mean": None, "scale": 1.0}
-            options |= {"channel_means": np.array(self.means, np.float32)}
-            options |= {"channel_deviations": np.array(self.deviations, np.float32)}
+            options |= {"channel_means": statistics[0], "channel_deviations": statistics[1]}
+        given = [value for values in self._given().values() for value in values]
+        if spec.element == "uint8" and given and 0 < max(given) < 1:
+            warn(
+                f"layer {self.name!r}: mean and deviation suit pixels from 0 to 1, "
+                "but these go from 0 to 255; multiply both by 255"
+            )
         return options
 
     def lower(self, ops: Ops, inputs: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""Dropout as a layer of its own, in cuda-convnet2's two forms."""
+"""Dropout as a layer of its own, in cuda-convnet2's two forms, and stochastic depth."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -10,21 +10,18 @@ from cudaconvnet.net.layers.ops import Ops
 
 class _Dropping(Layer):
     can_overwrite: ClassVar[bool] = True
+    whole_cases: ClassVar[bool] = False
 
     keep: float = parameter(
         "keep", FLOAT, "Probability of keeping a value.", default=0.5, at_least=0, at_most=1
     )
     enabled: bool = parameter("enable", BOOL, "Without it, training does as testing does.", default=True)
 
-    def scaled(self, ops: Ops, node: int, factor: float) -> int:
-        return node if factor == 1 else ops.add("neuron", [node], function="linear", a=factor, b=0.0)
-
     def masked(self, ops: Ops, node: int) -> int:
-        return (
-            node
-            if self.keep == 1
-            else ops.add("dropout", [node], probability=1 - self.keep, stream=ops.stream)
-        )
+        if self.keep == 1:
+            return node
+        mask = {"probability": 1 - self.keep, "stream": ops.stream, "whole_cases": self.whole_cases}
+        return ops.add("dropout", [node], **mask)
 
 
 class InvertedDropout(_Dropping, name="dropout", title="dropout"):
@@ -38,11 +35,20 @@ class InvertedDropout(_Dropping, name="dropout", title="dropout"):
         )
 
     def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
-        return self.scaled(ops, self.masked(ops, inputs[0]), 1 / self.keep) if self.enabled else inputs[0]
+        return ops.times(self.masked(ops, inputs[0]), 1 / self.keep) if self.enabled else inputs[0]
+
+
+class DropPath(InvertedDropout, name="droppath", title="stochastic-depth"):
+    """Stochastic depth: as `dropout`, but it keeps or zeroes all the values of a case together.
+
+    It goes at the end of a residual branch, before the sum.
+    """
+
+    whole_cases: ClassVar[bool] = True
 
 
 class PlainDropout(_Dropping, name="dropout2", title="dropout2"):
     """Training zeroes values at random. Testing multiplies by `keep`."""
 
     def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
-        return self.masked(ops, inputs[0]) if self.enabled else self.scaled(ops, inputs[0], self.keep)
+        return self.masked(ops, inputs[0]) if self.enabled else ops.times(inputs[0], self.keep)

@@ -1,4 +1,4 @@
-"""Layers that need no image: neurons, softmax, and sums and maxima of several inputs."""
+"""Layers that need no image: neurons, softmax, and sums, products and maxima of several inputs."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from cudaconvnet.net.inputs import Shape
-from cudaconvnet.net.layers.base import Layer, is_image
+from cudaconvnet.net.layers.base import Layer, describe, is_image, require
 from cudaconvnet.net.layers.keys import BOOL, FLOAT, File, Kind, key, parse_float, unknown
 from cudaconvnet.net.layers.ops import Ops
 
@@ -18,12 +18,14 @@ class Function(NamedTuple):
     gradient_reads: str = "xy"  # of its input and output, in the original, whose checkpoints record that
 
 
-# The engine knows each by the same name.
+# The engine knows each by the same name, but for `ident` and `relu6`.
 FUNCTIONS = {
     "ident": Function("", "x", ""),
     "logistic": Function("", "1 / (1 + exp(-x))", "y"),
     "relu": Function("", "max(0, x)", "y"),
     "brelu": Function("a", "min(a, max(0, x))", "y"),
+    "relu6": Function("", "min(6, max(0, x))", "y"),
+    "leakyrelu": Function("a", "x, or a * x below 0", "x"),
     "softrelu": Function("", "ln(1 + exp(x)), or x above 4", "y"),
     "abs": Function("", "abs(x)", "x"),
     "square": Function("", "x * x", "x"),
@@ -33,6 +35,7 @@ FUNCTIONS = {
     "gelu": Function("", "x * (1 + erf(x / sqrt(2))) / 2"),
     "silu": Function("", "x / (1 + exp(-x))"),
     "hardswish": Function("", "x * min(6, max(0, x + 3)) / 6"),
+    "hardsigmoid": Function("", "min(6, max(0, x + 3)) / 6"),
     "log": Function("a", "ln(a + x)", "x"),
     "drelu": Function("a", "x - a * tanh(x / a)", "x"),
 }
@@ -97,6 +100,8 @@ class Neuron(Layer, name="neuron", title="neuron"):
     def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
         if self.activation.function == "ident":
             return inputs[0]
+        if self.activation.function == "relu6":
+            return ops.add("neuron", inputs, function="brelu", a=6.0)
         return ops.add("neuron", inputs, function=self.activation.function, **self.activation.parameters)
 
     def overwrites_input(self) -> bool:
@@ -155,3 +160,38 @@ class ElementMaximum(_Combination, name="eltmax", title="elementwise max"):
 
     def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
         return ops.add("maximum", self.aligned(ops, inputs))
+
+
+class ElementProduct(_Combination, name="eltprod", title="elementwise product"):
+    """The product of two inputs of one size, or of an image and a value for each of its channels.
+
+    The second form is the gate of a squeeze-and-excite block. Either input may be the image.
+    """
+
+    input_counts: ClassVar[tuple[int, float]] = (2, 2)
+
+    @property
+    def broadcasts(self) -> bool:
+        return self.sources[0].size != self.sources[1].size
+
+    def check(self) -> None:
+        sizes = " and ".join(
+            f"{name!r} has {describe(s)}" for name, s in zip(self.inputs, self.sources, strict=True)
+        )
+        require(
+            not self.broadcasts
+            or (is_image(self.shape) and Shape(self.shape.channels, 1, 1) in self.sources),
+            "inputs",
+            f"the inputs must be of one size, or an image and a value for each of its channels: {sizes}",
+        )
+
+    def output_shape(self) -> Shape:
+        return max(self.sources, key=lambda source: (source.size, is_image(source)))
+
+    def input_images(self) -> tuple[Shape, ...]:
+        return self.sources if self.broadcasts else ()
+
+    def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
+        if self.broadcasts:
+            return ops.add("gate", sorted(inputs, key=lambda node: -ops.shape(node).size))
+        return ops.add("gate", self.aligned(ops, inputs))

@@ -119,7 +119,7 @@ class Learner(Layer):
 
     local: ClassVar[bool] = False  # whether each position has filters of its own
 
-    weighted: bool = True  # only a batch norm can do without
+    weighted: bool = True  # only a layer of scales can do without
     biased: bool = key("bias", BOOL, "0 leaves out the biases, and the keys that train them.", default=True)
     rates: tuple[float, ...] = parameter(
         "epsW", RATE, "Learning rate; 0 freezes the weights.", per_input=True, trains="weighted"

@@ -31,7 +31,15 @@ class Ops(Protocol):
         """For an array of the state with `taps` values for each channel. It learns if its rate is above 0."""
 
     def product(
-        self, index: int, node: int, shape: Shape, y: Window, x: Window, groups: int = 1, local: bool = False
+        self,
+        index: int,
+        node: int,
+        shape: Shape,
+        y: Window,
+        x: Window,
+        groups: int = 1,
+        local: bool = False,
+        dilation: tuple[int, int] = (1, 1),
     ) -> int:
         """A convolution with the matrix of the layer's input `index`, be it its own or borrowed."""
 
@@ -40,6 +48,9 @@ class Ops(Protocol):
 
     def reshape(self, node: int, shape: Shape) -> int:
         return node if self.shape(node) == shape else self.shared("reshape", [node], shape)
+
+    def times(self, node: int, factor: float) -> int:
+        return node if factor == 1 else self.add("neuron", [node], function="linear", a=factor, b=0.0)
 
     def concat(self, nodes: Sequence[int]) -> int:
         """Along the channels. A model-parallel net joins the same nodes once for each GPU."""

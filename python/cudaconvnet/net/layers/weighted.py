@@ -1,7 +1,6 @@
 """Layers that learn: a matrix for each input, whose results are summed, and one set of biases."""
 
 import math
-import operator
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -40,6 +39,7 @@ from cudaconvnet.net.layers.keys import (
 )
 from cudaconvnet.net.layers.learning import Learner, Rule
 from cudaconvnet.net.layers.ops import Ops
+from cudaconvnet.net.layers.padding import PADDING, Margin, Padding
 
 
 class Matrix(NamedTuple):
@@ -70,6 +70,17 @@ _CONNECTIONS = Kind("ints", lambda text: tuple(map(parse_int, text.split())), la
 def _parse_sparse(text: str) -> bool:
     expect(text.lower() not in {"yes", "on"}, "the original took that for false; write 1 or 0")
     return bool(BOOL.parse(text))
+
+
+DEPTHWISE = "channels"
+
+
+def _parse_groups(text: str) -> int | str:
+    if text.lower() == DEPTHWISE:
+        return DEPTHWISE
+    expect(not text.isalpha(), f"expected a whole number, or the word {DEPTHWISE}")
+    expect((groups := parse_int(text)) >= 1, "it must be at least 1")
+    return groups
 
 
 class WeightLayer(Learner):
@@ -211,7 +222,9 @@ class WeightLayer(Learner):
 class FullyConnected(WeightLayer, name="fc", title="fully-connected"):
     """Connects every input value to every output."""
 
-    outputs: int = key("outputs", INT, "Number of outputs.", at_least=1)
+    outputs: int = key(
+        "outputs", INT, "Number of outputs, or `classes` for as many as the data has.", at_least=1
+    )
 
     def output_shape(self) -> Shape:
         return Shape(self.outputs, 1, 1)
@@ -242,21 +255,37 @@ class FilterLayer(WeightLayer):
     channels: tuple[int, ...] | None = key(
         "channels", INT, CHANNELS_DOC, default=None, per_input=True, at_least=1
     )
-    filters: tuple[int, ...] = key("filters", INT, "Filters in each group.", per_input=True, at_least=1)
+    given_filters: tuple[int, ...] | None = key(
+        "filters",
+        INT,
+        "Filters in each group. It may be left out for `totalFilters`, or with `groups=channels` for 1.",
+        default=None,
+        per_input=True,
+        at_least=1,
+    )
+    total_filters: int | None = key(
+        "totalFilters",
+        INT,
+        "Filters of all groups together: the output's channels.",
+        default=None,
+        at_least=1,
+    )
     sizes: tuple[Pair, ...] = key("filterSize", PAIR, "Side of a filter.", per_input=True, at_least=1)
-    paddings: tuple[Pair, ...] = key(
-        "padding", PAIR, "Zeros around the image.", default=Pair(0, 0), per_input=True, at_least=0
+    dilations: tuple[Pair, ...] = key(
+        "dilation", PAIR, "Distance between a filter's taps.", default=Pair(1, 1), per_input=True, at_least=1
+    )
+    paddings: tuple[Padding, ...] = key(
+        "padding", PADDING, "Zeros around the image.", default=Padding(), per_input=True
     )
     strides: tuple[Pair, ...] = key(
         "stride", PAIR, "Distance between positions.", default=Pair(1, 1), per_input=True, at_least=1
     )
-    groups: tuple[int, ...] = key(
+    given_groups: tuple[int | str, ...] = key(
         "groups",
-        INT,
-        "Each group of filters reads its share of the channels.",
+        Kind(f"`{DEPTHWISE}` or int", _parse_groups),
+        "Each group of filters reads its share of the channels. `channels` makes the layer depthwise.",
         default=1,
         per_input=True,
-        at_least=1,
     )
     rounding: str = key(
         "round", ROUNDING, "`down` leaves out positions that overhang the padding.", default="up"
@@ -301,6 +330,34 @@ class FilterLayer(WeightLayer):
 
     def input_images(self) -> tuple[Shape, ...]:
         return self.images
+
+    @cached_property
+    def groups(self) -> tuple[int, ...]:
+        pairs = zip(self.given_groups, self.images, strict=True)
+        return tuple(groups if isinstance(groups, int) else image.channels for groups, image in pairs)
+
+    @cached_property
+    def filters(self) -> tuple[int, ...]:
+        """In each group."""
+        if total := self.total_filters:
+            require(not self.given_filters, "totalFilters", "give either filters or totalFilters, not both")
+            for groups in self.groups:
+                require(total % groups == 0, "totalFilters", f"{groups} groups do not divide {total} filters")
+            return tuple(total // groups for groups in self.groups)
+        require(self.given_filters or set(self.given_groups) == {DEPTHWISE}, "", "filters is missing")
+        return self.given_filters or (1,) * len(self.inputs)
+
+    def span(self, index: int, axis: int) -> int:
+        """The pixels from a filter's first tap to its last."""
+        return 1 + (self.sizes[index][axis] - 1) * self.dilations[index][axis]
+
+    def margins(self, index: int) -> tuple[Margin, Margin]:
+        """The padding above and below, and left and right."""
+        y, x = (
+            self.paddings[index].margin(axis, side, self.span(index, axis), self.strides[index][axis])
+            for axis, side in enumerate(self.images[index][1:])
+        )
+        return y, x
 
     def filter_channels(self, index: int) -> int:
         if self.sparse[index] and self.sparse_channels:
@@ -350,17 +407,18 @@ class FilterLayer(WeightLayer):
         return Shape(self.filters[index] * self.groups[index], self._side(index, 0), self._side(index, 1))
 
     def _side(self, index: int, axis: int) -> int:
-        side, size = self.images[index][1 + axis], self.sizes[index][axis]
-        padding, stride = self.paddings[index][axis], self.strides[index][axis]
+        side, span, stride = self.images[index][1 + axis], self.span(index, axis), self.strides[index][axis]
+        before, after = self.margins(index)[axis]
         if forced := self.forced_side[axis]:
-            least = 1 + ceil_div(side + padding - size, stride)
+            least = 1 + ceil_div(side + before - span, stride)
             require(
                 forced >= least, "modulesX", f"it takes {least} positions to cover the image, of side {side}"
             )
             return forced
-        padded = side + 2 * padding
-        positions = 1 + (ceil_div if self.rounding == "up" else operator.floordiv)(padded - size, stride)
-        require(positions > 0, "filterSize", f"filterSize {size} exceeds the padded input's side, {padded}")
+        padded, size = before + side + after, self.sizes[index][axis]
+        positions = self.paddings[index].positions(padded, span, stride, self.rounding)
+        extent = f"filterSize {size}" + f", dilated to {span}," * (span != size)
+        require(positions > 0, "filterSize", f"{extent} exceeds the padded input's side, {padded}")
         return positions
 
     def output_shape(self) -> Shape:
@@ -390,9 +448,11 @@ class FilterLayer(WeightLayer):
         if self.sparse[index] and self.connections:
             every = np.eye(self.images[index].channels, dtype=np.float32)
             node = ops.remap(node, channels=every[list(self.connections[index])])
-        axes = zip(self.sizes[index], self.strides[index], self.paddings[index], strict=True)
-        y, x = ((size, stride, -padding) for size, stride, padding in axes)
-        return ops.product(index, node, self.shape, y=y, x=x, groups=self.groups[index], local=self.local)
+        axes = zip(self.sizes[index], self.strides[index], self.margins(index), strict=True)
+        y, x = ((size, stride, -margin.before) for size, stride, margin in axes)
+        return ops.product(
+            index, node, self.shape, y, x, self.groups[index], self.local, self.dilations[index]
+        )
 
     def flops(self) -> int:
         return (2 * self.fan_in() + self.biased) * self.shape.size
@@ -402,7 +462,7 @@ class Convolution(FilterLayer, name="conv", title="convolutional"):
     """Slides filters over an image, without flipping them. There are `filters * groups` output channels.
 
     An input of side S gives 1 + ceil((S + 2 * padding - filterSize) / stride) outputs. Whatever a filter
-    overhangs counts as 0.
+    overhangs counts as 0. With `dilation`, read 1 + (filterSize - 1) * dilation for filterSize.
     """
 
     slides: ClassVar[bool] = True
@@ -444,6 +504,7 @@ class Convolution(FilterLayer, name="conv", title="convolutional"):
         if self.initial == "whiten":
             plain = len(self.inputs) == 1 and self.groups[0] == 1
             require(plain, "init", "init=whiten takes one input, and no groups")
+            require(self.dilations[0] == (1, 1), "init", "init=whiten takes no dilation")
             values = self.fan_in()
             require(
                 self.shape.channels in {values, 2 * values},

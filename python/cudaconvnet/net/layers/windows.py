@@ -6,9 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaconvnet.net.inputs import Shape
-from cudaconvnet.net.layers.base import ImageLayer, RemappingLayer, ceil_div, require
+from cudaconvnet.net.layers.base import ImageLayer, RemappingLayer, ceil_div, require, require_remappable
 from cudaconvnet.net.layers.keys import BOOL, FLOAT, INT, PAIR, ROUNDING, File, Pair, choice, key, parameter
-from cudaconvnet.net.layers.ops import Ops
+from cudaconvnet.net.layers.ops import Ops, Window
+from cudaconvnet.net.layers.padding import PADDING, Margin, Padding
+
+Indices = NDArray[np.int64]
+
+
+def _averaging(begins: Indices, ends: Indices, side: int) -> NDArray[np.float64]:
+    """The matrix of windows by pixels that averages each. What a window has beyond the image counts as 0."""
+    pixels = np.arange(side)
+    return np.asarray(((begins[:, None] <= pixels) & (pixels < ends[:, None])) / (ends - begins)[:, None])
 
 
 class Pool(ImageLayer, name="pool", title="pooling"):
@@ -16,6 +25,9 @@ class Pool(ImageLayer, name="pool", title="pooling"):
 
     Windows are clipped to the image, and `avg` divides by the pixels that remain. An input of side S gives
     1 + ceil((S - start - sizeX) / stride) outputs, so the last window may overhang the edge.
+
+    With a `border` it pools as PyTorch does: there are 1 + ceil((S + 2 * border - sizeX) / stride) outputs,
+    less a last one that would hold no pixel. That is `ceil_mode=True`, and `round=down` is the opposite.
     """
 
     mode: str = key(
@@ -36,9 +48,35 @@ class Pool(ImageLayer, name="pool", title="pooling"):
         default="up",
     )
     summed: bool = key("sum", BOOL, "`avg` does not divide.", default=False, only_in=2)
+    border: Padding | None = key("border", PADDING, "Padding, in place of `start`.", default=None)
+    counts_border: bool = key(
+        "countBorder", BOOL, "`avg` counts the border as zeros, as with `count_include_pad`.", default=False
+    )
+
+    def check(self) -> None:
+        require(not self.border or self.start == (0, 0), "border", "give either start or border, not both")
+        require(
+            not self.counts_border or (self.mode == "avg" and not self.summed),
+            "countBorder",
+            "countBorder is for pool=avg, and not for sums",
+        )
+        for axis in 0, 1:
+            problem = f"the border must be narrower than a window, of side {self.size[axis]}"
+            require(max(self._margin(axis)) < self.size[axis], "border", problem)
+        if self._way() == "remap":
+            require_remappable(self.image, self.shape)
+
+    def _margin(self, axis: int) -> Margin:
+        return (self.border or Padding()).margin(
+            axis, self.image[1 + axis], self.size[axis], self.stride[axis]
+        )
+
+    def first(self, axis: int) -> int:
+        """Where the first window starts."""
+        return self.start[axis] - self._margin(axis).before
 
     def _side(self, axis: int) -> int:
-        side, size, stride, start = self.image[1 + axis], self.size[axis], self.stride[axis], self.start[axis]
+        side, size, stride, start = self.image[1 + axis], self.size[axis], self.stride[axis], self.first(axis)
         require(-size < start < side, "start", f"the first window lies outside the image, of side {side}")
         most = ceil_div(side - start, stride)
         require(
@@ -46,6 +84,11 @@ class Pool(ImageLayer, name="pool", title="pooling"):
             "outputsX",
             f"only {most} windows touch the image, of side {side}; the others would be empty",
         )
+        if self.border and not self.outputs[axis]:
+            room = side + sum(self._margin(axis))
+            count = self.border.positions(room, size, stride, self.rounding)
+            require(count > 0, "sizeX", f"sizeX {size} exceeds the side of the image with its border, {room}")
+            return min(count, most)
         if self.rounding == "down" and not self.outputs[axis]:
             room = side - start - min(start, 0)
             require(size <= room, "sizeX", f"with round=down no window fits the image, of side {side}")
@@ -55,10 +98,28 @@ class Pool(ImageLayer, name="pool", title="pooling"):
     def output_shape(self) -> Shape:
         return Shape(self.image.channels, self._side(0), self._side(1))
 
+    def _counted(self, axis: int) -> tuple[Indices, Indices]:
+        """Where each window begins and ends, if it is clipped to the border."""
+        begins = self.first(axis) + self.stride[axis] * np.arange(self.shape[1 + axis], dtype=np.int64)
+        return begins, np.minimum(begins + self.size[axis], self.image[1 + axis] + self._margin(axis).after)
+
+    def _way(self) -> str:
+        """The engine's pooling, or "remap" where windows count the border but differ in size."""
+        if not (self.counts_border and any(self._margin(0) + self._margin(1))):
+            return self.mode if self.mode != "avg" else "sum" if self.summed else "average"
+        windows = zip(map(self._counted, (0, 1)), self.size, strict=True)
+        return "sum" if all(ends[-1] - begins[-1] == size for (begins, ends), size in windows) else "remap"
+
     def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
-        y, x = zip(self.size, self.stride, self.start, strict=True)
-        pooling = self.mode if self.mode != "avg" else "sum" if self.summed else "average"
-        return ops.add("pool", inputs, self.shape, pooling=pooling, y=y, x=x)
+        if (way := self._way()) == "remap":
+            windows = zip(map(self._counted, (0, 1)), self.image[1:], strict=True)
+            rows, columns = (_averaging(*bounds, side) for bounds, side in windows)
+            return ops.remap(inputs[0], y=rows, x=columns)
+        y, x = zip(self.size, self.stride, map(self.first, (0, 1)), strict=True)
+        pooled = ops.add("pool", inputs, self.shape, pooling=way, y=y, x=x)
+        return (
+            ops.times(pooled, 1 / (self.size.y * self.size.x)) if way == "sum" and not self.summed else pooled
+        )
 
     def yields_output(self) -> bool:
         return self.dialect == 2 and self.mode == "avg"
@@ -83,6 +144,39 @@ class GlobalPool(ImageLayer, name="globalpool", title="global pooling"):
         return ops.add(
             "pool", inputs, self.shape, pooling="max" if self.mode == "max" else "average", y=y, x=x
         )
+
+
+class AdaptivePool(RemappingLayer, name="adaptivepool", title="adaptive pooling"):
+    """Averages windows of each channel, so that any input gives an output of the wanted size.
+
+    Of N outputs from an input of side S, number i covers the pixels from floor(i * S / N) to below
+    ceil((i + 1) * S / N).
+    """
+
+    outputs: Pair = key("outputsX", PAIR, "Side of the output.", at_least=1)
+
+    def output_shape(self) -> Shape:
+        return Shape(self.image.channels, *self.outputs)
+
+    def _windows(self, axis: int) -> tuple[Indices, Indices]:
+        side, count = self.image[1 + axis], self.outputs[axis]
+        edges = side * np.arange(count + 1, dtype=np.int64)
+        return edges[:-1] // count, -(-edges[1:] // count)
+
+    def _regular(self, axis: int) -> Window | None:
+        """One that gives them all, if they are of one size and evenly spaced."""
+        begins, ends = self._windows(axis)
+        sizes, strides = set((ends - begins).tolist()), set(np.diff(begins).tolist()) or {1}
+        return (min(sizes), min(strides), 0) if len(sizes) == len(strides) == 1 and 0 not in strides else None
+
+    def lower(self, ops: Ops, inputs: Sequence[int]) -> int:
+        if self.shape == self.image:
+            return inputs[0]
+        if (y := self._regular(0)) and (x := self._regular(1)):
+            return ops.add("pool", inputs, self.shape, pooling="average", y=y, x=x)
+        windows = zip(map(self._windows, (0, 1)), self.image[1:], strict=True)
+        rows, columns = (_averaging(*bounds, side) for bounds, side in windows)
+        return ops.remap(inputs[0], y=rows, x=columns)
 
 
 class Norm(ImageLayer):
