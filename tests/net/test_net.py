@@ -97,7 +97,7 @@ def test_norm_keys_from_before_june_2012():
         ("y fc inputs=y outputs=1", "'y' must be defined above it"),
         ("a fc inputs=data outputs=1 neuron=relu\ny softmax inputs=a_neuron", "no layer 'a_neuron'"),
         ("c cost.sum2 inputs=data\ny softmax inputs=c", "'c' is a cost"),
-        ("y fc outputs=1", "inputs is missing"),
+        ("y eltsum", "inputs is missing"),
         ("y fc inputs=data", "outputs is missing"),
         ("y fc inputs=data outputs=0", "at least 1"),
         ("y fc inputs=data outputs=2000000000", "exceeds the limit"),

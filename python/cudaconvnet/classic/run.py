@@ -55,7 +55,7 @@ class ScriptRun:
         if load_dic := getattr(self.script, "load_dic", None):
             return dialect_of(load_dic["model_state"].get("layers"))
         options = self.options()
-        cfg_files = options.definition_path, options.parameters_path
+        cfg_files = options.definition_path, options.parameters_path or options.definition_path
         if options.dialect or not all(map(os.path.isfile, cfg_files)):
             return options.dialect
         return 2 if start.settle(options, None, start.read_cfg_files(options)).dialect == 2 else None

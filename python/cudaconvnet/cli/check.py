@@ -1,10 +1,12 @@
-"""`convnet check`: validates a cfg pair and prints what the net costs, without data, engine or weights."""
+"""`convnet check`: validates a cfg and prints what the net costs, without data, engine or weights."""
 
 import argparse
 import re
 from collections.abc import Sequence
 
+from cudaconvnet.net import catalogue
 from cudaconvnet.net.cfg import CfgFile
+from cudaconvnet.net.flat_cfg import flat_cfg
 from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.net.net import Net
 from cudaconvnet.support.tables import format_table
@@ -29,17 +31,19 @@ def _positive(text: str) -> int:
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="convnet check",
-        description="Validate a cfg pair and show each layer's shape, parameters, FLOPs and memory.",
+        description="Validate a cfg and show each layer's shape, parameters, FLOPs and memory.",
+        epilog=f"The shipped nets are {', '.join(catalogue.names())}.",
         allow_abbrev=False,
     )
-    parser.add_argument("--layer-def", required=True, metavar="FILE", help="layer definition file")
-    parser.add_argument("--layer-params", required=True, metavar="FILE", help="layer parameter file")
+    named = parser.add_mutually_exclusive_group(required=True)
+    named.add_argument("net", nargs="?", metavar="NET", help="layer definition file, or a shipped net")
+    named.add_argument("--layer-def", metavar="FILE", help="the same")
+    parser.add_argument("--layer-params", metavar="FILE", help="layer parameter file, if there is one")
     parser.add_argument(
         "--input-dims",
-        required=True,
         type=_input_shapes,
         metavar="SIZES",
-        help="for each dataIdx, a size or CHANNELSxHEIGHTxWIDTH, as in 3072,1",
+        help="for each dataIdx, a size or CHANNELSxHEIGHTxWIDTH, as in 3072,1; a shipped net has its own",
     )
     parser.add_argument("--classes", type=_positive, metavar="N", help="classes that the data has")
     parser.add_argument("--mini", type=_positive, default=128, metavar="N", help="minibatch size (128)")
@@ -50,16 +54,28 @@ def main(argv: Sequence[str]) -> int:
         "--dialect", type=int, choices=(1, 2), help="version of cuda-convnet to follow; told from the files"
     )
     parser.add_argument("--keys", action="store_true", help="also list every key as it was understood")
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--expand", action="store_true", help="print one cfg with a section for each layer")
+    shown.add_argument("--source", action="store_true", help="print the definition as it is, to edit a copy")
     arguments = parser.parse_args(argv)
 
-    inputs = {index: InputSpec(shape=shape) for index, shape in enumerate(arguments.input_dims)}
-    net = Net.from_cfg(
-        CfgFile.read(arguments.layer_def),
-        CfgFile.read(arguments.layer_params),
-        DataSpec(inputs=inputs, classes=arguments.classes),
-        overrides=arguments.set,
-        dialect=arguments.dialect,
-    )
+    definition = CfgFile.read(arguments.net or arguments.layer_def or "")
+    parameters = None if arguments.layer_params is None else CfgFile.read(arguments.layer_params)
+    if arguments.source:
+        print("\n".join(definition.lines()), end="")
+        return 0
+    usual = catalogue.usual_data(definition.name) if definition.name in catalogue.names() else None
+    if arguments.input_dims:
+        inputs = {index: InputSpec(shape=shape) for index, shape in enumerate(arguments.input_dims)}
+    elif usual:
+        inputs = usual.inputs
+    else:
+        parser.error("--input-dims is required, as in --input-dims=3x32x32,1")
+    data = DataSpec(inputs=inputs, classes=arguments.classes or (usual and usual.classes))
+    if arguments.expand:
+        print(flat_cfg(definition, parameters, data, arguments.set, arguments.dialect), end="")
+        return 0
+    net = Net.from_cfg(definition, parameters, data, overrides=arguments.set, dialect=arguments.dialect)
     print(table(net, arguments.mini))
     print(
         "\nFLOPs are of the forward pass; training takes about three times as many.\n"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudaconvnet.net.drafts import Draft
+from cudaconvnet.net.drafts import CLASSES, Draft
 from cudaconvnet.net.inputs import DataSpec, Shape
 from cudaconvnet.net.layers import (
     Cost,
@@ -22,7 +22,7 @@ from cudaconvnet.net.layers import (
     WeightLayer,
 )
 from cudaconvnet.net.layers.base import is_image, keys_of, require
-from cudaconvnet.net.layers.keys import KeyFault
+from cudaconvnet.net.layers.keys import Key, KeyFault
 from cudaconvnet.net.strays import refuse
 from cudaconvnet.support.errors import ConvnetError, warn
 
@@ -42,7 +42,7 @@ def build_layers(drafts: Sequence[Draft], data: DataSpec, seed: int | None = Non
                     require(
                         name in images, "channels", f"channels is missing, and {name!r} has no image shape"
                     )
-            layer = draft.build(sources)
+            layer = _with_classes(draft, data.classes).build(sources)
             if _gives_image(layer, images):
                 images.add(layer.name)
             layer.check_among(layers, data.classes)
@@ -77,17 +77,32 @@ def check_idle_parts(drafts: Sequence[Draft], layers: Sequence[Layer]) -> None:
             objection(draft.message("dropout", f"dropout has no effect on a data layer; {advice}"))
         if isinstance(layer, Pool) and layer.summed and layer.mode != "avg":
             warn(draft.message("sum", "sum has no effect without pool=avg"))
-        keys = keys_of(draft.cls)
-        for key in keys.values():
+        for key in keys_of(draft.cls).values():
             entry = draft.entries.get(key.name)
-            if not entry or entry.inherited:
-                continue
-            if key.switch and not any(getattr(layer, key.switch)):
-                warn(draft.message(key.name, f"{key.name} has no effect without {keys[key.switch].name}"))
-            if key.trains and not getattr(layer, key.trains) and not entry.place.startswith("--set"):
-                warn(draft.message(key.name, f"{key.name} has no effect with {keys[key.trains].name}=0"))
-            if key.name == "initW" and isinstance(layer, WeightLayer) and layer.initial != "normal":
-                warn(draft.message(key.name, f"initW has no effect with init={layer.initial}"))
+            by_pattern = key.trains and entry and entry.place.startswith("--set")
+            if entry and not entry.inherited and not by_pattern and (why := why_idle(key, layer)):
+                warn(draft.message(key.name, f"{key.name} has no effect {why}"))
+
+
+def why_idle(key: Key, layer: Layer) -> str:
+    """Nothing, unless another key of the layer turns this one off."""
+    keys = keys_of(type(layer))
+    if key.switch and not any(getattr(layer, key.switch)):
+        return f"without {keys[key.switch].name}"
+    if key.trains and not getattr(layer, key.trains):
+        return f"with {keys[key.trains].name}=0"
+    if key.name == "initW" and isinstance(layer, WeightLayer) and layer.initial != "normal":
+        return f"with init={layer.initial}"
+    return ""
+
+
+def _with_classes(draft: Draft, classes: int | None) -> Draft:
+    entry = draft.entries.get("outputs")
+    if not (entry and entry.value.lower() == CLASSES):
+        return draft
+    problem = f"outputs={CLASSES} needs their number: write it here, or give `convnet check` --classes"
+    require(classes, "outputs", problem)
+    return replace(draft, entries=draft.entries | {"outputs": replace(entry, value=str(classes))})
 
 
 def _sources(draft: Draft, layers: Mapping[str, Layer], data: DataSpec) -> list[Shape]:

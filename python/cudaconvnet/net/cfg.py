@@ -7,15 +7,17 @@ a byte-order mark, indentation, quotes around a value, and trailing comments of 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from cudaconvnet.net import catalogue
 from cudaconvnet.support.errors import ConvnetError, warn
 
 MAX_FILE_BYTES = 4 << 20
 MAX_SUBSTITUTED_CHARACTERS = 1 << 16
 _MAX_SUBSTITUTION_DEPTH = 10
+_MAX_PLACE_CHARACTERS = 300
 DEFAULT = "DEFAULT"
 ON_HEADER = "it needs a line of its own"
 
@@ -25,6 +27,7 @@ _HEADER = re.compile(r"\[([^]]*)\](.*)")
 _ENTRY = re.compile(r"([^=:]+)[=:](.*)")
 _PLAIN_KEY = re.compile(r"([\w-]+)\s*[=:](.*)")
 _QUOTED = re.compile(r"""(["'])([^"']*)\1([#;].*)?""")
+_DEFAULT_OF_TYPE = re.compile(rf"{DEFAULT}\s+(\S+)")
 _PERCENT = re.compile(r"%(?:%|\(([^()]+)\)s)?")
 
 
@@ -36,6 +39,15 @@ class Entry:
     inherited: bool = False  # from [DEFAULT]
     fault: str = ""  # why the value cannot be read; as in the original, only a key in use has to be readable
 
+    @property
+    def line(self) -> int:
+        """Of one that is still as its file has it."""
+        return int(self.place.rpartition(" ")[2])
+
+    @property
+    def variables(self) -> set[str]:
+        return _variables(self.value)
+
 
 @dataclass(frozen=True)
 class Section:
@@ -43,6 +55,37 @@ class Section:
     place: str
     entries: Mapping[str, Entry]  # by key in lower case
     on_header: Entry | None = None  # on the line of its [name], where the original ignored it
+    via: str = ""  # for a layer of a block, the uses that led to it: " (from [layer1], line 40)"
+
+    @property
+    def line(self) -> int:
+        return int(self.place.rpartition(" ")[2])
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A file's sections as they were written, in order."""
+
+    sections: Mapping[str, Section]
+    defaults: Mapping[str, Section]  # by the layer type that they are for; [DEFAULT] itself has ""
+
+    @property
+    def default_types(self) -> list[str]:
+        return [kind for kind in self.defaults if kind]
+
+    def inherited(self, kind: str = "") -> dict[str, Entry]:
+        sections = (self.defaults[each] for each in ("", kind) if each in self.defaults)
+        return {key: replace(e, inherited=True) for each in sections for key, e in each.entries.items()}
+
+    def completed(
+        self, section: Section, kind: str = "", arguments: Mapping[str, Entry] | None = None
+    ) -> Section:
+        """With the defaults for a layer of that type, and with %(key)s applied."""
+        typed = {**self.inherited(kind), **section.entries}
+        entries = {key: substituted(entry, typed, arguments or {}) for key, entry in typed.items()}
+        headers = [section, *(self.defaults[each] for each in (kind, "") if each in self.defaults)]
+        on_header = next((each.on_header for each in headers if each.on_header), None)
+        return replace(section, entries=entries, on_header=on_header)
 
 
 @dataclass(frozen=True)
@@ -54,38 +97,54 @@ class CfgFile:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "CfgFile":
+        """The name of a shipped net will do, where no file has that name."""
+        shipped = None if os.path.isfile(path) else catalogue.path_of(str(path))
         try:
-            with Path(path).open("rb") as file:
+            with Path(shipped or path).open("rb") as file:
                 content = file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
-            raise ConvnetError(f"cannot read the cfg file {path}: {error.strerror}") from error
+            bare = re.fullmatch(r"[\w-]+", str(path))
+            hint = f"; the shipped nets are {', '.join(catalogue.names())}" if bare else ""
+            raise ConvnetError(f"cannot read the cfg file {path}: {error.strerror}{hint}") from error
         if len(content) > MAX_FILE_BYTES:
             raise ConvnetError(f"{path} is too large for a cfg file: the limit is {MAX_FILE_BYTES >> 20} MiB")
         # Comments may be in any code page. Escapes keep such bytes distinct, should they occur in a name.
         return cls(str(path), content.decode("utf-8-sig", errors="backslashreplace"))
 
-    def sections(self) -> dict[str, Section]:
-        """In file order, with [DEFAULT] and %(key)s applied."""
+    def outline(self, quiet: bool = False) -> Outline:
         if "\0" in self.text:
             raise ConvnetError(f"{self.name} is UTF-16 or not text at all: save it as UTF-8")
-        return _Parser(self).sections()
+        return _Parser(self, (lambda _: None) if quiet else warn).outline()
+
+    def sections(self) -> dict[str, Section]:
+        """In file order, with [DEFAULT] and %(key)s applied."""
+        outline = self.outline()
+        return {name: outline.completed(section) for name, section in outline.sections.items()}
+
+    def lines(self) -> list[str]:
+        # Not splitlines(), which also breaks at characters that a comment may hold.
+        return re.split(r"\r\n|\r|\n", self.text)
 
     def variables(self) -> set[str]:
-        """The keys that some %(key)s refers to, in lower case."""
-        return {key.lower() for key in _PERCENT.findall(self.text) if key}
+        return _variables(self.text)
+
+
+def _variables(text: str) -> set[str]:
+    """The keys that some %(key)s refers to, in lower case."""
+    return {key.lower() for key in _PERCENT.findall(text) if key}
 
 
 class _Parser:
-    def __init__(self, file: CfgFile) -> None:
+    def __init__(self, file: CfgFile, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._headers: dict[str, str] = {}
         self._on_headers: dict[str, Entry] = {}
-        self._entries: dict[str, dict[str, Entry]] = {DEFAULT: {}}
+        self._entries: dict[str, dict[str, Entry]] = {}
         self._continuations: dict[str, list[str]] = defaultdict(list)  # by the place of their entry
         self._section = ""
         self._key = ""  # of the section's latest entry, which indented text continues
         self._seen_indentation = False
-        # Not splitlines(), which also breaks at characters that a comment may hold.
-        for number, line in enumerate(re.split(r"\r\n|\r|\n", file.text), start=1):
+        for number, line in enumerate(file.lines(), start=1):
             self._add(line.lstrip("\ufeff"), f"{file.name}, line {number}")
 
     def _add(self, line: str, place: str) -> None:
@@ -111,7 +170,7 @@ class _Parser:
     def _note_indentation(self, place: str) -> None:
         # Straight after a header the original refused the file, so there is no old reading to differ from.
         if self._key and not self._seen_indentation:
-            warn(
+            self._warn(
                 f"{place}: indented keys and headers are read as lines of their own; "
                 "the original cuda-convnet took them for more of the value above"
             )
@@ -123,9 +182,11 @@ class _Parser:
         if entry := _PLAIN_KEY.match(rest):
             self._on_headers[name] = Entry(entry[1], entry[2].strip(), place, fault=ON_HEADER)
         elif rest and not _COMMENT_LINE.match(rest):
-            warn(f"{place}: {rest[:60]!r} after [{name}] has no effect")
+            self._warn(f"{place}: {rest[:60]!r} after [{name}] has no effect")
         if name in self._headers and name != DEFAULT:
-            warn(f"{place}: [{name}] occurs again, and is merged into the first ({self._headers[name]})")
+            self._warn(
+                f"{place}: [{name}] occurs again, and is merged into the first ({self._headers[name]})"
+            )
         self._headers.setdefault(name, place)
         self._entries.setdefault(name, {})
         self._section, self._key = name, ""
@@ -136,31 +197,34 @@ class _Parser:
         entries, self._key = self._entries[self._section], entry.key.lower()
         earlier = entries.get(self._key)
         if earlier and earlier.value != entry.value:
-            warn(
+            self._warn(
                 f"{entry.place}: [{self._section}] sets {entry.key} again, "
                 f"so {earlier.value!r} ({earlier.place}) has no effect"
             )
         entries[self._key] = entry
 
-    def sections(self) -> dict[str, Section]:
-        for entries in self._entries.values():
+    def outline(self) -> Outline:
+        sections, defaults = {}, {}
+        for name, entries in self._entries.items():
             for key, entry in entries.items():
                 lines = [entry.value, *self._continuations[entry.place]]
                 entries[key] = replace(entry, value="\n".join(lines).strip())
-        defaults, sections = self._entries.pop(DEFAULT), {}
-        inherited = {key: replace(entry, inherited=True) for key, entry in defaults.items()}
-        for name, own in self._entries.items():
-            typed = inherited | own
-            entries = {key: _substituted(entry, typed) for key, entry in typed.items()}
-            on_header = self._on_headers.get(name, self._on_headers.get(DEFAULT))
-            sections[name] = Section(name, self._headers[name], entries, on_header)
-        return sections
+            section = Section(name, self._headers[name], entries, self._on_headers.get(name))
+            if name == DEFAULT:
+                defaults[""] = section
+            elif (typed := _DEFAULT_OF_TYPE.fullmatch(name)) and "type" not in entries:
+                defaults[typed[1].lower()] = section
+            else:
+                sections[name] = section
+        return Outline(sections, defaults)
 
 
-def _substituted(entry: Entry, section: Mapping[str, Entry]) -> Entry:
+def substituted(entry: Entry, section: Mapping[str, Entry], arguments: Mapping[str, Entry]) -> Entry:
+    """A block's arguments come first, so that `stride=%(stride)s` is no circle. They are final text."""
     if "%" not in entry.value:
         return entry
     budget = MAX_SUBSTITUTED_CHARACTERS  # a few nested substitutions could grow into gigabytes
+    origins: dict[str, str] = {}
 
     def expand(text: str, depth: int) -> str:
         return _PERCENT.sub(lambda match: "%" if match[0] == "%%" else look_up(match[1], depth + 1), text)
@@ -169,14 +233,21 @@ def _substituted(entry: Entry, section: Mapping[str, Entry]) -> Entry:
         nonlocal budget
         if key is None:
             raise ValueError("'%' must be part of %(key)s, or doubled")
-        if (other := section.get(key.lower())) is None:
-            raise ValueError(f"there is no key {key.lower()!r} to substitute")
+        argument = arguments.get(key.lower())
+        if (other := argument or section.get(key.lower())) is None:
+            raise ValueError(
+                f"there is no {'argument or ' * bool(arguments)}key {key.lower()!r} to substitute"
+            )
         budget -= len(other.value) + 1
         if budget < 0 or depth > _MAX_SUBSTITUTION_DEPTH:
             raise ValueError("its %(key)s substitutions are circular or too long")
-        return expand(other.value, depth)
+        if argument:
+            origins[key] = argument.place.removeprefix(f"{entry.place.rpartition(', ')[0]}, ")
+        return other.value if argument else expand(other.value, depth)
 
     try:
-        return replace(entry, value=expand(entry.value, 0).strip())
+        value = expand(entry.value, 0).strip()
     except ValueError as error:
         return replace(entry, fault=str(error))
+    sources = "".join(f", with {key} from {place}" for key, place in origins.items())
+    return replace(entry, value=value, place=entry.place + sources[:_MAX_PLACE_CHARACTERS])

@@ -45,8 +45,9 @@ _PARAMETERS_OF_VERSION_2 = {"wball", "wcnormmax", "updateperiod", "mindiv", "top
 _SCHEDULE = re.compile(r"^[ \t]*eps[WB][ \t]*[=:].*\[", re.IGNORECASE | re.MULTILINE)
 
 
-def recognise(definition: CfgFile, parameters: CfgFile, provider: str = "") -> Dialect:
+def recognise(definition: CfgFile, parameters: CfgFile | None, provider: str = "") -> Dialect:
     """Version 2 requires `gpu` and `sumWidth`, and version 1 `partialSum`. Each ignores the other's keys."""
+    parameters = parameters or definition
     defined, tuned = _keys(definition), _keys(parameters)
     hinted = bool(
         tuned & _PARAMETERS_OF_VERSION_2

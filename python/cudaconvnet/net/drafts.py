@@ -12,6 +12,7 @@ from cudaconvnet.net.layers.keys import File, Key, Kind, choice, listed, typing_
 from cudaconvnet.support.errors import ConvnetError, warn
 
 MAX_LAYERS = 4096
+CLASSES = "classes"  # as a number of outputs
 
 _STORED = "the checkpoint"
 # The keys that are no fields of a layer.
@@ -34,6 +35,7 @@ class Draft:
     parameter_file: str = ""  # the place of its parameter section, or else that file's name
     foreign: Mapping[str, Any] = field(default_factory=dict)
     dialect: Dialect = 1
+    via: str = ""  # as in Section
 
     @classmethod
     def stored(
@@ -64,15 +66,18 @@ class Draft:
 
     def message(self, key_name: str, problem: str) -> str:
         place = self.entries[key_name].place if key_name in self.entries else self.place
-        return f"{place}: layer {self.name!r}: {problem}"
+        return f"{place}: layer {self.name!r}{self.via}: {problem}"
 
     def value(self, key: Key) -> Any:
         entry = self.entries.get(key.name) if key.is_read_in(self.dialect) else None
         if entry is None:
             if not key.required:
                 return key.default_for(len(self.inputs))
-            place = self.parameter_file if key.file is File.PARAMETERS else self.place
-            raise ConvnetError(f"{place}: layer {self.name!r}: {key.name} is missing")
+            place, advice = self.place, ""
+            if key.file is File.PARAMETERS:
+                place = self.parameter_file or place
+                advice = "" if self.parameter_file else "; set it here, in [DEFAULT] or in a parameter file"
+            raise ConvnetError(f"{place}: layer {self.name!r}{self.via}: {key.name} is missing{advice}")
 
         def about(problem: str) -> str:
             text = entry.value if len(entry.value) < 80 else f"{entry.value[:77]}..."
@@ -99,6 +104,11 @@ class Draft:
         if key.switch and not self.would_change(keys_of(self.cls)[key.switch], None):
             return False  # the switch is off
         return not key.advisory and meaning(entry) != meaning(self.entries.get(key.name))
+
+    def lacks_parameters(self) -> bool:
+        keys = keys_of(self.cls, self.dialect)
+        absent = (key for key in self.keys(File.PARAMETERS) if key.required and key.name not in self.entries)
+        return any(key.trains not in keys or self.value(keys[key.trains]) for key in absent)
 
     def build(self, sources: Sequence[Shape]) -> Layer:
         """Raises KeyFault for what the layer itself refuses."""

@@ -48,6 +48,11 @@ def increment_key(key: str) -> str:
     return part_key(key, "increments")
 
 
+def function_folders(definition: CfgFile) -> tuple[str, ...]:
+    """Where the modules of its init functions may be."""
+    return str(Path(definition.name).absolute().parent), str(Path.cwd())
+
+
 @dataclass(frozen=True, eq=False)
 class Net:
     layers: tuple[Layer, ...]  # the classic list: file order, with each `neuron=` a layer of its own
@@ -58,18 +63,21 @@ class Net:
     def from_cfg(
         cls,
         definition: CfgFile,
-        parameters: CfgFile,
+        parameters: CfgFile | None,
         data: DataSpec,
         *,
         overrides: Sequence[str] = (),
         seed: int = 0,
         dialect: Dialect | None = None,
     ) -> "Net":
-        """Overrides read "conv1.epsW=0.01". The seed picks the channels of randSparse layers."""
+        """Overrides read "conv1.epsW=0.01". The seed picks the channels of randSparse layers.
+
+        Without a parameter file, the definition holds both halves.
+        """
         drafts = reading.read_pair(
             definition, parameters, overrides, dialect or recognise(definition, parameters)
         )
-        folders = (str(Path(definition.name).absolute().parent), str(Path.cwd()))
+        folders = function_folders(definition)
         with calling_user_functions(folders, seed):
             layers = build_layers(drafts, data, seed)
         check_idle_parts(drafts, layers)
@@ -85,11 +93,27 @@ class Net:
         return CONVENTIONS[self.dialect]
 
     def with_parameters(
-        self, parameters: CfgFile | None, overrides: Sequence[str] = (), *, known: bool = False
+        self,
+        parameters: CfgFile | None,
+        overrides: Sequence[str] = (),
+        *,
+        known: bool = False,
+        definition: CfgFile | None = None,
     ) -> "Net":
-        """A `known` file is the one that the net was trained with, so its stray keys only draw a warning."""
+        """A `known` file is the one that the net was trained with, so its stray keys only draw a warning.
+
+        The `definition` that the net was made from decides which layers need a section of their own.
+        """
         drafts = drafts_of(self.layers)
-        reading.change_parameters(drafts, parameters, overrides, known)
+        reading.change_parameters(drafts, parameters, overrides, known, reading.is_short(definition))
+        return replace(self, layers=self.from_drafts(drafts, self._shapes()).layers)
+
+    def with_parameters_of(
+        self, definition: CfgFile, parameters: CfgFile | None, overrides: Sequence[str]
+    ) -> "Net":
+        """For an edited definition that holds parameters, and has passed `require_definition`."""
+        drafts = drafts_of(self.layers)
+        reading.redefine_parameters(drafts, definition, parameters, overrides)
         return replace(self, layers=self.from_drafts(drafts, self._shapes()).layers)
 
     def parameter_overrides(self, overrides: Iterable[str]) -> list[str]:
@@ -97,9 +121,14 @@ class Net:
         drafts = drafts_of(self.layers)
         return [text for text in overrides if Override.parse(text).apply(drafts, File.PARAMETERS)]
 
-    def require_definition(self, given: CfgFile, overrides: Sequence[str], stored: CfgFile | None) -> None:
-        """Refuses a file that means another net. `stored` is the one that the run started with, if known."""
-        reading.require_definition(drafts_of(self.layers), given, overrides, stored)
+    def require_definition(
+        self, given: CfgFile, overrides: Sequence[str], stored: CfgFile | None, *, tunable: bool = False
+    ) -> None:
+        """Refuses a file that means another net. `stored` is the one that the run started with, if known.
+
+        A `tunable` file may differ in its parameters.
+        """
+        reading.require_definition(drafts_of(self.layers), given, overrides, stored, tunable)
 
     def with_overrides(self, overrides: Sequence[str]) -> "Net":
         return self.with_parameters(None, overrides)
@@ -297,7 +326,12 @@ class Net:
         return max((index for index in candidates if self[layer.inputs[index]].yields_output()), default=None)
 
     def feature_layer(self, name: str) -> str:
-        """Whose values are this layer's features: those of its own `neuron=`, if it has one."""
+        """Whose values are this layer's features: those of its own `neuron=`, if it has one.
+
+        A use of a block stands for its last layer.
+        """
+        if name not in self:
+            name = next((each for each in reversed(self._by_name) if each.startswith(f"{name}.")), name)
         users = self._consumers[self[name].name]
         return next((user.name for user in users if isinstance(user, Neuron) and user.detached), name)
 

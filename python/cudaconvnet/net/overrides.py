@@ -37,11 +37,19 @@ class Override:
         return found
 
     def _matching(self, drafts: Iterable[Draft]) -> list[Draft]:
-        return [d for d in drafts if d.name == self.layer or fnmatch.fnmatchcase(d.name, self.layer)]
+        return [draft for draft in drafts if self.matches(draft.name)]
+
+    def matches(self, name: str) -> bool:
+        return name == self.layer or fnmatch.fnmatchcase(name, self.layer)
 
     def refusal(self, drafts: Sequence[Draft]) -> ConvnetError:
         matching = self._matching(drafts)
-        if not matching:
+        if not matching and any(draft.name.startswith(f"{self.layer}.") for draft in drafts):
+            why = (
+                f"{self.layer!r} is a use of a block, whose own arguments only a new net can set; "
+                f"'{self.layer}.*.{self.entry.key}' means the layers in it"
+            )
+        elif not matching:
             why = f"there is no layer {self.layer!r}{suggestion(self.layer, (d.name for d in drafts))}"
         elif any(
             key.name.lower() == self.entry.key.lower() for d in matching for key in d.keys(File.DEFINITION)

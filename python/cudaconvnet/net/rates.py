@@ -102,6 +102,8 @@ def step_factors(schedule: StepSchedule, steps: range, progress: Progress) -> ND
     elif schedule.name == "constant":
         fallen[:] = 0
     factors = 1 + (schedule.final - 1) * fallen
+    if schedule.name == "step":
+        factors = schedule.factor ** np.sum([step >= share * length for share in schedule.at], axis=0)
     factors = np.where(
         step < warm, schedule.start + (1 - schedule.start) * (step + 1) / max(warm, 1), factors
     )

@@ -60,14 +60,21 @@ def judge_keys(strays: Iterable[tuple[Draft, Entry]], file: File, objection: Obj
         where = f" in [{DEFAULT}]" * entry.inherited
         outcome = "would be ignored" if matters and objection is refuse else "has no effect"
         (objection if matters else warn)(
-            f"{place}: layer {draft.name!r}: {entry.key}{where} {outcome}: {why}"
+            f"{place}: layer {draft.name!r}{draft.via}: {entry.key}{where} {outcome}: {why}"
         )
 
 
 def judge_section(
-    section: Section, unserved: Mapping[str, Draft], drafts: Sequence[Draft], objection: Objection
+    section: Section,
+    unserved: Mapping[str, Draft],
+    drafts: Sequence[Draft],
+    objection: Objection,
+    strict: bool,
 ) -> None:
-    """For a parameter section that names no layer. The `unserved` layers have none."""
+    """For a parameter section that names no layer. The `unserved` layers have none.
+
+    It is `strict` where a layer with weights may do without a section, so that nothing else shows a slip.
+    """
     start = f"{section.place}: [{section.name}]"
     entries = [entry for entry in section.entries.values() if not entry.inherited]
     for name in (name for name in [*unserved, DEFAULT] if _is_slip(section.name, name)):
@@ -75,7 +82,11 @@ def judge_section(
         if any(verdict(draft, entry, File.PARAMETERS).matters for draft in meant for entry in entries):
             objection(f"{start} names no layer; did you mean {name!r}?")
             return
-    warn(f"{start} has no effect: the net has no such layer{suggestion(section.name, [*unserved][:100])}")
+    hint = suggestion(section.name, [*unserved][:1000])
+    if strict and entries:
+        objection(f"{start} names no layer{hint}")
+    else:
+        warn(f"{start} has no effect: the net has no such layer{hint}")
 
 
 def _is_slip(typed: str, name: str) -> bool:

@@ -54,8 +54,12 @@ class Options:
         "--test-range", kinds.RANGE, (), "Batches to test on", required=True
     )
     dp_type: str = _old("--data-provider", _NAME, "", "Data provider", required=True)
-    layer_def: str = _old("--layer-def", _FILE, "", "Layer definition file", required=True, fixed=True)
-    layer_params: str = _old("--layer-params", _FILE, "", "Layer parameter file", required=True)
+    layer_def: str = _old(
+        "--layer-def", _FILE, "", "Layer definition file, or a shipped net", required=True, fixed=True
+    )
+    layer_params: str = _old(
+        "--layer-params", _FILE, "", "Layer parameter file, unless the definition has them"
+    )
     num_epochs: float = _old("--epochs", kinds.EPOCHS, 50000, "Number of the last epoch")
     minibatch_size: int = _old("--mini", kinds.integer(1, 1 << 20), 128, "Minibatch size")
     testing_freq: int = _old("--test-freq", _POSITIVE, 50, "Data batches between tests and saves")

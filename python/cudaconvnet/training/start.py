@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cudaconvnet.engine import native
-from cudaconvnet.net import freezing, surgery
+from cudaconvnet.net import catalogue, freezing, surgery
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.dialects import CONVENTIONS, recognise
 from cudaconvnet.net.inputs import DataSpec
 from cudaconvnet.net.net import Net, State
 from cudaconvnet.net.rates import spans_run
+from cudaconvnet.net.reading import is_short
 from cudaconvnet.net.states import as_tested, carried_over, without_optional_parts
 from cudaconvnet.options import merging
 from cudaconvnet.options.settings import Options
@@ -26,10 +27,11 @@ from cudaconvnet.support.errors import ConvnetError, warn
 from cudaconvnet.training.ranking import carried_best
 
 Say = Callable[[str], object]  # takes a line that the user should see
-CfgFiles = Mapping[str, CfgFile]  # "definition" and "parameters"
+CfgFiles = Mapping[str, CfgFile]  # "definition" and, if there is one, "parameters"
 
 _LEARNING_OPTIONS = ("dp_type", "data_path", "train_batch_range", "minibatch_size", "lr_steps", "color_noise")
 _MIB = 1 << 20
+_MOST_NAMES = 12
 _HOST_COPIES_OF_STATE = 4  # a snapshot, one that waits for the disk, one being written, and its file's bytes
 
 
@@ -68,7 +70,7 @@ def settle(options: Options, resumed: Checkpoint | None = None, cfg_files: CfgFi
     if resumed:
         options = replace(options, dialect=resumed.net.dialect)
     elif cfg_files and options.dialect is None:
-        dialect = recognise(cfg_files["definition"], cfg_files["parameters"], options.dp_type)
+        dialect = recognise(cfg_files["definition"], cfg_files.get("parameters"), options.dp_type)
         options = replace(options, dialect=dialect)
     if not resumed and "testing_freq" not in options.given and options.testing_freq == Options.testing_freq:
         options = replace(options, testing_freq=CONVENTIONS[options.dialect or 1].test_frequency)
@@ -102,8 +104,9 @@ def starting_point(
         start = _new_run(options, data, cfg_files or read_cfg_files(options))
     else:
         start = _resumed_run(options, data, resumed)
-    if options.train_batch_range and os.path.isfile(options.parameters_path):
-        start = replace(start, parameters_origin=os.path.realpath(options.parameters_path))
+    with_rates = options.parameters_path or options.definition_path
+    if options.train_batch_range and os.path.isfile(with_rates):
+        start = replace(start, parameters_origin=os.path.realpath(with_rates))
     net, state = start.net, start.state
     if options.init_from:
         donor = checkpoint.load_trained(options.init_from)
@@ -133,7 +136,9 @@ def require_unedited_definition(start: Checkpoint) -> None:
     path, stored = start.options.definition_path, start.cfg_files.get("definition")
     if stored and os.path.isfile(path):
         try:
-            start.net.require_definition(CfgFile.read(path), start.options.overrides, stored)
+            start.net.require_definition(
+                CfgFile.read(path), start.options.overrides, stored, tunable=_holds_parameters(start)
+            )
         except ConvnetError as error:
             advice = f"If {path} now serves another run, rename it, and -f goes on with the stored net"
             raise ConvnetError(f"{error}. {advice}") from error
@@ -146,14 +151,23 @@ def scheduled_layer(net: Net) -> str | None:
 
 
 def read_cfg_files(options: Options) -> dict[str, CfgFile]:
-    return {
-        "definition": CfgFile.read(options.definition_path),
-        "parameters": CfgFile.read(options.parameters_path),
-    }
+    files = {"definition": _read_definition(options)}
+    return files | ({"parameters": CfgFile.read(options.parameters_path)} if options.layer_params else {})
+
+
+def _read_definition(options: Options) -> CfgFile:
+    shipped = options.layer_def in catalogue.names() and not os.path.isfile(options.definition_path)
+    return CfgFile.read(options.layer_def if shipped else options.definition_path)
+
+
+def _holds_parameters(run: Checkpoint) -> bool:
+    """Whether its definition is where its user would edit the rates."""
+    definition = run.cfg_files.get("definition")
+    return definition is not None and ("parameters" not in run.cfg_files or is_short(definition))
 
 
 def build_net(options: Options, data: DataSpec, cfg_files: CfgFiles) -> Net:
-    files, seed = (cfg_files["definition"], cfg_files["parameters"]), options.seed or 0
+    files, seed = (cfg_files["definition"], cfg_files.get("parameters")), options.seed or 0
     return Net.from_cfg(*files, data, overrides=options.overrides, seed=seed, dialect=options.dialect)
 
 
@@ -172,9 +186,7 @@ def _new_run(options: Options, data: DataSpec, cfg_files: CfgFiles) -> Checkpoin
 def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Checkpoint:
     stored, net = resumed.options, resumed.net
     cfg_files, parameters = dict(resumed.cfg_files), None
-    if "layer_def" in options.given:
-        given = CfgFile.read(options.definition_path)
-        net.require_definition(given, options.overrides, cfg_files.get("definition"))
+    edited = _edited_definition(options, resumed)
     path = options.parameters_path
     if path != stored.parameters_path or Path(path).is_file():
         cfg_files["parameters"] = parameters = CfgFile.read(path)
@@ -187,7 +199,11 @@ def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Check
     # Stored overrides of the definition are part of the net by now.
     again = net.parameter_overrides(stored.overrides)
     overrides = [text for text in options.overrides if text not in stored.overrides or text in again]
-    net = net.with_parameters(parameters, overrides, known=known).with_data(data)
+    net = net.with_parameters(parameters, overrides, known=known, definition=cfg_files.get("definition"))
+    if edited:
+        net = net.with_parameters_of(edited, cfg_files.get("parameters"), options.overrides)
+        cfg_files["definition"] = edited
+    net = net.with_data(data)
     return replace(
         resumed,
         net=net,
@@ -198,7 +214,27 @@ def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Check
     )
 
 
-def _require_own_parameters(found: CfgFile, run: Checkpoint) -> None:
+def _edited_definition(options: Options, run: Checkpoint) -> CfgFile | None:
+    """If it now has other parameters for the same net."""
+    stored, tunable = run.cfg_files.get("definition"), _holds_parameters(run)
+    named = "layer_def" in options.given
+    if not (named or (tunable and os.path.isfile(options.definition_path))):
+        return None
+    try:
+        found = _read_definition(options)
+        run.net.require_definition(found, options.overrides, stored, tunable=tunable)
+    except ConvnetError:
+        if named:
+            raise
+        return None  # it matters only to a run that trains; see require_unedited_definition
+    if not (tunable and stored) or found.text == stored.text:
+        return None
+    if not (named or run.options.layer_params or "layer_path" in options.given):
+        _require_own_parameters(found, run, "--layer-def")
+    return found
+
+
+def _require_own_parameters(found: CfgFile, run: Checkpoint, flag: str = "--layer-params") -> None:
     """From another working folder, the stored relative path may name another project's file."""
     if run.path is None or os.path.realpath(found.name) == run.parameters_origin:
         return
@@ -208,7 +244,7 @@ def _require_own_parameters(found: CfgFile, run: Checkpoint) -> None:
     if own and CfgFile.read(own).text != found.text:
         raise ConvnetError(
             f"the run's parameter file {found.name} may be {own} or, from this folder, "
-            f"{os.path.abspath(found.name)}, and they differ; name the right one with --layer-params"
+            f"{os.path.abspath(found.name)}, and they differ; name the right one with {flag}"
         )
 
 
@@ -228,7 +264,8 @@ def _matching_weights(net: Net, donor: Checkpoint, say: Say) -> State:
             left.append(layer.name)
     if not copied:
         raise ConvnetError(f"--init-from: no layer of {donor.path} matches one of this net in name and shape")
-    say(f"Copied {', '.join(copied)} from {donor.path}" + (f"; not {', '.join(left)}" if left else ""))
+    names = ", ".join(copied) if len(copied) <= _MOST_NAMES else f"{len(copied)} layers"
+    say(f"Copied {names} from {donor.path}" + (f"; not {', '.join(left)}" if left else ""))
     return weights
 
 

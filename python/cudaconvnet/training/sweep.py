@@ -94,7 +94,8 @@ class Plan:
             stored = json.loads(path.read_bytes())
             if stored["version"] > _VERSION:
                 raise ConvnetError(f"{path} was written by a later release; upgrade cudaconvnet")
-            files = {role: restore(CfgFile, stored["cfg"][role]) for role in ("definition", "parameters")}
+            roles = ["definition", *["parameters"] * bool(stored["options"]["layer_params"])]
+            files = {role: restore(CfgFile, stored["cfg"][role]) for role in roles}
             grid = FLAGS["overrides"].kind.restore(stored["grid"])
             seeds = tuple(map(FLAGS["seed"].kind.restore, stored["seeds"]))
             variants = VARIANTS.restore(stored.get("variants", [""]))

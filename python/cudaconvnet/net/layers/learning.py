@@ -11,6 +11,7 @@ from cudaconvnet.net.layers.keys import (
     Kind,
     expect,
     key,
+    listed,
     parameter,
     parse_float,
     parse_options,
@@ -28,14 +29,20 @@ class StepSchedule:
     start: float = 0.0
     final: float = 0.0
     epochs: float = 0.0  # 0 is the whole run
+    at: tuple[float, ...] = ()  # the shares of its length at which `step` drops
+    factor: float = 0.1
 
     def __post_init__(self) -> None:
         expect(0 <= self.warmup <= 1, "warmup is a share of the schedule, from 0 to 1")
         expect(min(self.start, self.final, self.epochs) >= 0, "start, final and epochs cannot be negative")
+        shares = bool(self.at) and all(0 < share < 1 for share in self.at)
+        expect(shares or self.name != "step", "at must list shares of the schedule, as in at=0.5,0.75")
+        expect(0 < self.factor <= 1, "factor must be above 0, and at most 1")
 
     def __str__(self) -> str:
-        options = {option: getattr(self, option) for option in _STEP_SCHEDULES[self.name]}
-        return with_options(self.name, {option: value for option, value in options.items() if value})
+        kinds = _STEP_SCHEDULES[self.name].items()
+        options = {option: kind.show(value) for option, kind in kinds if (value := getattr(self, option))}
+        return with_options(self.name, options)
 
     @property
     def varies(self) -> bool:
@@ -66,6 +73,7 @@ class Rate(float):
 _STEP_SCHEDULES = dict.fromkeys(
     ("constant", "linear", "cosine"), dict.fromkeys(("warmup", "start", "final", "epochs"), FLOAT)
 )
+_STEP_SCHEDULES["step"] = {"at": listed("floats", parse_float), "factor": FLOAT} | _STEP_SCHEDULES["constant"]
 _RATES: dict[str, dict[str, Kind]] = {
     "const": {"base": FLOAT},
     "linear": {"base": FLOAT, "tgtFactor": FLOAT},
