@@ -10,9 +10,10 @@ import numpy as np
 from cudaconvnet.cli import main as cli
 from cudaconvnet.engine.model import Model
 from cudaconvnet.engine.native import Device
+from cudaconvnet.net.building import why_idle
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape
-from cudaconvnet.net.layers import Data
+from cudaconvnet.net.layers import Data, keys_of
 from cudaconvnet.net.net import Net
 from cudaconvnet.support.errors import ConvnetWarning
 
@@ -71,6 +72,16 @@ def build(text, *shapes, classes=None, **options):
     return Net.from_cfg(
         *cfg_pair(f"data data dataIdx=0\n{text}"), data_spec(*shapes, classes=classes), **options
     )
+
+
+def meaning(net):
+    """All that two nets must share to be the same: every key but those that are turned off, and the rules."""
+    settings = net.settings()
+    for layer in net.layers:
+        for key in keys_of(type(layer)).values():
+            if why_idle(key, layer):
+                settings[layer.name].pop(key.name, None)
+    return settings, net.rules, [layer.shape for layer in net.layers]
 
 
 def read_quietly(definition, parameters, data):

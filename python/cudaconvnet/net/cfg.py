@@ -75,7 +75,7 @@ class Outline:
 
     def inherited(self, kind: str = "") -> dict[str, Entry]:
         sections = (self.defaults[each] for each in ("", kind) if each in self.defaults)
-        return {key: replace(e, inherited=True) for each in sections for key, e in each.entries.items()}
+        return {key: entry for section in sections for key, entry in section.entries.items()}
 
     def completed(
         self, section: Section, kind: str = "", arguments: Mapping[str, Entry] | None = None
@@ -206,14 +206,14 @@ class _Parser:
     def outline(self) -> Outline:
         sections, defaults = {}, {}
         for name, entries in self._entries.items():
+            typed = None if "type" in entries else _DEFAULT_OF_TYPE.fullmatch(name)
+            inherited = name == DEFAULT or bool(typed)
             for key, entry in entries.items():
                 lines = [entry.value, *self._continuations[entry.place]]
-                entries[key] = replace(entry, value="\n".join(lines).strip())
+                entries[key] = replace(entry, value="\n".join(lines).strip(), inherited=inherited)
             section = Section(name, self._headers[name], entries, self._on_headers.get(name))
-            if name == DEFAULT:
-                defaults[""] = section
-            elif (typed := _DEFAULT_OF_TYPE.fullmatch(name)) and "type" not in entries:
-                defaults[typed[1].lower()] = section
+            if inherited:
+                defaults[typed[1].lower() if typed else ""] = section
             else:
                 sections[name] = section
         return Outline(sections, defaults)

@@ -10,6 +10,7 @@ from cudaconvnet.net import blocks, parameter_file, strays
 from cudaconvnet.net.cfg import CfgFile, Entry, Outline, Section
 from cudaconvnet.net.dialects import Dialect
 from cudaconvnet.net.drafts import CLASSES, INPUTS, MAX_LAYERS, Draft
+from cudaconvnet.net.expansion import expand
 from cudaconvnet.net.layers import LAYER_TYPES, Data, Layer, Neuron, keys_of
 from cudaconvnet.net.layers.keys import File, suggestion
 from cudaconvnet.net.overrides import Override
@@ -146,7 +147,7 @@ def _read_definition(
     _require_length(definition, len(outline.sections))
     if not any("type" in each.entries for each in [*outline.sections.values(), *outline.defaults.values()]):
         raise ConvnetError(f"{definition.name}: no section has a type; is this the parameter file?")
-    expansion = blocks.expand(outline, parsed)
+    expansion = expand(outline, parsed)
     sections = expansion.layers
     _require_length(definition, len(sections))
     read = [(Draft(s.name, s.place, dialect=dialect, via=s.via), s) for s in sections.values()]

@@ -35,7 +35,8 @@ def verdict(draft: Draft, entry: Entry, file: File) -> Verdict:
     keys |= {key.name: key for key in draft.keys(File.DEFINITION)}
     unknown = f"a {draft.cls.type} layer has no such key"
     if not (key := keys.get(closest(entry.key, keys))):
-        return Verdict(False, unknown)
+        # No fork had blocks, and a misspelt `if` would keep a layer that was to be left out.
+        return Verdict(bool(draft.via) and not entry.inherited, unknown)
     present = draft.entries.get(key.name)
     matters = draft.would_change(key, entry) and not (present and present.place.startswith("--set"))
     if entry.fault == ON_HEADER:

@@ -156,8 +156,11 @@ def read_cfg_files(options: Options) -> dict[str, CfgFile]:
 
 
 def _read_definition(options: Options) -> CfgFile:
-    shipped = options.layer_def in catalogue.names() and not os.path.isfile(options.definition_path)
-    return CfgFile.read(options.layer_def if shipped else options.definition_path)
+    return CfgFile.read(options.layer_def if _is_shipped(options) else options.definition_path)
+
+
+def _is_shipped(options: Options) -> bool:
+    return options.layer_def in catalogue.names() and not os.path.isfile(options.definition_path)
 
 
 def _holds_parameters(run: Checkpoint) -> bool:
@@ -220,6 +223,8 @@ def _edited_definition(options: Options, run: Checkpoint) -> CfgFile | None:
     named = "layer_def" in options.given
     if not (named or (tunable and os.path.isfile(options.definition_path))):
         return None
+    if _is_shipped(options) and stored and stored.name == options.layer_def:
+        return None  # a later release's recipe is no edit of the user's
     try:
         found = _read_definition(options)
         run.net.require_definition(found, options.overrides, stored, tunable=tunable)
