@@ -123,7 +123,8 @@ struct Kernels {
   void (*normalise_runs)(Runs runs, float epsilon, const float* x, float* y);
   void (*normalise_runs_gradient)(Runs runs, float epsilon, const float* g, const float* x, float* gx);
 
-  // y must not overlap x. The gradient of an average or a sum reads neither x nor y.
+  // y must not overlap x, nor may gx with `one_winner`. The gradient of an average or a sum reads neither x
+  // nor y.
   void (*pool)(const PoolShapes& shapes, const float* x, float* y);
   void (*pool_gradient)(const PoolShapes& shapes, const float* x, const float* y, const float* g, float* gx);
 

@@ -257,7 +257,9 @@ class Lowering {
     const auto kernel = [shapes](const Frame& f, Index i) {
       f.kernels.pool_gradient(shapes, f.in[0][i], f.in[1][i], f.in[2][i], f.out[i]);
     };
-    return add(cpu::in_place(per_case("pool_gradient", {input(1), input(2), input(0)}, kernel)), shape_);
+    Work work = per_case("pool_gradient", {input(1), input(2), input(0)}, kernel);
+    work.in_place = !of.op.one_winner;
+    return add(std::move(work), shape_);
   }
 
   TensorId lower(const Norm& op) {

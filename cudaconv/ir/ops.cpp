@@ -145,6 +145,7 @@ class NodeChecker {
     require_inputs(1, 1);
     const Shape& in = input(0);
     require(in.channels == shape_.channels, "cannot pool ", text(in), " into ", text(shape_));
+    require(!op.one_winner || op.pooling == Pooling::max, "only a maximum has one winner");
     check_pooling_window(op.y, shape_.height, in.height);
     check_pooling_window(op.x, shape_.width, in.width);
   }

@@ -147,15 +147,16 @@ struct Dropout {
 CUDACONV_ENUM(Pooling, max, average, maxabs, sum)
 
 // Windows are clipped to the image and none is empty. In float32 every tie for a maximum gets the whole
-// gradient; in bf16, where rounding makes false ties, one of them does. With `maxabs` every pixel that
-// equals the output does.
+// gradient, or with `one_winner` the first in row order; in bf16, where rounding makes false ties, one of
+// them does. With `maxabs` every pixel that equals the output does.
 struct Pool {
   Pooling pooling = Pooling::max;
   Window y;
   Window x;
+  bool one_winner = false;  // only for `max`
 
   [[nodiscard]] bool picks() const { return pooling == Pooling::max || pooling == Pooling::maxabs; }
-  CUDACONV_FIELDS(Pool, pooling, y, x)
+  CUDACONV_FIELDS(Pool, pooling, y, x, one_winner)
 };
 
 CUDACONV_ENUM(Neighbours, pixels, channels, channel_blocks)

@@ -180,8 +180,9 @@ class Builder {
       return Window{size, dice_.between(1, 3), dice_.between(1 - size, 0)};
     };
     using enum Pooling;
-    const Pool op{smooth_ ? dice_.pick({average, sum}) : dice_.pick({average, sum, max, max, maxabs}),
-                  window(), window()};
+    Pool op{smooth_ ? dice_.pick({average, sum}) : dice_.pick({average, sum, max, max, maxabs}), window(),
+            window()};
+    op.one_winner = op.pooling == max && dice_.one_in(2);
     const auto outputs = [&](const Window& along, int inputs) {
       return dice_.between(1, std::min(inputs, (inputs - 1 - along.start) / along.stride + 1));
     };

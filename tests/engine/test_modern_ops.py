@@ -108,3 +108,16 @@ def test_dilation(backend, shape, filters, size, pad, stride, dilation, options)
     y = graph.conv(x, filters, size, pad, stride, dilation=dilation, terms=4, **options)
     graph.exact_classifier(y)
     backend.check(graph, outputs=(y,))
+
+
+@pytest.mark.parametrize("channels", [3, 20, 64])
+@pytest.mark.parametrize(("size", "stride", "start"), [(3, 2, -1), (3, 1, -1), (2, 2, 0), (2, 3, 1)])
+@pytest.mark.parametrize("before", ["nothing", "relu", "pool"])
+def test_one_winner(backend, channels, size, stride, start, before):
+    graph = Builder(3)
+    x = graph.probe(graph.image((channels, 9, 7)))  # of three values, so ties abound
+    if before != "nothing":
+        x = graph.relu(x) if before == "relu" else graph.pool(x, "max", 2, 1, one_winner=True)
+    y = graph.pool(x, "max", size, stride, start, (2, 2) if stride == 3 else None, one_winner=True)
+    graph.square_cost(y)
+    backend.check(graph, outputs=(y,), exact=True)

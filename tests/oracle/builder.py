@@ -127,11 +127,11 @@ class Builder(Graph):
     def fc(self, x, outputs, **options):
         return self.conv(x, outputs, self.shape(x)[1:], **options)
 
-    def pool(self, x, pooling, size, stride, start=0, outputs=None):
+    def pool(self, x, pooling, size, stride, start=0, outputs=None, one_winner=False):
         channels, *sides = self.shape(x)
         windows = list(zip(_pair(size), _pair(stride), _pair(start), strict=True))
         covering = [1 - (k - side + first) // s for side, (k, s, first) in zip(sides, windows, strict=True)]
-        return self.add(ops.Pool((channels, *(outputs or covering)), pooling, *windows), x)
+        return self.add(ops.Pool((channels, *(outputs or covering)), pooling, *windows, one_winner), x)
 
     def batch_norm(self, x, *, scale=True, bias=True, epsilon=2.0**-16, keep=0.625, frozen=False):
         def numbers(kind, low, high, **rule):

@@ -231,6 +231,7 @@ class Pool:
     pooling: str
     y: tuple
     x: tuple
+    one_winner: bool = False
 
     def _fold(self, x, combine, initial):
         y = np.full((*x.shape[:2], *self.shape[1:]), initial, dtype=np.float64)
@@ -259,7 +260,7 @@ class Pool:
         for _, outputs, inputs in sorted(_taps(self, x), key=lambda tap: (step.tie_break or tuple)(tap[0])):
             wins = x[inputs] == maxima[outputs]
             gx[inputs] += wins * unclaimed[outputs]
-            if step.tie_break and self.pooling == "max":
+            if (step.tie_break or self.one_winner) and self.pooling == "max":
                 unclaimed[outputs] *= ~wins
         return [gx]
 

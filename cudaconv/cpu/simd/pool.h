@@ -1,4 +1,5 @@
-// Pooling, with vectors along the channels. Backward, each input gathers from the windows that cover it.
+// Pooling, with vectors along the channels. Backward, each input gathers from the windows that cover it,
+// unless only one may win.
 #pragma once
 
 #include "cudaconv/cpu/simd/prelude.h"
@@ -111,6 +112,37 @@ void unpool_channels(const PoolShapes shapes, const float* x, const float* y, co
   }
 }
 
+// Each window hands its gradient to the first of its maxima.
+template <class V>
+void unpool_to_winners(const PoolShapes shapes, const float* x, const float* y, const float* g, float* gx) {
+  const auto& [op, in, out] = shapes;
+  const Index channels = in.channels;
+  const V zero = V::all(0);
+  Index cleared = 0;  // rows, each just before its first use
+  for (Index oy = 0; oy < out.height; ++oy) {
+    const Range ys = clipped<V>(op.y, oy, in.height);
+    std::fill(gx + cleared * in.width * channels, gx + ys.end * in.width * channels, 0.0F);
+    cleared = ys.end;
+    for (Index ox = 0; ox < out.width; ++ox, y += channels, g += channels) {
+      const Range xs = clipped<V>(op.x, ox, in.width);
+      for (Index c = 0; c < channels; c += V::kLanes) {
+        const Index lanes = std::min(V::kLanes, channels - c);
+        const V largest = V::load(y + c);
+        V unclaimed = V::load(g + c);
+        for (Index iy = ys.begin; iy < ys.end; ++iy) {
+          for (Index ix = xs.begin; ix < xs.end; ++ix) {
+            const Index at = (iy * in.width + ix) * channels + c;
+            const V value = V::load(x + at);
+            (V::load(gx + at) + V::if_equal(value, largest, unclaimed, zero)).store(gx + at, lanes);
+            unclaimed = V::if_equal(value, largest, zero, unclaimed);
+          }
+        }
+      }
+    }
+  }
+  std::fill(gx + cleared * in.width * channels, gx + in.size(), 0.0F);
+}
+
 // Takes the channels from `first` on, four vectors at a time while it can, then two, then one.
 template <class V, Pooling kPooling, int kVectors = 4>
 void pool_from(Index first, const PoolShapes& shapes, const float* x, float* y) {
@@ -148,6 +180,7 @@ void pool(const PoolShapes& shapes, const float* x, float* y) {
 
 template <class V>
 void pool_gradient(const PoolShapes& shapes, const float* x, const float* y, const float* g, float* gx) {
+  if (shapes.op.one_winner) return unpool_to_winners<V>(shapes, x, y, g, gx);
   switch (shapes.op.pooling) {
     case Pooling::max:
     case Pooling::maxabs:

@@ -276,7 +276,7 @@ class Lowering {
   }
   ValueId lower(const Gradient<Pool>& of) {
     using kernels::Spread;
-    const auto& [pooling, y, x] = of.op;
+    const auto& [pooling, y, x, one_winner] = of.op;
     calls::SpreadWindows call{{input()}, y, x, pooling == Pooling::average ? Spread::evenly : Spread::wholly};
     if (has_winners(of.op)) {
       call.in = {input(), true};

@@ -28,6 +28,7 @@ class Pool(ImageLayer, name="pool", title="pooling"):
 
     With a `border` it pools as PyTorch does: there are 1 + ceil((S + 2 * border - sizeX) / stride) outputs,
     less a last one that would hold no pixel. That is `ceil_mode=True`, and `round=down` is the opposite.
+    And of several equal maxima only the first then gets the gradient, where otherwise all do.
     """
 
     mode: str = key(
@@ -116,7 +117,8 @@ class Pool(ImageLayer, name="pool", title="pooling"):
             rows, columns = (_averaging(*bounds, side) for bounds, side in windows)
             return ops.remap(inputs[0], y=rows, x=columns)
         y, x = zip(self.size, self.stride, map(self.first, (0, 1)), strict=True)
-        pooled = ops.add("pool", inputs, self.shape, pooling=way, y=y, x=x)
+        one_winner = way == "max" and self.border is not None
+        pooled = ops.add("pool", inputs, self.shape, pooling=way, y=y, x=x, one_winner=one_winner)
         return (
             ops.times(pooled, 1 / (self.size.y * self.size.x)) if way == "sum" and not self.summed else pooled
         )
