@@ -3,9 +3,11 @@
 import math
 import os
 import signal
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,13 @@ import numpy as np
 from cudaconvnet.data.arrays import Arrays, as_array
 from cudaconvnet.data.feed import Feed
 from cudaconvnet.data.providers import Provider, checks
-from cudaconvnet.net import freezing
+from cudaconvnet.net import catalogue, freezing
 from cudaconvnet.net.dialects import Dialect
 from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape, View
 from cudaconvnet.net.net import Net, State
 from cudaconvnet.net.states import as_tested, carried_over, with_averages
 from cudaconvnet.options.settings import DeviceName, Options, Precision
+from cudaconvnet.outputs import predictions
 from cudaconvnet.outputs.predictor import Floats, Predictor
 from cudaconvnet.runs import checkpoint
 from cudaconvnet.support.errors import ConvnetError
@@ -41,7 +44,7 @@ class Epoch:
 
 
 class Network(Predictor):
-    """Made by `from_cfg` or `load`. One thread at a time may use it; a process may hold any number.
+    """Made by `from_cfg`, `from_torch` or `load`. One thread at a time may use each.
 
     Methods take one array for each `dataIdx` of the cfg, in order, with a case per row: usually images of
     (cases, channels, height, width), then class numbers. DLPack tensors work as well.
@@ -51,9 +54,10 @@ class Network(Predictor):
     def from_cfg(
         cls,
         definition: FilePath,
-        parameters: FilePath,
-        shapes: Sequence[int | tuple[int, int, int]],
+        parameters: FilePath | None = None,
+        shapes: Sequence[int | tuple[int, int, int]] | None = None,
         *,
+        classes: int | None = None,
         mean: Any = None,
         label_names: Sequence[str] = (),
         overrides: Sequence[str] = (),
@@ -67,11 +71,20 @@ class Network(Predictor):
     ) -> "Network":
         """A new net. `shapes` gives one case of each array, as a size or (channels, height, width).
 
-        The net subtracts `mean` from every case of the first array.
+        The net subtracts `mean` from every case of the first array. `definition` may name a shipped net,
+        which has usual shapes and classes.
         """
+        if shapes is None:
+            if os.fspath(definition) not in catalogue.names():
+                raise ConvnetError("shapes is missing; give one for each array, as in [(3, 32, 32), 1]")
+            usual = catalogue.usual_data(os.fspath(definition))
+            shapes = [spec.shape for spec in usual.inputs.values()]
+            classes = classes or len(label_names) or usual.classes
+        if classes is not None and (classes < 1 or len(label_names) not in (0, classes)):
+            raise ConvnetError(f"classes must be positive, and the number of any label_names, not {classes}")
         given = {
             "layer_def": os.fspath(definition),
-            "layer_params": os.fspath(parameters),
+            "layer_params": os.fspath(parameters or ""),
             "overrides": overrides,
             "dialect": dialect,
             "seed": seed,
@@ -81,8 +94,36 @@ class Network(Predictor):
         options = start.settle(Options.from_stored(given))
         inputs = {index: InputSpec(shape=_shape(shape)) for index, shape in enumerate(shapes)}
         names = tuple(map(str, label_names))
-        data = DataSpec(inputs=inputs, classes=len(names) or None, label_names=names)
+        data = DataSpec(inputs=inputs, classes=classes or len(names) or None, label_names=names)
         return cls(start.starting_point(options, _with_mean(data, mean)), device, gpu, precision, threads)
+
+    @classmethod
+    def from_torch(
+        cls,
+        module: Any,
+        shape: tuple[int, int, int],
+        *,
+        label_names: Sequence[str] = (),
+        overrides: Sequence[str] = (),
+        seed: int | None = None,
+        minibatch: int = 32,
+        device: DeviceName = "auto",
+        gpu: int = -1,
+        precision: Precision | None = None,
+        threads: int = 0,
+    ) -> "Network":
+        """A copy of a PyTorch module for inputs of (channels, height, width), with a softmax on its logits."""
+        _require_module(module)
+        from cudaconvnet.importing import torch_reader
+
+        model, names = torch_reader.read(module, _shape(shape)), tuple(map(str, label_names))
+        if names and len(names) != model.data.classes:
+            raise ConvnetError(f"there are {len(names)} label_names for {model.data.classes or 'no'} classes")
+        run = replace(model, data=replace(model.data, label_names=names)).as_run(minibatch, seed)
+        net = cls(run, device, gpu, precision, threads)
+        if overrides:
+            net.override(*overrides)
+        return net
 
     @classmethod
     def load(
@@ -157,6 +198,19 @@ class Network(Predictor):
             self._model.load_state(changed)
         self._run = replace(self._run, state=self._run.state | changed)
 
+    def to_torch(self, module: Any) -> None:
+        """Copies the weights into the PyTorch module that they came from, or into one like it."""
+        _require_module(module)
+        from cudaconvnet.importing import torch_writer
+
+        torch_writer.load_into(module, self._run)
+
+    @property
+    def cfg(self) -> str:
+        """The text of its definition file, without any overrides. Empty if the checkpoint lacks it."""
+        file = self._run.cfg_files.get("definition")
+        return file.text if file else ""
+
     def override(self, *overrides: str) -> None:
         """Changes keys of the parameter file, as `--set` does: "conv1.epsW=0.01"."""
         run = self._run
@@ -173,11 +227,26 @@ class Network(Predictor):
         except OSError as error:
             raise ConvnetError(f"cannot write the checkpoint {path}: {error.strerror}") from error
 
+    def _with_pictures(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """The first may be a picture's path, or a list of them."""
+        paths = arrays[0] if len(arrays) else ()
+        paths = paths if isinstance(paths, list | tuple) else [paths]
+        if not (paths and all(isinstance(path, str | os.PathLike) for path in paths)):
+            return arrays
+        spec, cases = predictions.picture_input(self._run), []
+        for outcome in predictions.prepared(spec, list(map(Path, paths)), self._run.options.threads, False):
+            if isinstance(outcome, ConvnetError):
+                raise outcome
+            cases.append(outcome)
+        return [np.array(cases), *arrays[1:]]
+
     def _with_labels(self, arrays: Sequence[Any], seed: int | None = None) -> Arrays:
+        arrays = self._with_pictures(arrays)
         self._require_mean(arrays)
         return super()._with_labels(arrays, seed)
 
     def _outputs(self, layer: str, arrays: Sequence[Any], views: Sequence[View | None]) -> Floats:
+        arrays = self._with_pictures(arrays)
         self._require_mean(arrays)
         return super()._outputs(layer, arrays, views)
 
@@ -248,6 +317,12 @@ class Network(Predictor):
             signal.raise_signal(trainer.signals.received)  # the caller's own handler is back in place
         train = average(trainer.train_history[len(run.train_history) :])
         return Epoch(trainer.position.epoch, train, trainer.test_history[-1].costs if feed.test else None)
+
+
+def _require_module(module: Any) -> None:
+    """Whoever has one has imported PyTorch, so we need not."""
+    if not ((torch := sys.modules.get("torch")) and isinstance(module, torch.nn.Module)):
+        raise ConvnetError(f"expected a torch.nn.Module, not {type(module).__name__}")
 
 
 def _shape(given: int | Sequence[int]) -> Shape:

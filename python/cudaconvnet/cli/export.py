@@ -1,4 +1,4 @@
-"""`convnet export`: writes a checkpoint as an ONNX model or in the original's format. Needs no engine."""
+"""`convnet export`: writes a checkpoint as ONNX, as safetensors or in the original's format."""
 
 import argparse
 import importlib.util
@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import safetensors.numpy
+
 from cudaconvnet.cli import trained_run
+from cudaconvnet.importing import origins
 from cudaconvnet.net.inputs import DataSpec, Shape
 from cudaconvnet.net.layers.base import is_image
 from cudaconvnet.net.states import as_tested
@@ -21,13 +24,13 @@ from cudaconvnet.support.errors import ConvnetError, warn
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="convnet export",
-        description="Write a checkpoint as an ONNX model, or in the original cuda-convnet's format.",
+        description="Write a checkpoint as an ONNX model, as PyTorch's weights, or in the original's format.",
         allow_abbrev=False,
     )
     parser.add_argument(
         "checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run folder for its best or newest"
     )
-    parser.add_argument("--format", required=True, choices=["onnx", "classic"])
+    parser.add_argument("--format", required=True, choices=["onnx", "safetensors", "classic"])
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="file to write")
     onnx = parser.add_argument_group("for ONNX")
     onnx.add_argument("--layer", metavar="NAME", help="layer to output, if not the class probabilities")
@@ -48,6 +51,8 @@ def main(argv: Sequence[str]) -> int:
     if arguments.format == "onnx":
         data = _data(run, arguments.data_path, arguments.data_provider)
         _write_onnx(replace(run, net=run.net.with_data(data)), output, arguments.layer)
+    elif arguments.format == "safetensors":
+        _write_safetensors(run, output)
     elif lacking := classic_layers.beyond_the_original(run.net):
         raise ConvnetError(f"{lacking}; use --format=onnx, or `util.unpickle` for the weights alone")
     else:
@@ -88,6 +93,17 @@ def _as_colour_images(data: DataSpec) -> DataSpec:
     if not spec or is_image(spec.shape) or 3 * side * side != spec.shape.size:
         return data
     return replace(data, inputs=data.inputs | {0: replace(spec, shape=Shape(3, side, side))})
+
+
+def _write_safetensors(run: Checkpoint, output: Path) -> None:
+    tensors, origin = origins.source_tensors(run), origins.Origin.of(run)
+    trained_run.write_output(output, [safetensors.numpy.save(tensors, {"format": "pt"})])
+    print(f"Wrote {output}, with {len(tensors)} tensors under PyTorch's names")
+    if origin.architecture:
+        classes = run.net.weight_layers[-1].shape.size
+        print(
+            f"timm.create_model({origin.architecture!r}, num_classes={classes}, checkpoint_path={str(output)!r}) loads it"
+        )
 
 
 def _write_onnx(run: Checkpoint, output: Path, layer: str | None) -> None:

@@ -17,13 +17,15 @@ COMMANDS = {
     "check": "validate a cfg pair and show its shapes and costs",
     "fetch-data": "download a data set",
     "make-data": "turn a folder of images into data batches",
+    "import": "bring in a pretrained model, from the hub or from ONNX",
     "predict": "classify image files",
     "report": "compare runs on one HTML page",
     "show": "draw costs, filters or predictions, or write features (shownet.py)",
-    "export": "write a checkpoint as ONNX or in the original's format",
+    "export": "write a checkpoint as ONNX, as safetensors or in the original's format",
     "run": "run a script written for the original's Python modules",
     "doctor": "show what is installed and which devices work",
 }
+_MODULES = {"import": "import_model"}  # Python keeps that word for itself
 
 # By name, since the module that defines them is loaded only when it is needed.
 _ENGINE_ERRORS = ("DeviceError", "OutOfMemory")
@@ -74,7 +76,7 @@ def _dispatch(arguments: list[str]) -> int:
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
     if name not in COMMANDS:
         raise ConvnetError(f"there is no command '{name}'; the commands are {', '.join(COMMANDS)}")
-    module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+    module = importlib.import_module(f"{__package__}.{_MODULES.get(name, name.replace('-', '_'))}")
     status: int = module.main(arguments)
     return status
 

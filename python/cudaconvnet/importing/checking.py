@@ -16,7 +16,9 @@ _TOLERANCE = 1e-3  # of the largest output. Float32's rounding comes to a hundre
 
 def trial_cases(shape: Shape, count: int, are_pixels: bool = False) -> NDArray[np.float32]:
     random = np.random.default_rng(0)
-    cases = random.integers(256, size=(count, *shape)) if are_pixels else random.standard_normal((count, *shape))
+    cases = (
+        random.integers(256, size=(count, *shape)) if are_pixels else random.standard_normal((count, *shape))
+    )
     return cases.astype(np.float32)
 
 
@@ -31,8 +33,12 @@ def require_agreement(conversion: Conversion, cases: NDArray[np.float32], expect
     found = engine.outputs(engine.upload([cases]), [layer], None)[layer].ravel()
     wanted = np.exp(expected[0].ravel()) if conversion.is_logarithm else expected[0].ravel()
     if not np.isfinite(wanted).all():
-        raise ConvnetError(f"{model.origin.source} gives outputs that are not finite, so it cannot be checked")
-    difference = np.abs(found - wanted).max() / (np.abs(wanted).max() or 1) if found.shape == wanted.shape else np.inf
+        raise ConvnetError(
+            f"{model.origin.source} gives outputs that are not finite, so it cannot be checked"
+        )
+    difference = (
+        np.abs(found - wanted).max() / (np.abs(wanted).max() or 1) if found.shape == wanted.shape else np.inf
+    )
     if not difference <= _TOLERANCE:
         raise ConvnetError(
             f"the import does not compute what {model.origin.source} does: on a trial input, their outputs "

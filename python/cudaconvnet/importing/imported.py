@@ -34,7 +34,9 @@ class Imported:
 
     def as_run(self, minibatch: int = MINIBATCH, seed: int | None = None) -> Checkpoint:
         net = Net.from_cfg(self.cfg, None, self.data)
-        state = {increment_key(key): np.zeros(shape, np.float32) for key, shape in net.learnt_shapes().items()}
+        state = {
+            increment_key(key): np.zeros(shape, np.float32) for key, shape in net.learnt_shapes().items()
+        }
         state |= self.weights
         net.check_state(state)
         given = {"layer_def": self.cfg.name, "minibatch_size": minibatch, "seed": seed, "precision": "fp32"}
@@ -57,7 +59,9 @@ def require_room(folder: Path) -> None:
     if not folder.is_dir():
         raise ConvnetError(f"{folder} is a file; -o names the folder to write")
     names = (path.name for path in folder.iterdir())
-    taken = [n for n in names if n.lower() == CFG_NAME or checkpoint.number_of(n) or checkpoint.is_best_name(n)]
+    taken = [
+        n for n in names if n.lower() == CFG_NAME or checkpoint.number_of(n) or checkpoint.is_best_name(n)
+    ]
     if taken:
         raise ConvnetError(f"{folder} already holds a net ({min(taken)}); give -o another folder")
 

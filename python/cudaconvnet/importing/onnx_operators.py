@@ -84,7 +84,9 @@ def _matmul(call: Call) -> Tensor:
     x, matrix = call.inputs[on_rows], call.constant(not on_rows)
     require(matrix.values.ndim == 2, "its weights must be a matrix")
     assert isinstance(x, Tensor)
-    if len(x.extents) == 3 and (pooled := operators.pool_of(x, matrix.values if on_rows else matrix.values.T, on_rows)):
+    if len(x.extents) == 3 and (
+        pooled := operators.pool_of(x, matrix.values if on_rows else matrix.values.T, on_rows)
+    ):
         return pooled
     require(not on_rows, "its first input is a constant")
     return operators.linear(x, replace(matrix, learnt=True).transposed(), None)
@@ -128,7 +130,9 @@ def _group_norm(call: Call) -> Tensor:
 
 def _lrn(call: Call) -> Tensor:
     require(call.get("size") % 2, "its window must be of odd size")
-    return norms.response_norm(call.x, call.get("size"), call.get("alpha", 1e-4), call.get("beta", 0.75), call.get("bias", 1.0))
+    return norms.response_norm(
+        call.x, call.get("size"), call.get("alpha", 1e-4), call.get("beta", 0.75), call.get("bias", 1.0)
+    )
 
 
 def _pad(call: Call) -> Tensor:
@@ -157,7 +161,9 @@ def _clip(call: Call) -> Tensor:
 
 
 def _gelu(call: Call) -> Tensor:
-    return arithmetic.tanh_gelu(call.x) if call.get("approximate") == "tanh" else neurons.neuron(call.x, "gelu")
+    return (
+        arithmetic.tanh_gelu(call.x) if call.get("approximate") == "tanh" else neurons.neuron(call.x, "gelu")
+    )
 
 
 def _neuron(function: str, *values: float) -> Callable[[Call], Tensor]:
@@ -166,7 +172,9 @@ def _neuron(function: str, *values: float) -> Callable[[Call], Tensor]:
 
 def _piece(what: str, formula: Callable[..., Any]) -> Callable[[Call], Tensor]:
     return lambda call: neurons.piece(
-        what, formula, *(each if isinstance(each, Tensor) else arithmetic.number(each) for each in call.operands)
+        what,
+        formula,
+        *(each if isinstance(each, Tensor) else arithmetic.number(each) for each in call.operands),
     )
 
 
@@ -194,9 +202,13 @@ OPERATORS: dict[str, Callable[[Call], Tensor]] = {
     "Sqrt": _neuron("sqrt"),
     "Log": _neuron("log", 0.0),
     "Gelu": _gelu,
-    "Swish": lambda call: arithmetic.multiply(call.x, neurons.neuron(neurons.linear(call.x, call.get("alpha", 1.0)), "logistic")),
+    "Swish": lambda call: arithmetic.multiply(
+        call.x, neurons.neuron(neurons.linear(call.x, call.get("alpha", 1.0)), "logistic")
+    ),
     "LeakyRelu": lambda call: neurons.neuron(call.x, "leakyrelu", call.get("alpha", 0.01)),
-    "HardSigmoid": lambda call: neurons.clip(neurons.linear(call.x, call.get("alpha", 0.2), call.get("beta", 0.5)), 0, 1),
+    "HardSigmoid": lambda call: neurons.clip(
+        neurons.linear(call.x, call.get("alpha", 0.2), call.get("beta", 0.5)), 0, 1
+    ),
     "Clip": _clip,
     "Erf": _piece("erf, outside a GELU,", neurons.erf),
     "Softplus": _piece("softplus", lambda x: np.logaddexp(x, 0)),

@@ -22,23 +22,61 @@ from cudaconvnet.importing.graph.nodes import Constant, Place, Unsupported, at, 
 from cudaconvnet.importing.graph.tensors import Tensor
 from cudaconvnet.importing.onnx_operators import OPERATORS, Call
 from cudaconvnet.importing.origins import Binding, Origin
-from cudaconvnet.net.inputs import InputSpec, Shape
+from cudaconvnet.net.inputs import Shape
 from cudaconvnet.support.errors import ConvnetError
 
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
 _SLICES = {"Slice", "Split", "Gather"}
 # What models work out their shapes with. None of these holds a graph, so none can loop.
-_ON_CONSTANTS = _VIEWS | _SLICES | {"Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "Concat", "Range"}
-_ON_CONSTANTS |= {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Pow", "Sqrt", "Reciprocal", "Ceil", "Floor", "Clip"}
-_ON_CONSTANTS |= {"Min", "Max", "ReduceProd", "Equal", "Less", "Greater", "Not", "And", "Or", "Where", "Pad", "Tile"}
+_ON_CONSTANTS = (
+    _VIEWS | _SLICES | {"Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "Concat", "Range"}
+)
+_ON_CONSTANTS |= {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Neg",
+    "Abs",
+    "Pow",
+    "Sqrt",
+    "Reciprocal",
+    "Ceil",
+    "Floor",
+    "Clip",
+}
+_ON_CONSTANTS |= {
+    "Min",
+    "Max",
+    "ReduceProd",
+    "Equal",
+    "Less",
+    "Greater",
+    "Not",
+    "And",
+    "Or",
+    "Where",
+    "Pad",
+    "Tile",
+}
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
 
 Value = Tensor | Constant
 
 
 class OnnxFile:
-    def __init__(self, path: Path, shape: Shape | None = None) -> None:
-        """`shape` is needed if the model leaves its input's open."""
+    def __init__(
+        self,
+        path: Path,
+        shape: Shape | None = None,
+        mean: Sequence[float] = (),
+        deviation: Sequence[float] = (),
+    ) -> None:
+        """`shape` is needed if the model leaves its input's open.
+
+        With a `mean` or a `deviation`, the net takes pixels, and makes the model's input of them.
+        """
         self._path, self._model = path, _load(path)
         graph = self._model.graph
         stored = {tensor.name for tensor in graph.initializer}
@@ -52,12 +90,31 @@ class OnnxFile:
             raise ConvnetError(f"{path}: its input {self._input.name!r} is not a tensor of floats or bytes")
         cases, *extents = [each.dim_value for each in kind.shape.dim] or [0, 0, 0, 0]
         self._cases = cases if cases > 0 else 2
-        turns = any(list(a.ints) == [0, 3, 1, 2] for node in graph.node for a in node.attribute if a.name == "perm")
-        self.is_channels_last = turns and len(extents) == 3 and extents[2] in (1, 3) and extents[0] not in (1, 3)
+        turns = any(
+            list(a.ints) == [0, 3, 1, 2] for node in graph.node for a in node.attribute if a.name == "perm"
+        )
+        self.is_channels_last = (
+            turns and len(extents) == 3 and extents[2] in (1, 3) and extents[0] not in (1, 3)
+        )
         self._is_flat = len(extents) == 1
-        self._shape = self._input_shape(extents[2:] + extents[:2] if self.is_channels_last else extents, shape)
-        self._opset = next((each.version for each in self._model.opset_import if each.domain in ("", "ai.onnx")), 0)
-        self._takes_pixels = kind.elem_type == onnx.TensorProto.UINT8 or self._input.doc_string.startswith("pixels from 0 to 255")
+        self._shape = self._input_shape(
+            extents[2:] + extents[:2] if self.is_channels_last else extents, shape
+        )
+        self._opset = next(
+            (each.version for each in self._model.opset_import if each.domain in ("", "ai.onnx")), 0
+        )
+        self._takes_pixels = kind.elem_type == onnx.TensorProto.UINT8 or self._input.doc_string.startswith(
+            "pixels from 0 to 255"
+        )
+        self._takes_pixels |= bool(mean or deviation)
+        if not {len(mean), len(deviation)} <= {0, 1, self._shape.channels}:
+            raise ConvnetError(
+                f"--mean and --deviation take one value, or one for each of {self._shape.channels} channels"
+            )
+        self._mean, self._deviation = (
+            np.reshape(mean or 0, (-1, 1, 1)),
+            np.reshape(deviation or 1, (-1, 1, 1)),
+        )
 
     def _input_shape(self, extents: Sequence[int], given: Shape | None) -> Shape:
         if len(extents) not in (1, 3):
@@ -65,7 +122,9 @@ class OnnxFile:
         own = Shape(*[*extents, 1, 1][:3])
         text = "x".join(str(extent) if extent > 0 else "?" for extent in own)
         if given is None and min(own) < 1:
-            raise ConvnetError(f"{self._path} takes inputs of {text}; say which with --input-shape, as in 3x224x224")
+            raise ConvnetError(
+                f"{self._path} takes inputs of {text}; say which with --input-shape, as in 3x224x224"
+            )
         if given and any(0 < ours != theirs for ours, theirs in zip(own, given, strict=True)):
             raise ConvnetError(f"{self._path} takes inputs of {text}, which --input-shape cannot change")
         return given or own
@@ -75,18 +134,19 @@ class OnnxFile:
             return np.moveaxis(cases, -3, -1)
         return cases[..., 0, 0] if self._is_flat else cases
 
-    def conversion(self, mean: Sequence[float] = (), deviation: Sequence[float] = ()) -> assembly.Conversion:
-        """With a `mean` and a `deviation`, the net takes pixels, and makes the model's input of them."""
+    def conversion(self) -> assembly.Conversion:
         x = Tensor.of(assembly.data_node(self._shape))
-        with at(Place("data", "--mean and --deviation")):
-            x = arithmetic.add(x, Constant(np.reshape(mean or 0.0, (-1, 1, 1))), -1) if mean else x
-            x = arithmetic.divide(x, Constant(np.reshape(deviation, (-1, 1, 1)))) if deviation else x
+        if self._mean.any() or (self._deviation != 1).any():
+            with at(x.node.place):
+                x = arithmetic.divide(arithmetic.add(x, Constant(self._mean), -1), Constant(self._deviation))
         values: dict[str, Value] = {self._input.name: Tensor(x.node, self._as_source_takes(x.index))}
         for stored in self._model.graph.initializer:
             with at(Place("", f"the tensor {stored.name!r} of {self._path}")):
                 values[stored.name] = _stored(stored.name, _array(stored))
         for number, node in enumerate(self._model.graph.node):
-            where = f"node {node.name!r}" if node.name else f"node {number}, which gives {', '.join(node.output)}"
+            where = (
+                f"node {node.name!r}" if node.name else f"node {number}, which gives {', '.join(node.output)}"
+            )
             scope = _scope(node)
             where += f", in the module {scope}" if scope and not node.name.startswith("/") else ""
             with at(Place(scope, f"the operator {node.op_type} of {self._path} ({where})")):
@@ -96,7 +156,7 @@ class OnnxFile:
             raise ConvnetError(f"{self._path}: its output does not depend on its input")
         conversion = assembly.assemble(output, Origin(source=self._path.name))
         data = conversion.model.data
-        if self._takes_pixels or mean or deviation:
+        if self._takes_pixels:
             data = replace(data, inputs=data.inputs | {0: replace(data.inputs[0], element="uint8")})
         data = replace(data, label_names=self._label_names(data.classes))
         return conversion._replace(model=replace(conversion.model, data=data))
@@ -114,7 +174,15 @@ class OnnxFile:
         require(missing is None, f"its input {missing!r} is no tensor that can be imported")
         try:
             return self._applied(node, [values.get(name) for name in node.input])
-        except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        except (
+            ArithmeticError,
+            AssertionError,
+            AttributeError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise Unsupported(f"its inputs and attributes do not suit each other ({error})") from error
 
     def _applied(self, node: onnx.NodeProto, inputs: Sequence[Any]) -> Sequence[Value]:
@@ -129,45 +197,62 @@ class OnnxFile:
             require(kind in _ON_CONSTANTS, "no layer does that")
             return _of_constants(node, x, self._run(node, [each and each.values for each in inputs]))
         if kind in _VIEWS | _SLICES:
-            require(not any(isinstance(each, Tensor) for each in inputs[1:]), "it indexes by the input's values")
+            require(
+                not any(isinstance(each, Tensor) for each in inputs[1:]), "it indexes by the input's values"
+            )
             others = [each and each.values for each in inputs[1:]]
             x = tensors.before_slicing(x) if kind in _SLICES else x
             return tensors.rearranged(x, self._cases, lambda index: self._run(node, [index, *others]))
         require(kind in OPERATORS, "no layer does that")
-        attributes = {name: each.decode() if isinstance(each, bytes) else each for name, each in given.items()}
+        if kind in {"Add", "Sub", "Mul", "Div"} and any(_is_input(each) for each in inputs):
+            inputs = [replace(each, learnt=False) if isinstance(each, Constant) else each for each in inputs]
+        attributes = {
+            name: each.decode() if isinstance(each, bytes) else each for name, each in given.items()
+        }
         return [OPERATORS[kind](Call(inputs, attributes, self._opset))]
 
     def _run(self, node: onnx.NodeProto, inputs: Sequence[Any]) -> list[NDArray[Any]]:
         names = [name for name in dict.fromkeys(node.input) if name]
-        ports = [[helper.make_empty_tensor_value_info(name) for name in each] for each in (names, node.output)]
+        ports = [
+            [helper.make_empty_tensor_value_info(name) for name in each] for each in (names, node.output)
+        ]
         graph = helper.make_graph([node], "node", *ports)
         feeds = {name: values for name, values in zip(node.input, inputs, strict=True) if name}
         return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, feeds)))
 
-    def check(self, conversion: assembly.Conversion, mean: Sequence[float] = (), deviation: Sequence[float] = ()) -> str:
+    def check(self, conversion: assembly.Conversion) -> str:
         """Says how it went, unless they disagree."""
         try:
             import onnxruntime
         except ImportError:
             return "Not checked against the source, which takes the package onnxruntime"
-        cases = checking.trial_cases(self._shape, self._cases, _are_pixels(conversion))
-        given = (cases - np.reshape(mean or 0, (-1, 1, 1))) / np.reshape(deviation or 1, (-1, 1, 1))
+        cases = checking.trial_cases(self._shape, self._cases, self._takes_pixels)
+        given = (cases - self._mean) / self._deviation
         element = helper.tensor_dtype_to_np_dtype(self._input.type.tensor_type.elem_type)
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = 4
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
-            session = onnxruntime.InferenceSession(self._model.SerializeToString(), settings, ["CPUExecutionProvider"])
-            (expected,) = session.run(None, {self._input.name: self._as_source_takes(given).astype(element, order="C")})
+            session = onnxruntime.InferenceSession(
+                self._model.SerializeToString(), settings, ["CPUExecutionProvider"]
+            )
+            (expected,) = session.run(
+                None, {self._input.name: self._as_source_takes(given).astype(element, order="C")}
+            )
         except Exception as error:  # its own have no common base
-            return f"Not checked against the source, which ONNX Runtime cannot run: {str(error).splitlines()[0]}"
+            return (
+                f"Not checked against the source, which ONNX Runtime cannot run: {str(error).splitlines()[0]}"
+            )
         difference = checking.require_agreement(conversion, cases, expected)
         return f"Checked against ONNX Runtime on one input: the outputs differ by {difference:.0e} of the largest"
 
 
-def _are_pixels(conversion: assembly.Conversion) -> bool:
-    spec: InputSpec = conversion.model.data.inputs[0]
-    return spec.element == "uint8"
+def _is_input(value: Value) -> bool:
+    """Then the constants that it meets prepare it, and were never trained."""
+    return isinstance(value, Tensor) and "data" in {
+        value.node.type,
+        *(n.type for n in value.node.inputs if value.node.type == "crop"),
+    }
 
 
 def _load(path: Path) -> onnx.ModelProto:
@@ -197,13 +282,24 @@ def _stored(name: str, values: NDArray[Any]) -> Constant:
     return Constant(values, Binding(name, values.shape), is_named or (is_float and values.size > 1))
 
 
-def _of_constants(node: onnx.NodeProto, first: Constant | None, results: Sequence[NDArray[Any]]) -> list[Constant]:
+def _of_constants(
+    node: onnx.NodeProto, first: Constant | None, results: Sequence[NDArray[Any]]
+) -> list[Constant]:
     """Weights stay weights under another shape. Exporters store equal ones once, and copy them by Identity."""
     if node.op_type in {"Identity", "Constant"}:
         return [_stored(node.output[0], results[0])]
-    if first and node.op_type == "Transpose" and first.values.ndim == 2 and np.array_equal(first.values.T, results[0]):
+    if (
+        first
+        and node.op_type == "Transpose"
+        and first.values.ndim == 2
+        and np.array_equal(first.values.T, results[0])
+    ):
         return [first.transposed()]
-    if first and node.op_type in _VIEWS | {"Cast"} and np.array_equal(first.values.ravel(), results[0].ravel()):
+    if (
+        first
+        and node.op_type in _VIEWS | {"Cast"}
+        and np.array_equal(first.values.ravel(), results[0].ravel())
+    ):
         return [first.reshaped(results[0])]
     return [Constant(values) for values in results]
 

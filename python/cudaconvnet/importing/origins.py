@@ -67,7 +67,9 @@ def usual_bindings(layer: WeightLayer) -> dict[str, Binding]:
         if role not in _PYTORCH_NAMES or layer.type in {"local", "sfc"}:
             raise ConvnetError(f"layer {layer.name!r} has weights that no module of PyTorch has")
         is_bare = layer.type == "scale" and not layer.biased  # a parameter of the module around it
-        bindings[key] = Binding(layer.name if is_bare else f"{layer.name}.{_PYTORCH_NAMES[role]}", tuple(shape))
+        bindings[key] = Binding(
+            layer.name if is_bare else f"{layer.name}.{_PYTORCH_NAMES[role]}", tuple(shape)
+        )
     return bindings
 
 
@@ -91,7 +93,9 @@ def _with_renamed_head(run: Checkpoint, bindings: Mapping[str, Binding | None]) 
     old = next(reversed(list(bindings)), "").partition("/")[0]
     if not old or old in run.net or f"{last}/weights/0" in bindings:
         return dict(bindings)
-    return {last + key[len(old) :] if key.startswith(f"{old}/") else key: each for key, each in bindings.items()}
+    return {
+        last + key[len(old) :] if key.startswith(f"{old}/") else key: each for key, each in bindings.items()
+    }
 
 
 def _in_source_layout(values: NDArray[Any], binding: Binding, usual: tuple[int, ...]) -> NDArray[Any]:

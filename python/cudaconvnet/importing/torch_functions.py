@@ -10,15 +10,44 @@ from typing import Any
 import numpy as np
 
 from cudaconvnet.importing.graph import neurons, norms, operators
-from cudaconvnet.importing.graph.arithmetic import add, divide, maximum, minimum, multiply, number, power, tanh_gelu
+from cudaconvnet.importing.graph.arithmetic import (
+    add,
+    divide,
+    maximum,
+    minimum,
+    multiply,
+    number,
+    power,
+    tanh_gelu,
+)
 from cudaconvnet.importing.graph.nodes import Constant, require
 from cudaconvnet.importing.graph.operators import Margins, pair
 from cudaconvnet.importing.graph.tensors import Tensor
 
 COPIES = {"clone", "contiguous", "cpu", "float", "to", "type", "type_as"}
 VIEWS = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"}
-VIEWS |= {"expand_as", "permute", "transpose", "swapaxes", "movedim", "moveaxis", "mT", "flip", "channel_shuffle"}
-SLICES = {"getitem", "chunk", "split", "split_with_sizes", "tensor_split", "narrow", "select", "index_select", "unbind"}
+VIEWS |= {
+    "expand_as",
+    "permute",
+    "transpose",
+    "swapaxes",
+    "movedim",
+    "moveaxis",
+    "mT",
+    "flip",
+    "channel_shuffle",
+}
+SLICES = {
+    "getitem",
+    "chunk",
+    "split",
+    "split_with_sizes",
+    "tensor_split",
+    "narrow",
+    "select",
+    "index_select",
+    "unbind",
+}
 
 
 def _margins(padding: Any) -> Margins:
@@ -27,7 +56,13 @@ def _margins(padding: Any) -> Margins:
 
 
 def _conv2d(
-    input: Tensor, weight: Constant, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    input: Tensor,
+    weight: Constant,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> Tensor:
     if padding == "same":
         spans = np.multiply(pair(dilation), np.subtract(weight.values.shape[2:], 1)) + 1
@@ -47,7 +82,9 @@ def _max_pool2d(
     return_indices: bool = False,
 ) -> Tensor:
     require(pair(dilation) == (1, 1), "pooling has no dilation")
-    return operators.pool(input, "max", pair(kernel_size), pair(stride or kernel_size), _margins(padding), ceil_mode)
+    return operators.pool(
+        input, "max", pair(kernel_size), pair(stride or kernel_size), _margins(padding), ceil_mode
+    )
 
 
 def _avg_pool2d(
@@ -84,7 +121,12 @@ def _batch_norm(
 
 
 def _instance_norm(
-    input: Tensor, weight: Any = None, bias: Any = None, use_input_stats: bool = True, eps: float = 1e-5, **_: Any
+    input: Tensor,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    eps: float = 1e-5,
+    **_: Any,
 ) -> Tensor:
     require(use_input_stats, "it must not keep running statistics")
     return norms.group_norm(input, input.extents[0], weight, bias, eps)
@@ -119,7 +161,9 @@ def _concat(tensors: Sequence[Any], dim: int = 0, axis: int = 0) -> Tensor:
     return operators.concat(tensors, dim or axis)
 
 
-def _softmax(kind: Callable[[Tensor, int], Tensor], input: Tensor, dim: int | None = None, **_: Any) -> Tensor:
+def _softmax(
+    kind: Callable[[Tensor, int], Tensor], input: Tensor, dim: int | None = None, **_: Any
+) -> Tensor:
     return kind(input, 1 if dim is None else dim)
 
 
@@ -153,7 +197,10 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "local_response_norm": lambda input, size, alpha=1e-4, beta=0.75, k=1.0: norms.response_norm(
         input, size, alpha, beta, k
     ),
-    **{name: _neuron(name) for name in ("relu", "relu6", "silu", "hardswish", "hardsigmoid", "abs", "square", "sqrt")},
+    **{
+        name: _neuron(name)
+        for name in ("relu", "relu6", "silu", "hardswish", "hardsigmoid", "abs", "square", "sqrt")
+    },
     "sigmoid": _neuron("logistic"),
     "tanh": _neuron("tanh", 1.0, 1.0),
     "log": _neuron("log", 0.0),

@@ -23,7 +23,19 @@ from cudaconvnet.net.inputs import Shape
 from cudaconvnet.support.errors import ConvnetError
 
 _CASES = 2  # with one, an axis of cases could not be told from any other of length 1
-_READS_VALUES = {"item", "tolist", "numpy", "array", "bool", "int", "float", "index", "setitem", "equal", "allclose"}
+_READS_VALUES = {
+    "item",
+    "tolist",
+    "numpy",
+    "array",
+    "bool",
+    "int",
+    "float",
+    "index",
+    "setitem",
+    "equal",
+    "allclose",
+}
 
 Value = Tensor | Constant | Unsupported
 
@@ -51,8 +63,6 @@ def read(module: Any, shape: Shape) -> Imported:
 
 def unwrapped(module: Any) -> Any:
     """Without what DataParallel and torch.compile put around it."""
-    if not isinstance(module, torch.nn.Module):
-        raise ConvnetError(f"expected a torch.nn.Module, not {type(module).__name__}")
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     return unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module
@@ -76,7 +86,9 @@ def _tensors_in(value: Any) -> Iterator[Any]:
 def _only_tensor(output: Any) -> Any:
     found = list(_tensors_in(output))
     if len(found) != 1:
-        raise ConvnetError(f"the module returns {len(found)} tensors; wrap it in one that returns the one you want")
+        raise ConvnetError(
+            f"the module returns {len(found)} tensors; wrap it in one that returns the one you want"
+        )
     return found[0]
 
 
@@ -117,7 +129,9 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         used = {binding.name for binding in conversion.model.origin.bindings.values() if binding}
         origin = replace(
             conversion.model.origin,
-            counters={name: int(count) for name, count in self._module.named_buffers() if name.endswith(COUNTER)},
+            counters={
+                name: int(count) for name, count in self._module.named_buffers() if name.endswith(COUNTER)
+            },
             unused=tuple(name for name, _ in self._module.named_parameters() if name not in used),
         )
         return conversion._replace(model=replace(conversion.model, origin=origin))
@@ -139,7 +153,9 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _place(self, operator: str) -> Place:
         path, title = self._paths[self._running[-1]], type(self._running[-1]).__name__
-        return Place(path, f"`{operator}` in " + (f"the module {path} ({title})" if path else f"{title}.forward"))
+        return Place(
+            path, f"`{operator}` in " + (f"the module {path} ({title})" if path else f"{title}.forward")
+        )
 
     def _enter(self, module: Any, _: object) -> None:
         self._running.append(module)
@@ -147,7 +163,9 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _leave(self, module: Any, _: object, output: Any) -> Any:
         """Stochastic depth calls nothing outside training, so it is known by the classes that everyone uses."""
         title = type(module).__name__
-        rate = {"DropPath": getattr(module, "drop_prob", 0), "StochasticDepth": getattr(module, "p", 0)}.get(title)
+        rate = {"DropPath": getattr(module, "drop_prob", 0), "StochasticDepth": getattr(module, "p", 0)}.get(
+            title
+        )
         if rate:
             with at(self._place(title)):
                 is_usual = getattr(module, "mode", "row") == "row" and getattr(module, "scale_by_keep", True)
@@ -166,12 +184,17 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if not any(isinstance(self._kind(each), Tensor) for each in given):
                 return self._on_constants(name, func(*args, **kwargs), given)
             is_cast = spelling in {"float", "int", "bool"}
-            require(is_cast or name not in _READS_VALUES, "Python code depends on the input's values, or sets them")
+            require(
+                is_cast or name not in _READS_VALUES,
+                "Python code depends on the input's values, or sets them",
+            )
             values = _mapped([list(args), kwargs], self._value)
             result = func(*args, **kwargs)
             if not any(True for _ in _tensors_in(result)):
                 return result  # a size or a type
-            in_place = kwargs.get("inplace") or result is given[0] and self._values[id(result)][1] != result._version
+            in_place = (
+                kwargs.get("inplace") or (result is given[0] and self._values[id(result)][1] != result._version)
+            )
             if "dropout" in name and not in_place:
                 result = result.clone()  # outside training it is the input itself, which may have other uses
             outcomes = self._outcomes(name, func, args, kwargs, values)
@@ -192,7 +215,10 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if name in COPIES:
             return [x]
         others = [] if name.endswith("_as") else _tensors_in([args[1:], kwargs])
-        require(not any(isinstance(self._kind(each), Tensor) for each in others), "it indexes by the input's values")
+        require(
+            not any(isinstance(self._kind(each), Tensor) for each in others),
+            "it indexes by the input's values",
+        )
 
         def rearrange(index: Index) -> list[Index]:
             return [each.numpy() for each in _tensors_in(func(torch.from_numpy(index), *args[1:], **kwargs))]
@@ -208,12 +234,18 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if learnt and learnt.binding and not (value or name.startswith("new_") or name.endswith("_like")):
                 values = tensor.detach().numpy()
                 is_view = name in COPIES | VIEWS | SLICES and learnt is kinds[0]
-                if name in {"t", "T", "mT", "transpose", "permute"} and values.ndim == 2 and not tensor.is_contiguous():
+                if (
+                    name in {"t", "T", "mT", "transpose", "permute"}
+                    and values.ndim == 2
+                    and not tensor.is_contiguous()
+                ):
                     value = learnt.transposed()
                 elif is_view and np.array_equal(values.ravel(), learnt.values.ravel()):
                     value = learnt.reshaped(values)
                 else:
-                    value = Unsupported(f"it uses `{name}` of the parameter {learnt.binding.name}, and not that itself")
+                    value = Unsupported(
+                        f"it uses `{name}` of the parameter {learnt.binding.name}, and not that itself"
+                    )
             if value:
                 self._bind(tensor, value)
         return result

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from cudaconvnet.importing.torch_reader import unwrapped
 from cudaconvnet.importing.origins import COUNTER, Origin, source_tensors
+from cudaconvnet.importing.torch_reader import unwrapped
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError
 
@@ -17,7 +17,9 @@ def load_into(module: Any, run: Checkpoint) -> None:
     ours = {name: values for name, values in ours.items() if name in theirs or not name.endswith(COUNTER)}
     for name, values in ours.items():
         if name not in theirs:
-            raise ConvnetError(f"the module has no tensor {name}, so it is not the one that the net came from")
+            raise ConvnetError(
+                f"the module has no tensor {name}, so it is not the one that the net came from"
+            )
         if _extents(values) != _extents(theirs[name]):
             raise ConvnetError(
                 f"{name} is {values.shape} in the net and {tuple(theirs[name].shape)} in the module; "

@@ -1,11 +1,11 @@
 """Classifies picture files, prepared as the net's training pictures were."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudaconvnet.data import images
 from cudaconvnet.net.inputs import InputSpec
@@ -16,6 +16,7 @@ from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError, warn
 
 _CHUNK_BYTES = 32 << 20
+_MOST_OF_UNIT_RANGE = 5  # a data layer's mean or deviation above this is surely one of pixels to 255
 
 
 def with_preparation(run: Checkpoint, data_path: str | None, provider: str | None) -> Checkpoint:
@@ -47,9 +48,23 @@ def picture_input(run: Checkpoint) -> InputSpec:
     if spec is None or not is_image(spec.stored or spec.shape):
         raise ConvnetError("the net's input with dataIdx=0 is no image, so it cannot classify pictures")
     # A checkpoint from arrays or from floats shows its pixels' range only by their mean.
-    means = [mean for layer in run.net.data_layers if layer.index == 0 for mean in layer.means]
+    layers = [layer for layer in run.net.data_layers if layer.index == 0]
+    means = [mean for layer in layers for mean in layer.means]
+    given = [
+        value for layer in layers for value in (*(layer.given_means or ()), *(layer.given_deviations or ()))
+    ]
     brightest = max(means) if means else None if spec.mean is None else spec.mean.max()
-    if spec.element != "uint8" and (brightest is None or not (brightest == 0 or 1 < brightest <= 255)):
+    shows_pixels = (
+        max(given) > _MOST_OF_UNIT_RANGE
+        if given
+        else brightest is not None and (brightest == 0 or 1 < brightest <= 255)
+    )
+    if spec.element != "uint8" and not shows_pixels:
+        if run.origin and not run.position.step:
+            raise ConvnetError(
+                "pictures have values from 0 to 255, and the net takes what its source took; say how pixels "
+                "become that with --mean and --deviation of `convnet import`, or call Network.predict on arrays"
+            )
         raise ConvnetError(
             "pictures have values from 0 to 255, and the net's may have had another range; prepare them as "
             "for training and call Network.predict or, if it was this one, save Network.load(RUN, mean=0)"
@@ -57,15 +72,19 @@ def picture_input(run: Checkpoint) -> InputSpec:
     return spec
 
 
+def prepared(
+    spec: InputSpec, paths: Sequence[Path], threads: int, progress: bool
+) -> Iterator[NDArray[np.uint8] | ConvnetError]:
+    """Each picture as a case, or why it cannot be read."""
+    settings = spec.stored or spec.shape, spec.fit, spec.deep_range, spec.framing
+    return images.read_each(lambda path: images.prepare_image(path, *settings), paths, threads, progress)
+
+
 def probabilities(
     net: Predictor, spec: InputSpec, paths: Sequence[Path], multiview: bool, threads: int, progress: bool
 ) -> Iterator[Floats | ConvnetError]:
     """Of each picture's classes, or why it cannot be read. Works in chunks, so memory stays bounded."""
-    shape = spec.stored or spec.shape
-    prepare = partial(
-        images.prepare_image, shape=shape, fit=spec.fit, deep_range=spec.deep_range, framing=spec.framing
-    )
-    outcomes = images.read_each(prepare, paths, threads, progress)
+    shape, outcomes = spec.stored or spec.shape, prepared(spec, paths, threads, progress)
     while chunk := list(islice(outcomes, max(1, min(4096, _CHUNK_BYTES // shape.size)))):
         cases = [outcome for outcome in chunk if not isinstance(outcome, ConvnetError)]
         rows = iter(net.predict(np.array(cases), multiview=multiview) if cases else ())

@@ -125,7 +125,9 @@ def _unexpanded(x: Tensor) -> Tensor:
 def _with_constant(x: Tensor, role: str, constant: Constant) -> Tensor:
     """The role is WEIGHTS for a factor, and BIASES for a term."""
     node, shape = x.node, (1, *x.extents)
-    require(np.broadcast_shapes(shape, constant.values.shape) == shape, "its constant is larger than its input")
+    require(
+        np.broadcast_shapes(shape, constant.values.shape) == shape, "its constant is larger than its input"
+    )
     require(np.isfinite(constant.values).all(), "its constant is not finite")
     values = np.empty(node.shape)
     values.reshape(-1)[x.index] = np.broadcast_to(constant.values, shape)[0]
@@ -136,7 +138,11 @@ def _with_constant(x: Tensor, role: str, constant: Constant) -> Tensor:
         return neurons.linear(x, value) if role == WEIGHTS else neurons.linear(x, 1, value)
     if constant.values.size == node.shape.channels and (values == values[:, :1, :1]).all():
         return x.with_node(_with_channel_array(node, role, _ordered(constant, values[:, 0, 0])))
-    if constant.values.size == node.shape.size and (role, node.type) == (BIASES, "conv") and role not in node.arrays:
+    if (
+        constant.values.size == node.shape.size
+        and (role, node.type) == (BIASES, "conv")
+        and role not in node.arrays
+    ):
         unshared = replace(node, keys={**node.keys, "sharedBiases": 0})
         return x.with_node(unshared.with_array(role, _ordered(constant, values.ravel())))
     raise Unsupported("its constant must be one fixed number, or have one value for each channel")

@@ -59,7 +59,9 @@ def assemble(
         sections.append(Section("labels", "data", (), {"dataIdx": "1"}))
         sections.append(Section("logprob", kind, ("labels", layers.names[last]), {"coeff": "1"}))
     origin = replace(origin, bindings=layers.bindings)
-    cfg = CfgFile(CFG_NAME, "\n".join([*_opening(origin, sections), *folded_lines(sections, titles or {}), ""]))
+    cfg = CfgFile(
+        CFG_NAME, "\n".join([*_opening(origin, sections), *folded_lines(sections, titles or {}), ""])
+    )
     model = Imported(cfg=cfg, weights=layers.weights, data=data, origin=origin)
     return Conversion(model, layers.names[result], is_logarithm)
 
@@ -69,7 +71,9 @@ def _with_probabilities(result: Node) -> Node:
     if result.pixels > 1 or result.type == "softmax" or result.is_neuron("logistic"):
         return result
     logits = Tensor.of(result, [result.shape.size])
-    return (operators.softmax(logits, 1) if result.shape.size > 1 else neurons.neuron(logits, "logistic")).node
+    return (
+        operators.softmax(logits, 1) if result.shape.size > 1 else neurons.neuron(logits, "logistic")
+    ).node
 
 
 def _needed(last: Node) -> list[Node]:
@@ -95,7 +99,9 @@ def _data(nodes: Sequence[Node], last: Node) -> DataSpec:
 def _opening(origin: Origin, sections: Sequence[Section]) -> list[str]:
     lines = [f"# Imported from {origin.source!a}. The rates are for fine-tuning with --mini={MINIBATCH}."]
     defaults: dict[str, Mapping[str, object]] = {"DEFAULT": _RATES}
-    defaults |= {f"DEFAULT {t}": keys for t, keys in FILE_DEFAULTS.items() if any(s.type == t for s in sections)}
+    defaults |= {
+        f"DEFAULT {t}": keys for t, keys in FILE_DEFAULTS.items() if any(s.type == t for s in sections)
+    }
     for name, keys in defaults.items():
         lines += [f"[{name}]", *(f"{key}={value}" for key, value in keys.items())]
     return [*lines, ""]
@@ -114,19 +120,25 @@ class _Layers:
         keys = {
             node
             for node in nodes
-            if node.type == "neuron" and uses[node.inputs[0]] == 1 and node.inputs[0].type not in {"data", "neuron"}
+            if node.type == "neuron"
+            and uses[node.inputs[0]] == 1
+            and node.inputs[0].type not in {"data", "neuron"}
         }
         self.names = _names([node for node in nodes if node not in keys])
         for node in nodes:
             if node in keys:
                 name = self.names[node] = self.names[node.inputs[0]]
                 section = self.sections[name]
-                self.sections[name] = replace(section, keys={**section.keys, "neuron": text_of(node.keys["neuron"])})
+                self.sections[name] = replace(
+                    section, keys={**section.keys, "neuron": text_of(node.keys["neuron"])}
+                )
             else:
-                self._add(node, is_head=node.type == "fc" and nodes[-1].type == "softmax" and nodes[-1].inputs == (node,))
+                self._add(node)
             if node.pixels == 1 and (
                 node.type in {"fc", "data"}
-                or not (LAYER_TYPES[node.type].reads_images or any(self._is_point(each) for each in node.inputs))
+                or not (
+                    LAYER_TYPES[node.type].reads_images or any(self._is_point(each) for each in node.inputs)
+                )
             ):
                 self._vectors.add(node)
 
@@ -134,16 +146,16 @@ class _Layers:
         """Whether a cfg takes it for an image of one pixel."""
         return node.pixels == 1 and node not in self._vectors
 
-    def _add(self, node: Node, is_head: bool) -> None:
+    def _add(self, node: Node) -> None:
         name, keys, cls = self.names[node], dict(node.keys), LAYER_TYPES[node.type]
         if cls.reads_images and node.inputs[0] in self._vectors:
             keys.setdefault("channels", node.inputs[0].shape.channels)
-        if is_head:
-            keys["outputs"] = "classes"
         if issubclass(cls, WeightLayer):
             keys |= self._add_arrays(node, name)
         inputs = tuple(self.names[source] for source in node.inputs)
-        self.sections[name] = Section(name, node.type, inputs, {key: text_of(value) for key, value in keys.items()})
+        self.sections[name] = Section(
+            name, node.type, inputs, {key: text_of(value) for key, value in keys.items()}
+        )
 
     def _add_arrays(self, node: Node, name: str) -> dict[str, object]:
         """Returns the keys that they call for."""
@@ -157,13 +169,17 @@ class _Layers:
                 owner = self._owners.setdefault(array.binding.name, node)
                 if owner is not node and (array.learnt or node.type == "batchnorm"):
                     if not (role == WEIGHTS and node.type == owner.type in {"conv", "fc"}):
-                        cause = f"{array.binding.name} is used twice, and layers share only filters and matrices"
+                        cause = (
+                            f"{array.binding.name} is used twice, and layers share only filters and matrices"
+                        )
                         raise node.place.refusal(cause)
                     keys["weightSource"] = self.names[owner]
                     continue
             is_row = node.type == "fc" or (node.type, role) == ("conv", WEIGHTS)
             columns = node.shape.channels if is_row else 1
-            self.weights[f"{name}/{role}"] = in_our_layout(array.values, (array.values.size // columns, columns))
+            self.weights[f"{name}/{role}"] = in_our_layout(
+                array.values, (array.values.size // columns, columns)
+            )
             self.bindings[f"{name}/{role}"] = array.binding
         return keys
 
@@ -176,9 +192,17 @@ def _names(nodes: Sequence[Node]) -> dict[Node, str]:
     for node in sorted(nodes, key=lambda node: not node.arrays):
         name = path = paths[node]
         if not (path and (counts[path] == 1 or node.arrays or node.type == "data")):
-            kind = node.keys["neuron"].function if node.type == "neuron" else _PLAIN_NAMES.get(node.type, node.type)
+            kind = (
+                node.keys["neuron"].function
+                if node.type == "neuron"
+                else _PLAIN_NAMES.get(node.type, node.type)
+            )
             name = f"{path}.{kind}" if path else kind
-            if path and node.type == "concat" and not any(f"{paths.get(s, '')}.".startswith(f"{path}.") for s in _below(node, paths)):
+            if (
+                path
+                and node.type == "concat"
+                and not any(f"{paths.get(s, '')}.".startswith(f"{path}.") for s in _below(node, paths))
+            ):
                 name = f"{path}_input"  # outside the module, which so has one input and can be a block
         names[node] = unused_name(name, taken)
         taken.add(f"{names[node].lower()}_neuron")
@@ -196,7 +220,11 @@ def _module_of(node: Node) -> str:
     module, _, last = bindings[0].name.rpartition(".")
     if module and last in {"weight", "bias", "running_mean"}:
         return module
-    return bindings[0].name if re.fullmatch(r"[\w.]+", bindings[0].name) and (module or not node.place.scope) else node.place.scope
+    return (
+        bindings[0].name
+        if re.fullmatch(r"[\w.]+", bindings[0].name) and (module or not node.place.scope)
+        else node.place.scope
+    )
 
 
 def _cleaned(path: str) -> str:

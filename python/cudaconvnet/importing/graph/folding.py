@@ -165,14 +165,17 @@ class _Arguments:
         return name
 
 
-def _uses(modules: Sequence[_Module], block: str, columns: Mapping[str, list[str]]) -> Iterator[tuple[range, Section]]:
+def _uses(
+    modules: Sequence[_Module], block: str, columns: Mapping[str, list[str]]
+) -> Iterator[tuple[range, Section]]:
     """Modules that are numbered from 0 and feed each other are repeats of one use."""
     outputs = [f"{module.path}.{list(module.members)[-1]}" for module in modules]
     for parent, group in groupby(range(len(modules)), lambda n: modules[n].path.rpartition(".")[0]):
         numbers = list(group)
         is_numbered = [modules[n].path for n in numbers] == [f"{parent}.{n}" for n in range(len(numbers))]
         is_chain = all(
-            modules[n].source == outputs[n - 1] and modules[n].positions.start == modules[n - 1].positions.stop
+            modules[n].source == outputs[n - 1]
+            and modules[n].positions.start == modules[n - 1].positions.stop
             for n in numbers[1:]
         )
         repeats = is_numbered and is_chain and len(numbers) > 1

@@ -56,7 +56,9 @@ def clip(x: Tensor, low: float | None, high: float | None) -> Tensor:
     largest = float(np.finfo(np.float32).max)  # which stands for no limit in ONNX
     if low is not None and low > -largest:
         above = linear(x, 1, -low)
-        bounded = neuron(above, "relu") if high is None or high >= largest else neuron(above, "brelu", high - low)
+        bounded = (
+            neuron(above, "relu") if high is None or high >= largest else neuron(above, "brelu", high - low)
+        )
         return linear(bounded, 1, low)
     if high is not None and high < largest:
         return linear(neuron(linear(x, -1, high), "relu"), -1, high)
@@ -66,7 +68,9 @@ def clip(x: Tensor, low: float | None, high: float | None) -> Tensor:
 def piece(what: str, formula: Callable[..., Any], *operands: Tensor | float, **keys: Any) -> Tensor:
     """A function that is no neuron, but may be a part of one."""
     tensors = [operand.whole for operand in operands if isinstance(operand, Tensor)]
-    require(all(np.array_equal(each.index, tensors[0].index) for each in tensors), "its inputs differ in shape")
+    require(
+        all(np.array_equal(each.index, tensors[0].index) for each in tensors), "its inputs differ in shape"
+    )
 
     def of_tensors(*curves: Curve) -> Any:
         given = iter(curves)

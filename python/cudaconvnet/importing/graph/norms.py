@@ -29,7 +29,9 @@ def batch_norm(
     return laid_out(_norm("batchnorm", source, arrays, epsilon=epsilon, momStats=keep))
 
 
-def layer_norm(x: Tensor, axes: int, scales: Constant | None, biases: Constant | None, epsilon: float) -> Tensor:
+def layer_norm(
+    x: Tensor, axes: int, scales: Constant | None, biases: Constant | None, epsilon: float
+) -> Tensor:
     """Over the last `axes`."""
     if axes > 1:
         require(axes == len(x.extents), "it must be over the channels alone, or over a whole case")
@@ -38,7 +40,9 @@ def layer_norm(x: Tensor, axes: int, scales: Constant | None, biases: Constant |
     return laid_out(_norm("layernorm", source, {WEIGHTS: scales, BIASES: biases}, epsilon=epsilon))
 
 
-def group_norm(x: Tensor, groups: int, scales: Constant | None, biases: Constant | None, epsilon: float) -> Tensor:
+def group_norm(
+    x: Tensor, groups: int, scales: Constant | None, biases: Constant | None, epsilon: float
+) -> Tensor:
     x = x.whole
     require(x.is_in_order and x.node.shape.channels % groups == 0, DISORDER)
     arrays = {WEIGHTS: scales, BIASES: biases}

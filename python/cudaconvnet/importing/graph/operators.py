@@ -51,7 +51,9 @@ def conv(
     if source.type == _PADDING and source.keys["value"] == 0:
         source, margins = source.inputs[0], _added(margins, source.keys["margins"])
     spans = [step * (side - 1) + 1 for side, step in zip(size, dilation, strict=True)]
-    keys: dict[str, Any] = {"filters": filters} if groups == 1 else {"totalFilters": filters, "groups": groups}
+    keys: dict[str, Any] = (
+        {"filters": filters} if groups == 1 else {"totalFilters": filters, "groups": groups}
+    )
     if groups == filters == source.shape.channels > 1:
         keys = {"groups": "channels"}
     padding = _margins_by_name(source, spans, stride, margins)
@@ -66,8 +68,16 @@ def linear(x: Tensor, weights: Constant, biases: Constant | None) -> Tensor:
     outputs = len(weights.values)
     if len(x.extents) > 1:
         source, laid_out = x.by_channels(len(x.extents) - 1)
-        keys = {"filters": outputs, "filterSize": (1, 1), "stride": (1, 1), "padding": "half", "dilation": (1, 1)}
-        return laid_out(_product("conv", source, source.shape._replace(channels=outputs), keys, weights, biases))
+        keys = {
+            "filters": outputs,
+            "filterSize": (1, 1),
+            "stride": (1, 1),
+            "padding": "half",
+            "dilation": (1, 1),
+        }
+        return laid_out(
+            _product("conv", source, source.shape._replace(channels=outputs), keys, weights, biases)
+        )
     x = x.whole
     if not x.is_in_order:
         channels_last = Tensor.of(x.node).index.transpose(1, 2, 0)
@@ -122,7 +132,9 @@ def adaptive_pool(x: Tensor, mode: str, outputs: Pair) -> Tensor:
     if outputs == (1, 1):
         return Tensor.of(_global_pool(source, mode))
     if mode == "avg":
-        return Tensor.of(Node("adaptivepool", (source,), Shape(source.shape[0], *outputs), {"outputsX": outputs}))
+        return Tensor.of(
+            Node("adaptivepool", (source,), Shape(source.shape[0], *outputs), {"outputsX": outputs})
+        )
     size, rest = np.divmod(source.shape[1:], outputs)
     require(not rest.any(), "its windows differ in size")
     return pool(x, mode, pair(size), pair(size), NO_MARGINS, False)
@@ -133,7 +145,9 @@ def pool_of(x: Tensor, matrix: NDArray[Any], on_rows: bool) -> Tensor | None:
     (count, side), (_, height, width) = matrix.shape, x.extents
     edges, pixels = side * np.arange(count + 1)[:, None], np.arange(side)
     covered = (edges[:-1] // count <= pixels) & (pixels < -(-edges[1:] // count))
-    if side != (height if on_rows else width) or not np.allclose(matrix, covered / covered.sum(1, keepdims=True)):
+    if side != (height if on_rows else width) or not np.allclose(
+        matrix, covered / covered.sum(1, keepdims=True)
+    ):
         return None
     return adaptive_pool(x, "avg", (count, width) if on_rows else (height, count))
 
@@ -153,7 +167,9 @@ def reduce(x: Tensor, mode: str, axes: Sequence[int], keeps_axes: bool) -> Tenso
         kind, keys = ("cmpool", {"size": count, "stride": 1}) if mode == "max" else (norms.CHANNEL_MEAN, {})
         node = Node(kind, (source,), source.shape._replace(channels=1), keys)
     else:
-        require(x.is_in_order and len(x.extents) > 1 and x.extents == source.shape[: len(x.extents)], DISORDER)
+        require(
+            x.is_in_order and len(x.extents) > 1 and x.extents == source.shape[: len(x.extents)], DISORDER
+        )
         require(0 not in reduced, "it must be over the pixels")
         size = (count, 1) if reduced == (1,) else (1, count)
         node = pool(Tensor.of(source), "max" if mode == "max" else "avg", size, size, NO_MARGINS, False).node
@@ -171,7 +187,9 @@ def pad(x: Tensor, margins: Sequence[Sequence[int]], value: float) -> Tensor:
     if any(margins[1]):
         count = source.shape.channels
         blank = neurons.linear(Tensor.of(source), 0, value).node
-        before, after = ([sliced(blank, 0, min(count, n - at)) for at in range(0, n, count)] for n in margins[1])
+        before, after = (
+            [sliced(blank, 0, min(count, n - at)) for at in range(0, n, count)] for n in margins[1]
+        )
         source = concat([Tensor.of(part) for part in (*before, source, *after)], 1).node
     if np.any(margins[2:]):
         shape = Shape(source.shape.channels, *np.add(source.shape[1:], np.sum(margins[2:], 1)).tolist())
@@ -232,11 +250,17 @@ def _margins_by_name(source: Node, spans: Sequence[int], stride: Pair, margins: 
     return "same" if is_uneven and margins == same_margins(source.shape[1:], spans, stride) else margins
 
 
-def _positions(source: Node, spans: Sequence[int], stride: Pair, margins: Margins, rounds_up: bool = False) -> list[int]:
+def _positions(
+    source: Node, spans: Sequence[int], stride: Pair, margins: Margins, rounds_up: bool = False
+) -> list[int]:
     counts = []
     for side, span, step, (before, after) in zip(source.shape[1:], spans, stride, margins, strict=True):
         room = side + before + after - span
-        counts.append(min(1 + ceil_div(room, step), ceil_div(side + before, step)) if rounds_up else 1 + room // step)
+        counts.append(
+            min(1 + ceil_div(room, step), ceil_div(side + before, step)) if rounds_up else 1 + room // step
+        )
     if min(counts) < 1:
-        raise Unsupported(f"its window is larger than its input of {source.shape.height}x{source.shape.width}")
+        raise Unsupported(
+            f"its window is larger than its input of {source.shape.height}x{source.shape.width}"
+        )
     return counts

@@ -22,7 +22,9 @@ def folded(node: Node, role: str, values: NDArray[np.float64]) -> Node | None:
     if node.type != "data" or node.arrays:
         return None
     if not is_by_channel:
-        return None if role == WEIGHTS or "mean" in node.keys else node.with_array(MEAN_IMAGE, Constant(-values))
+        return (
+            None if role == WEIGHTS or "mean" in node.keys else node.with_array(MEAN_IMAGE, Constant(-values))
+        )
     return _mapped(node, values[:, 0, 0], 0) if role == WEIGHTS else _mapped(node, 1, values[:, 0, 0])
 
 
@@ -37,7 +39,9 @@ def rejoined(parts: Sequence[Node]) -> Node | None:
     return _mapped(data, np.array(factors), np.array(offsets))
 
 
-def _mapped(data: Node, factors: NDArray[np.float64] | int, offsets: NDArray[np.float64] | int) -> Node | None:
+def _mapped(
+    data: Node, factors: NDArray[np.float64] | int, offsets: NDArray[np.float64] | int
+) -> Node | None:
     if np.min(factors) <= 0:
         return None
     deviations = np.ones(data.shape.channels) * data.keys.get("deviation", 1) / factors

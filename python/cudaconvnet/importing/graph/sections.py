@@ -9,8 +9,18 @@ import numpy as np
 from cudaconvnet.net.layers.elementwise import Activation
 
 # The sections of a type leave these out, as the layer itself or the file's [DEFAULT type] has them.
-FILE_DEFAULTS = {"conv": {"init": "he", "padding": "half", "round": "down", "bias": "0"}, "fc": {"init": "uniform"}}
-_LAYER_DEFAULTS = {"stride": "1", "dilation": "1", "epsilon": "1e-05", "momStats": "0.9", "bias": "1", "scale": "1"}
+FILE_DEFAULTS = {
+    "conv": {"init": "he", "padding": "half", "round": "down", "bias": "0"},
+    "fc": {"init": "uniform"},
+}
+_LAYER_DEFAULTS = {
+    "stride": "1",
+    "dilation": "1",
+    "epsilon": "1e-05",
+    "momStats": "0.9",
+    "bias": "1",
+    "scale": "1",
+}
 _OTHER_DEFAULTS = {"scale": {"bias": "0"}, "pool": {"stride": ""}, "cmpool": {"stride": ""}}
 _OTHER_DEFAULTS |= {"rnorm": {"scale": ""}, "cmrnorm": {"scale": ""}}
 

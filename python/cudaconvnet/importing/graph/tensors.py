@@ -26,7 +26,9 @@ DISORDER = "the axes of its input are in an order that no layer reads"
 class Tensor:
     node: Node
     index: Index  # in the tensor's shape, less the axis of cases
-    is_whole: bool = True  # it has each output of the node once, and meets channels, rows and columns in order
+    is_whole: bool = (
+        True  # it has each output of the node once, and meets channels, rows and columns in order
+    )
 
     @classmethod
     def of(cls, node: Node, extents: Sequence[int] | None = None) -> "Tensor":
