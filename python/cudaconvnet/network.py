@@ -112,7 +112,7 @@ class Network(Predictor):
         precision: Precision | None = None,
         threads: int = 0,
     ) -> "Network":
-        """A copy of a PyTorch module for inputs of (channels, height, width), with a softmax on its logits."""
+        """A copy of a PyTorch module for inputs of (channels, height, width). Logits gain a softmax."""
         _require_module(module)
         from cudaconvnet.importing import torch_reader
 

@@ -101,9 +101,8 @@ def _write_safetensors(run: Checkpoint, output: Path) -> None:
     print(f"Wrote {output}, with {len(tensors)} tensors under PyTorch's names")
     if origin.architecture:
         classes = run.net.weight_layers[-1].shape.size
-        print(
-            f"timm.create_model({origin.architecture!r}, num_classes={classes}, checkpoint_path={str(output)!r}) loads it"
-        )
+        arguments = f"{origin.architecture!r}, num_classes={classes}, checkpoint_path={str(output)!r}"
+        print(f"timm.create_model({arguments}) loads it")
 
 
 def _write_onnx(run: Checkpoint, output: Path, layer: str | None) -> None:

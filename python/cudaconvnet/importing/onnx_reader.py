@@ -244,7 +244,7 @@ class OnnxFile:
                 f"Not checked against the source, which ONNX Runtime cannot run: {str(error).splitlines()[0]}"
             )
         difference = checking.require_agreement(conversion, cases, expected)
-        return f"Checked against ONNX Runtime on one input: the outputs differ by {difference:.0e} of the largest"
+        return f"Checked against ONNX Runtime: the outputs differ by {difference:.0e} of the largest"
 
 
 def _is_input(value: Value) -> bool:
@@ -285,7 +285,7 @@ def _stored(name: str, values: NDArray[Any]) -> Constant:
 def _of_constants(
     node: onnx.NodeProto, first: Constant | None, results: Sequence[NDArray[Any]]
 ) -> list[Constant]:
-    """Weights stay weights under another shape. Exporters store equal ones once, and copy them by Identity."""
+    """Weights stay weights under another shape. Exporters store equal ones once, and copy them."""
     if node.op_type in {"Identity", "Constant"}:
         return [_stored(node.output[0], results[0])]
     if (

@@ -159,4 +159,4 @@ def check(model: Imported) -> str:
     difference = checking.require_agreement(
         Conversion(model, run.net.weight_layers[-1].name, False), cases, expected
     )
-    return f"Checked against timm on one input: the outputs differ by {difference:.0e} of the largest"
+    return f"Checked against timm: the outputs differ by {difference:.0e} of the largest"

@@ -161,7 +161,7 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._running.append(module)
 
     def _leave(self, module: Any, _: object, output: Any) -> Any:
-        """Stochastic depth calls nothing outside training, so it is known by the classes that everyone uses."""
+        """Stochastic depth calls nothing outside training, so it is known by its usual classes."""
         title = type(module).__name__
         rate = {"DropPath": getattr(module, "drop_prob", 0), "StochasticDepth": getattr(module, "p", 0)}.get(
             title
@@ -186,14 +186,14 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             is_cast = spelling in {"float", "int", "bool"}
             require(
                 is_cast or name not in _READS_VALUES,
-                "Python code depends on the input's values, or sets them",
+                "Python code reads or sets the values of a tensor",
             )
             values = _mapped([list(args), kwargs], self._value)
             result = func(*args, **kwargs)
             if not any(True for _ in _tensors_in(result)):
                 return result  # a size or a type
-            in_place = (
-                kwargs.get("inplace") or (result is given[0] and self._values[id(result)][1] != result._version)
+            in_place = kwargs.get("inplace") or (
+                result is given[0] and self._values[id(result)][1] != result._version
             )
             if "dropout" in name and not in_place:
                 result = result.clone()  # outside training it is the input itself, which may have other uses

@@ -62,8 +62,9 @@ def picture_input(run: Checkpoint) -> InputSpec:
     if spec.element != "uint8" and not shows_pixels:
         if run.origin and not run.position.step:
             raise ConvnetError(
-                "pictures have values from 0 to 255, and the net takes what its source took; say how pixels "
-                "become that with --mean and --deviation of `convnet import`, or call Network.predict on arrays"
+                "pictures have values from 0 to 255, and the net takes what its source took; say how "
+                "pixels become that with --mean and --deviation of `convnet import`, or call "
+                "Network.predict on arrays"
             )
         raise ConvnetError(
             "pictures have values from 0 to 255, and the net's may have had another range; prepare them as "

@@ -1,4 +1,4 @@
-"""Writes the modules that a model repeats as blocks, so that its cfg stays short. The layers keep their names."""
+"""Writes the modules that a model repeats as blocks, to keep its cfg short. No layer's name changes."""
 
 import re
 from collections import Counter, defaultdict
@@ -106,8 +106,12 @@ def _families(modules: Sequence[_Module]) -> list[list[_Module]]:
 def _folded(family: Sequence[_Module], block: str) -> _Folded:
     modules = sorted(family, key=lambda module: module.positions[0])
     arguments, members = _Arguments(), {}
-    # The layers that all have come first, since their values decide what the arguments are.
-    for name in sorted(family[0].members, key=lambda name: sum(name not in each.members for each in modules)):
+
+    def lateness(name: str) -> tuple[int, bool]:
+        """The first values to differ become the arguments: best those of convolutions that all have."""
+        return sum(name not in each.members for each in modules), family[0].members[name].type != "conv"
+
+    for name in sorted(family[0].members, key=lateness):
         own, keys = [module.members.get(name) for module in modules], {}
         if not all(own):
             keys["if"] = arguments.condition(name, ["1" if each else "0" for each in own])

@@ -119,6 +119,6 @@ def _candidates(curve: Curve) -> Iterator[tuple[Activation, Curve]]:
 
 
 def _agree(curve: Curve, values: Curve) -> bool:
-    """To the rounding of a model's float32 constants. At 0 an added epsilon is a difference, however small."""
+    """To the rounding of a model's float32 constants. At 0, even a tiny epsilon is a difference."""
     room = 1e-6 * np.abs(values) + 1e-7 * np.minimum(np.abs(PROBES), 1)
     return bool(np.all((np.abs(curve - values) <= room) | (np.isnan(curve) & np.isnan(values))))

@@ -45,6 +45,10 @@ def at(place: Place) -> Iterator[None]:
         _place.reset(token)
 
 
+def here() -> Place:
+    return _place.get()
+
+
 def require(condition: object, cause: str) -> None:
     if not condition:
         raise Unsupported(cause)
@@ -78,7 +82,7 @@ class Node:
     arrays: Mapping[str, Constant] = field(default_factory=dict)  # each with its outputs along the first axis
     # For each node of which this one is a function, value by value: its results at `neurons.PROBES`.
     curves: Mapping["Node", NDArray[np.float64]] = field(default_factory=dict)
-    place: Place = field(default_factory=_place.get)
+    place: Place = field(default_factory=here)
     number: int = field(default_factory=lambda: next(_numbers), init=False)
 
     @property

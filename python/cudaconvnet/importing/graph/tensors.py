@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaconvnet.importing.graph.nodes import Node, require
+from cudaconvnet.importing.graph.nodes import Node, Place, at, here, require
 from cudaconvnet.net.inputs import Shape
 
 Index = NDArray[np.integer[Any]]
@@ -29,6 +29,7 @@ class Tensor:
     is_whole: bool = (
         True  # it has each output of the node once, and meets channels, rows and columns in order
     )
+    place: Place | None = None  # of the operator that rearranged it, after which a slice or shuffle is named
 
     @classmethod
     def of(cls, node: Node, extents: Sequence[int] | None = None) -> "Tensor":
@@ -53,7 +54,8 @@ class Tensor:
             return Tensor(self.node, self.index)
         coordinates = np.unravel_index(self.index.ravel(), self.node.shape)
         (channels, rows, columns), ranks = zip(*map(_as_met, coordinates, self.node.shape), strict=True)
-        node = _of_channels(_of_pixels(self.node, rows, columns), channels)
+        with at(self.place or here()):
+            node = _of_channels(_of_pixels(self.node, rows, columns), channels)
         index = np.ravel_multi_index(ranks, node.shape).astype(np.int32)
         require(index.size == node.shape.size and np.bincount(index).max() == 1, DISORDER)
         return Tensor(node, index.reshape(self.extents))
@@ -74,7 +76,7 @@ class Tensor:
         return _in_shape(self._in_order(), Shape(*self.extents))
 
     def by_channels(self, axis: int) -> tuple[Node, Callable[[Node], "Tensor"]]:
-        """For a layer that takes this axis for the channels; and what lays its result out like this tensor."""
+        """For a layer that takes this axis for the channels; and what lays its result out alike."""
         moved = self if axis == 0 else Tensor(self.node, np.moveaxis(self.index, axis, 0), False)
         node, (channels, *rest) = moved._in_order(), moved.extents
         if node.shape.channels != channels:
@@ -99,7 +101,7 @@ def rearranged(x: Tensor, cases: int, rearrange: Callable[[Index], Sequence[Inde
         is_by_case = result.shape[:1] == (cases,) and np.array_equal(result, np.add.outer(firsts, result[0]))
         require(is_by_case and result[0].max(initial=0) < size, "it works across the cases of a minibatch")
         require(result.size, "its result is empty")
-        results.append(Tensor(x.node, np.asarray(result[0]), False))
+        results.append(Tensor(x.node, np.asarray(result[0]), False, here()))
     return results
 
 
@@ -122,7 +124,7 @@ def _of_pixels(node: Node, rows: Index, columns: Index) -> Node:
     if len(columns) > 1 and columns[0] > columns[1]:
         node, columns = Node("href", (node,), node.shape), node.shape.width - 1 - columns
     steps = [set(np.diff(taken).tolist()) or {1} for taken in (rows, columns)]
-    require(all(len(step) == 1 and min(step) > 0 for step in steps), DISORDER)
+    require(all(len(step) == 1 and min(step) > 0 for step in steps), "it takes pixels at uneven steps")
     strides, start = tuple(map(min, steps)), (int(rows[0]), int(columns[0]))
     if shape == node.shape:
         return node
@@ -134,9 +136,10 @@ def _of_pixels(node: Node, rows: Index, columns: Index) -> Node:
 
 def _of_channels(node: Node, channels: Index) -> Node:
     count = node.shape.channels
-    if len(channels) == count > 2 and (width := int(channels[1])) > 1 and count % width == 0:
-        if np.array_equal(channels, np.arange(count).reshape(-1, width).T.ravel()):
-            return Node("shuffle", (node,), node.shape, {"groups": count // width})
+    width = int(channels[1]) if len(channels) == count > 2 else 0  # of a group, if they are shuffled
+    is_even = width > 1 and count % width == 0
+    if is_even and np.array_equal(channels, np.arange(count).reshape(-1, width).T.ravel()):
+        return Node("shuffle", (node,), node.shape, {"groups": count // width})
     runs = np.split(channels, np.flatnonzero(np.diff(channels) != 1) + 1)
     parts = tuple(sliced(node, int(run[0]), int(run[-1]) + 1) for run in runs)
     return parts[0] if len(parts) == 1 else Node("concat", parts, node.shape._replace(channels=len(channels)))
