@@ -25,6 +25,12 @@ def lines_of_training(result):
     return re.sub(r"\([0-9.]+ sec\)|ConvNet__\S+", "", result.out[result.out.index("\n1.1...") :])
 
 
+def test_a_driver_needs_no_parameter_file(project):
+    flags = [flag for flag in project.flags if not flag.startswith("--layer-")]
+    flags += ["--layer-def=resnet20", "--set=layer?.repeat=1", "--train-range=1", "--epochs=1"]
+    assert_same_run(run("run", "driver.py", *flags).saved, run(*flags).saved)
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -53,8 +53,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--dialect", type=int, choices=(1, 2), help="version of cuda-convnet to follow; told from the files"
     )
-    parser.add_argument("--keys", action="store_true", help="also list every key as it was understood")
     shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--keys", action="store_true", help="also list every key as it was understood")
     shown.add_argument("--expand", action="store_true", help="print one cfg with a section for each layer")
     shown.add_argument("--source", action="store_true", help="print the definition as it is, to edit a copy")
     arguments = parser.parse_args(argv)
@@ -71,7 +71,7 @@ def main(argv: Sequence[str]) -> int:
         inputs = usual.inputs
     else:
         parser.error("--input-dims is required, as in --input-dims=3x32x32,1")
-    data = DataSpec(inputs=inputs, classes=arguments.classes or (usual and usual.classes))
+    data = DataSpec(inputs=inputs, classes=arguments.classes or (usual.classes if usual else None))
     if arguments.expand:
         print(flat_cfg(definition, parameters, data, arguments.set, arguments.dialect), end="")
         return 0

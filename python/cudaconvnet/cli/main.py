@@ -14,7 +14,7 @@ from cudaconvnet.support.errors import ConvnetError, ConvnetWarning
 COMMANDS = {
     "train": "train, resume or test a net (the default)",
     "sweep": "train a grid of cfg overrides and seeds, and rank the results",
-    "check": "validate a cfg pair and show its shapes and costs",
+    "check": "validate a cfg and show its shapes and costs",
     "fetch-data": "download a data set",
     "make-data": "turn a folder of images into data batches",
     "import": "bring in a pretrained model, from the hub or from ONNX",
