@@ -6,6 +6,7 @@ import re
 import pytest
 
 from cudaconvnet.net.cfg import CfgFile
+from cudaconvnet.net.editing import edited
 from cudaconvnet.net.flat_cfg import flat_cfg
 from cudaconvnet.net.net import Net
 from cudaconvnet.support.errors import ConvnetError, ConvnetWarning
@@ -223,3 +224,10 @@ def test_a_random_net_of_blocks_equals_its_expanded_form(seed):
     assert sum(layer.type == "eltsum" for layer in net.layers) == depth
     flat = flat_cfg(cfg(f"{TOP} {text}"), None, DATA, overrides)
     assert meaning(Net.from_cfg(CfgFile("flat", flat), None, DATA)) == meaning(net)
+
+
+def test_edits_leave_comments_and_layout():
+    text = "# top\n[DEFAULT]\nwc=0\n[a]\nWidth = 4  # wide\ninputs=b,\n  c\n# next\n[b]\n"
+    changes = {"a": {"width": [8, 6, 6], "inputs": None, "on": True}, "b": {"x": 1}, "DEFAULT": {"wc": 2}}
+    expected = "# top\n[DEFAULT]\nwc=2\n[a]\nwidth=8 then 6  # wide\non=1\n# next\n[b]\nx=1\n"
+    assert edited(CfgFile("f", text), changes).text == expected
