@@ -28,6 +28,7 @@ def lines_of_training(result):
 def test_a_driver_needs_no_parameter_file(project):
     flags = [flag for flag in project.flags if not flag.startswith("--layer-")]
     flags += ["--layer-def=resnet20", "--set=layer?.repeat=1", "--train-range=1", "--epochs=1"]
+    flags += ["--set=data.shuffle=0"]  # with it, only the command drops a short last minibatch
     assert_same_run(run("run", "driver.py", *flags).saved, run(*flags).saved)
 
 
