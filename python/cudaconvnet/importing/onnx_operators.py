@@ -79,16 +79,15 @@ def _gemm(call: Call) -> Tensor:
 
 
 def _matmul(call: Call) -> Tensor:
-    """A matrix over the rows or the columns of an image is how an adaptive pooling is written out."""
+    """A matrix over the rows or the columns of an image is how our own export crops and pools."""
     on_rows = isinstance(call.inputs[0], Constant)
     x, matrix = call.inputs[on_rows], call.constant(not on_rows)
     require(matrix.values.ndim == 2, "its weights must be a matrix")
     assert isinstance(x, Tensor)
-    if len(x.extents) == 3 and (
-        pooled := operators.pool_of(x, matrix.values if on_rows else matrix.values.T, on_rows)
-    ):
-        return pooled
-    require(not on_rows, "its first input is a constant")
+    rows = matrix.values if on_rows else matrix.values.T
+    if len(x.extents) == 3 and (resampled := operators.resampled(x.whole, rows, 1 if on_rows else 2)):
+        return resampled
+    require(not on_rows, "it mixes the rows of an image, and no layer does that")
     return operators.linear(x, replace(matrix, learnt=True).transposed(), None)
 
 
@@ -112,15 +111,16 @@ def _batch_norm(call: Call) -> Tensor:
 
 def _affine(call: Call) -> tuple[Constant | None, Constant | None]:
     """The operator demands scales. Nameless ones of 1 stand for none, and the model's own may follow."""
-    scales, biases = call.weights(1), call.weights(2)
-    is_neutral = scales and (scales.values == 1).all() and not (biases and biases.values.any())
-    is_named = scales and scales.binding and scales.binding.name.endswith("weight")
-    return (None, None) if is_neutral and not is_named else (scales, biases)
+    scales, biases = call.constant(1), call.weights(2)
+    is_neutral = (scales.values == 1).all() and not (biases and biases.values.any())
+    is_named = scales.binding and scales.binding.name
+    return (None, None) if is_neutral and not is_named else (call.weights(1), biases)
 
 
 def _layer_norm(call: Call) -> Tensor:
     axes = len(call.x.extents) - call.x.axis(call.get("axis", -1))
-    return norms.layer_norm(call.x, axes, *_affine(call), call.get("epsilon", 1e-5))
+    affine = (call.weights(1), call.weights(2)) if call.optional(2) and axes == 1 else _affine(call)
+    return norms.layer_norm(call.x, axes, *affine, call.get("epsilon", 1e-5))
 
 
 def _group_norm(call: Call) -> Tensor:

@@ -1,12 +1,12 @@
 """Reads an ONNX model, and runs it in ONNX Runtime to check the result."""
 
 import json
-import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from cudaconvnet.importing import checking
+from cudaconvnet.importing import checking, onnx_names
 from cudaconvnet.importing.graph import arithmetic, assembly, tensors
-from cudaconvnet.importing.graph.nodes import Constant, Place, Unsupported, at, require
-from cudaconvnet.importing.graph.tensors import Tensor
+from cudaconvnet.importing.graph.nodes import Constant, Node, Place, Unsupported, at, here, require
+from cudaconvnet.importing.graph.tensors import Index, Tensor
 from cudaconvnet.importing.onnx_operators import OPERATORS, Call
 from cudaconvnet.importing.origins import Binding, Origin
 from cudaconvnet.net.inputs import Shape
@@ -62,7 +62,15 @@ _ON_CONSTANTS |= {
 }
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
 
-Value = Tensor | Constant
+
+class _Unbatched(NamedTuple):
+    """A model for one case at a time may drop their axis between two rearrangements."""
+
+    node: Node
+    index: Index
+
+
+Value = Tensor | Constant | _Unbatched
 
 
 class OnnxFile:
@@ -140,20 +148,19 @@ class OnnxFile:
             with at(x.node.place):
                 x = arithmetic.divide(arithmetic.add(x, Constant(self._mean), -1), Constant(self._deviation))
         values: dict[str, Value] = {self._input.name: Tensor(x.node, self._as_source_takes(x.index))}
-        for stored in self._model.graph.initializer:
+        graph = self._model.graph
+        uses = Counter(name for node in graph.node if node.op_type != "Identity" for name in node.input)
+        for stored in graph.initializer:
             with at(Place("", f"the tensor {stored.name!r} of {self._path}")):
-                values[stored.name] = _stored(stored.name, _array(stored))
-        for number, node in enumerate(self._model.graph.node):
-            where = (
-                f"node {node.name!r}" if node.name else f"node {number}, which gives {', '.join(node.output)}"
-            )
-            scope = _scope(node)
+                values[stored.name] = _stored(stored.name, _array(stored), uses[stored.name] > 1)
+        for number, (node, scope) in enumerate(zip(graph.node, onnx_names.scopes(graph), strict=True)):
+            where = f"node {node.name!r}" if node.name else f"node {number}, which gives {list(node.output)}"
             where += f", in the module {scope}" if scope and not node.name.startswith("/") else ""
             with at(Place(scope, f"the operator {node.op_type} of {self._path} ({where})")):
                 values.update(zip(node.output, self._outputs(node, values), strict=False))
         output = values.get(self._model.graph.output[0].name)
         if not isinstance(output, Tensor):
-            raise ConvnetError(f"{self._path}: its output does not depend on its input")
+            raise ConvnetError(f"{self._path}: its output is no function of each case of its input")
         conversion = assembly.assemble(output, Origin(source=self._path.name))
         data = conversion.model.data
         if self._takes_pixels:
@@ -189,20 +196,17 @@ class OnnxFile:
         kind, x = node.op_type, inputs[0] if inputs else None
         given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         if kind == "Shape":
-            extents = (self._cases, *x.extents) if isinstance(x, Tensor) else x.values.shape
+            extents = x.values.shape if isinstance(x, Constant) else x.index.shape
+            extents = (self._cases, *extents) if isinstance(x, Tensor) else extents
             return [Constant(np.array(extents[given.get("start") : given.get("end")], np.int64))]
+        if kind in _VIEWS | _SLICES and not isinstance(x, Constant):
+            return self._rearranged(node, x, inputs[1:])
+        require(not any(isinstance(each, _Unbatched) for each in inputs), "its input has no axis of cases")
         if kind == "CastLike" and isinstance(x, Constant) and isinstance(inputs[1], Tensor):
             return [x.reshaped(x.values.astype(np.float32))]
         if not any(isinstance(each, Tensor) for each in inputs):
             require(kind in _ON_CONSTANTS, "no layer does that")
             return _of_constants(node, x, self._run(node, [each and each.values for each in inputs]))
-        if kind in _VIEWS | _SLICES:
-            require(
-                not any(isinstance(each, Tensor) for each in inputs[1:]), "it indexes by the input's values"
-            )
-            others = [each and each.values for each in inputs[1:]]
-            x = tensors.before_slicing(x) if kind in _SLICES else x
-            return tensors.rearranged(x, self._cases, lambda index: self._run(node, [index, *others]))
         require(kind in OPERATORS, "no layer does that")
         if kind in {"Add", "Sub", "Mul", "Div"} and any(_is_input(each) for each in inputs):
             inputs = [replace(each, learnt=False) if isinstance(each, Constant) else each for each in inputs]
@@ -210,6 +214,27 @@ class OnnxFile:
             name: each.decode() if isinstance(each, bytes) else each for name, each in given.items()
         }
         return [OPERATORS[kind](Call(inputs, attributes, self._opset))]
+
+    def _rearranged(
+        self, node: onnx.NodeProto, x: Tensor | _Unbatched, others: Sequence[Any]
+    ) -> Sequence[Value]:
+        require(all(isinstance(each, Constant | None) for each in others), "it indexes by the input's values")
+
+        def rearrange(index: Index) -> list[Index]:
+            return self._run(node, [index, *(each and each.values for each in others)])
+
+        if isinstance(x, Tensor):
+            x = tensors.before_slicing(x) if node.op_type in _SLICES else x
+            if self._cases > 1:
+                return tensors.rearranged(x, self._cases, rearrange)
+        results = rearrange(x.index[None] if isinstance(x, Tensor) else x.index)
+        require(all(each.size for each in results), "its result is empty")
+        return [
+            Tensor(x.node, np.asarray(each[0]), False, here())
+            if each.shape[:1] == (1,)
+            else _Unbatched(x.node, each)
+            for each in results
+        ]
 
     def _run(self, node: onnx.NodeProto, inputs: Sequence[Any]) -> list[NDArray[Any]]:
         names = [name for name in dict.fromkeys(node.input) if name]
@@ -275,44 +300,23 @@ def _array(tensor: onnx.TensorProto) -> NDArray[Any]:
         raise Unsupported(f"it is damaged ({error})") from error
 
 
-def _stored(name: str, values: NDArray[Any]) -> Constant:
-    """One number is taken for a part of a formula, and a named array for weights."""
-    is_float = values.dtype.kind == "f"
-    is_named = is_float and re.search(r"(^|[._])(weight|bias|gamma|beta|layer_scale)$", name) is not None
-    return Constant(values, Binding(name, values.shape), is_named or (is_float and values.size > 1))
+def _stored(name: str, values: NDArray[Any], is_shared: bool = False) -> Constant:
+    """One number is a part of a formula, unless its name says otherwise, and more are weights.
+
+    An exporter stores equal tensors once, so the name of a shared one may be another module's.
+    """
+    is_named = onnx_names.is_parameter(name)
+    learnt = values.dtype.kind == "f" and (is_named or values.size > 1)
+    return Constant(values, Binding(name if is_named and not is_shared else "", values.shape), learnt)
 
 
-def _of_constants(
-    node: onnx.NodeProto, first: Constant | None, results: Sequence[NDArray[Any]]
-) -> list[Constant]:
-    """Weights stay weights under another shape. Exporters store equal ones once, and copy them."""
-    if node.op_type in {"Identity", "Constant"}:
-        return [_stored(node.output[0], results[0])]
-    if (
-        first
-        and node.op_type == "Transpose"
-        and first.values.ndim == 2
-        and np.array_equal(first.values.T, results[0])
-    ):
+def _of_constants(node: onnx.NodeProto, first: Any, results: Sequence[NDArray[Any]]) -> list[Constant]:
+    """Weights stay weights under another name or shape."""
+    kind, result = node.op_type, results[0]
+    if kind in {"Identity", "Constant"}:
+        return [_stored(node.output[0], result)]
+    if kind == "Transpose" and result.ndim == 2 and np.array_equal(first.values.T, result):
         return [first.transposed()]
-    if (
-        first
-        and node.op_type in _VIEWS | {"Cast"}
-        and np.array_equal(first.values.ravel(), results[0].ravel())
-    ):
-        return [first.reshaped(results[0])]
+    if kind in _VIEWS | {"Cast"} and np.array_equal(first.values.ravel(), result.ravel()):
+        return [first.reshaped(result)]
     return [Constant(values) for values in results]
-
-
-def _scope(node: onnx.NodeProto) -> str:
-    """The module's path. PyTorch's newer exporter lists it, and others have it in the node's name."""
-    for entry in node.metadata_props:
-        if entry.key == "pkg.torch.onnx.name_scopes":
-            return str(["", *re.findall(r"'([^']*)'", entry.value)][-2:][0])
-    parts: list[str] = []
-    for part in filter(None, node.name.split("/")[:-1]):
-        # A numbered module repeats its parent's name, as in /layer1/layer1.0/conv1.
-        if parts and part.startswith(f"{parts[-1]}."):
-            parts.pop()
-        parts.append(part)
-    return ".".join(parts)

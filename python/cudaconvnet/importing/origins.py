@@ -21,7 +21,7 @@ COUNTER = "num_batches_tracked"
 class Binding(NamedTuple):
     """The source's tensor for one of our arrays. It has the outputs along its first axis, and we do not."""
 
-    name: str
+    name: str  # empty if the source has lost it, and the usual one will do
     shape: tuple[int, ...]
     transposed: bool = False  # it is (inputs, outputs) after all
     pixels: int = 1  # above 1, the inputs are an image of that many, flattened with its channels last
@@ -34,7 +34,7 @@ class Origin:
     source: str = ""
     licence: str = ""
     architecture: str = ""  # timm's name for it
-    bindings: dict[str, Binding | None] = field(default_factory=dict)  # by the state's keys
+    bindings: dict[str, Binding | None] = field(default_factory=dict)  # by key; None for a constant
     counters: dict[str, int] = field(default_factory=dict)  # of minibatches, which PyTorch's batch norms keep
     unused: tuple[str, ...] = ()  # the source's parameters that its output does not depend on
 
@@ -80,6 +80,7 @@ def source_tensors(run: Checkpoint) -> dict[str, NDArray[Any]]:
     for layer in run.net.weight_layers:
         for key, usual in usual_bindings(layer).items():
             if binding := bindings.get(key, usual):
+                binding = binding if binding.name else usual._replace(pixels=binding.pixels)
                 tensors[binding.name] = _in_source_layout(state[key], binding, usual.shape)
                 counter = binding.name.removesuffix(_PYTORCH_NAMES["mean"]) + COUNTER
                 if key == f"{layer.name}/mean" and (counter in origin.counters or not origin.bindings):

@@ -41,7 +41,7 @@ def pretrained(source: str) -> Imported:
     config = timm_config.read(files.required(hub.CONFIG), files.name)
     if not (family := timm_families.family_of(config.architecture)):
         raise ConvnetError(
-            f"{files.name} is a {config.architecture}, and without PyTorch only the usual sizes of "
+            f"{files.name} has the architecture {config.architecture}, and without PyTorch only the usual sizes of "
             f"{timm_families.FAMILIES} come in; try Network.from_torch on timm's module"
         )
     tensors = _read_tensors(files.required(hub.WEIGHTS))
@@ -49,7 +49,7 @@ def pretrained(source: str) -> Imported:
         name.removesuffix(".weight"): each.shape for name, each in tensors.items() if name.endswith(".weight")
     }
     licence = _licence(files.card()) or config.licence
-    misfit = f"the weights of {files.name} are not those of a {config.architecture}"
+    misfit = f"the weights of {files.name} are not those of {config.architecture}"
     try:
         name, changes = family(config.architecture, shapes)
         cfg = edited(timm_families.shipped(name), changes)
@@ -109,7 +109,9 @@ def _for_fine_tuning(cfg: CfgFile, config: timm_config.Config, source: str, lice
         "logprob": {"smoothing": None},
     }
     changes["data"] |= {"mean": text_of(list(config.means)), "deviation": text_of(list(config.deviations))}
-    changes |= {name: {"keep": 1} for name, section in outline.sections.items() if "keep" in section.entries}
+    for name, section in outline.sections.items():
+        if "keep" in section.entries and not section.entries["keep"].variables:
+            changes[name] = {"keep": 1}
     text = re.sub(r"(?m)^(keep=1)\s+#.*", r"\1", edited(cfg, changes).text)
     opening = (
         f"# Imported from {source!a}, whose licence is {ascii(licence) if licence else 'not stated'}.\n"

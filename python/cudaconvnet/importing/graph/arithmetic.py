@@ -132,6 +132,9 @@ def _with_constant(x: Tensor, role: str, constant: Constant) -> Tensor:
     values = np.empty(node.shape)
     values.reshape(-1)[x.index] = np.broadcast_to(constant.values, shape)[0]
     if not constant.learnt and (prepared := preparation.folded(node, role, values)):
+        if constant.values.size == 1:
+            line = (number(constant), 0.0) if role == WEIGHTS else (1.0, number(constant))
+            prepared = neurons.known_as(prepared, node, *line)
         return x.with_node(prepared)
     if not constant.learnt and constant.values.size == 1:
         value = number(constant)

@@ -1,6 +1,5 @@
 """Makes the cfg and the weights of the nodes that a model's output depends on."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +10,10 @@ from numpy.typing import NDArray
 
 from cudaconvnet.importing.graph import neurons, operators
 from cudaconvnet.importing.graph.folding import folded_lines
+from cudaconvnet.importing.graph.naming import COST, LABELS, names_of
 from cudaconvnet.importing.graph.nodes import BIASES, WEIGHTS, Node, Place, at, require
 from cudaconvnet.importing.graph.preparation import MEAN_IMAGE
-from cudaconvnet.importing.graph.sections import FILE_DEFAULTS, Section, text_of, unused_name
+from cudaconvnet.importing.graph.sections import FILE_DEFAULTS, Section, text_of
 from cudaconvnet.importing.graph.tensors import DISORDER, Tensor
 from cudaconvnet.importing.imported import CFG_NAME, MINIBATCH, RATE, Imported
 from cudaconvnet.importing.origins import Origin, in_our_layout
@@ -22,7 +22,6 @@ from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.net.layers import LAYER_TYPES, WeightLayer
 
 _RATES = {"epsW": RATE, "epsB": RATE, "momW": 0.9, "momB": 0.9, "wc": 0}
-_PLAIN_NAMES = {"eltsum": "add", "eltprod": "gate", "globalpool": "global_pool", "softmax": "probs"}
 
 
 class Conversion(NamedTuple):
@@ -56,8 +55,8 @@ def assemble(
     sections, data = list(layers.sections.values()), _data(nodes, last)
     if last.pixels == 1:
         kind = "cost.logreg" if last.type == "softmax" else "cost.bce"
-        sections.append(Section("labels", "data", (), {"dataIdx": "1"}))
-        sections.append(Section("logprob", kind, ("labels", layers.names[last]), {"coeff": "1"}))
+        sections.append(Section(LABELS, "data", (), {"dataIdx": "1"}))
+        sections.append(Section(COST, kind, (LABELS, layers.names[last]), {"coeff": "1"}))
     origin = replace(origin, bindings=layers.bindings)
     cfg = CfgFile(
         CFG_NAME, "\n".join([*_opening(origin, sections), *folded_lines(sections, titles or {}), ""])
@@ -124,7 +123,7 @@ class _Layers:
             and uses[node.inputs[0]] == 1
             and node.inputs[0].type not in {"data", "neuron"}
         }
-        self.names = _names([node for node in nodes if node not in keys])
+        self.names = names_of([node for node in nodes if node not in keys])
         for node in nodes:
             if node in keys:
                 name = self.names[node] = self.names[node.inputs[0]]
@@ -182,50 +181,3 @@ class _Layers:
             )
             self.bindings[f"{name}/{role}"] = array.binding
         return keys
-
-
-def _names(nodes: Sequence[Node]) -> dict[Node, str]:
-    """A layer is named as the module of its weights, or as its own module if it is alone in that."""
-    paths = {node: _cleaned(_module_of(node)) for node in nodes}
-    counts = Counter(".".join(p.split(".")[:n]) for p in paths.values() for n in range(1, p.count(".") + 2))
-    taken, names = {"labels", "logprob", "default"}, {}
-    for node in sorted(nodes, key=lambda node: not node.arrays):
-        name = path = paths[node]
-        if not (path and (counts[path] == 1 or node.arrays or node.type == "data")):
-            kind = (
-                node.keys["neuron"].function
-                if node.type == "neuron"
-                else _PLAIN_NAMES.get(node.type, node.type)
-            )
-            name = f"{path}.{kind}" if path else kind
-            if (
-                path
-                and node.type == "concat"
-                and not any(f"{paths.get(s, '')}.".startswith(f"{path}.") for s in _below(node, paths))
-            ):
-                name = f"{path}_input"  # outside the module, which so has one input and can be a block
-        names[node] = unused_name(name, taken)
-        taken.add(f"{names[node].lower()}_neuron")
-    return names
-
-
-def _below(node: Node, named: Mapping[Node, str]) -> list[Node]:
-    return [source if source in named else source.inputs[0] for source in node.inputs]
-
-
-def _module_of(node: Node) -> str:
-    bindings = [array.binding for array in node.arrays.values() if array.binding]
-    if not bindings:
-        return node.place.scope
-    module, _, last = bindings[0].name.rpartition(".")
-    if module and last in {"weight", "bias", "running_mean"}:
-        return module
-    return (
-        bindings[0].name
-        if re.fullmatch(r"[\w.]+", bindings[0].name) and (module or not node.place.scope)
-        else node.place.scope
-    )
-
-
-def _cleaned(path: str) -> str:
-    return ".".join(filter(None, re.sub(r"[^\w.-]+", "_", path).split(".")))

@@ -49,7 +49,19 @@ def linear(x: Tensor, factor: float, offset: float = 0.0) -> Tensor:
     source, first_factor, first_offset = x.whole.node.as_linear()
     values = factor * first_factor, factor * first_offset + offset
     require(np.isfinite(values).all(), "its result is not finite")
-    return x.whole.with_node(source if values == (1, 0) else _neuron(source, Activation("linear", values)))
+    if values == (1, 0):
+        return x.whole.with_node(source)
+    return x.whole.with_node(
+        known_as(_neuron(source, Activation("linear", values)), x.whole.node, factor, offset)
+    )
+
+
+def known_as(node: Node, x: Node, factor: float, offset: float) -> Node:
+    """Notes that it is factor * x + offset, though it does not read x: it may be a part of a neuron of x."""
+    curves = {
+        each: factor * curve + offset for each, curve in {**x.curves, x: PROBES}.items() if each is not node
+    }
+    return replace(node, curves={**curves, **node.curves})
 
 
 def clip(x: Tensor, low: float | None, high: float | None) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaconvnet.importing.graph import arithmetic, neurons, norms, preparation
-from cudaconvnet.importing.graph.nodes import BIASES, WEIGHTS, Constant, Node, Unsupported, require
+from cudaconvnet.importing.graph.nodes import BIASES, WEIGHTS, Constant, Node, Unsupported, here, require
 from cudaconvnet.importing.graph.tensors import DISORDER, Tensor, sliced
 from cudaconvnet.net.inputs import Shape
 from cudaconvnet.net.layers.base import ceil_div
@@ -140,16 +140,18 @@ def adaptive_pool(x: Tensor, mode: str, outputs: Pair) -> Tensor:
     return pool(x, mode, pair(size), pair(size), NO_MARGINS, False)
 
 
-def pool_of(x: Tensor, matrix: NDArray[Any], on_rows: bool) -> Tensor | None:
-    """The adaptive pooling along one axis that this matrix of outputs by pixels is, if it is one."""
-    (count, side), (_, height, width) = matrix.shape, x.extents
+def resampled(x: Tensor, matrix: NDArray[Any], axis: int) -> Tensor | None:
+    """For a matrix of outputs by an image's rows or columns: the crop or the pooling that it is, if any."""
+    count, side = matrix.shape
+    if x.extents != x.node.shape or not x.is_in_order or x.node.pixels == 1 or side != x.extents[axis]:
+        return None
+    if np.array_equal(matrix, np.arange(side) == matrix.argmax(1)[:, None]):
+        return Tensor(x.node, x.index.take(matrix.argmax(1), axis), False, here())
     edges, pixels = side * np.arange(count + 1)[:, None], np.arange(side)
     covered = (edges[:-1] // count <= pixels) & (pixels < -(-edges[1:] // count))
-    if side != (height if on_rows else width) or not np.allclose(
-        matrix, covered / covered.sum(1, keepdims=True)
-    ):
+    if not np.allclose(matrix, covered / covered.sum(1, keepdims=True)):
         return None
-    return adaptive_pool(x, "avg", (count, width) if on_rows else (height, count))
+    return adaptive_pool(x, "avg", (count, x.extents[2]) if axis == 1 else (x.extents[1], count))
 
 
 def _global_pool(source: Node, mode: str) -> Node:
@@ -207,10 +209,11 @@ def concat(parts: Sequence[Any], axis: int) -> Tensor:
     shape = Shape(sum(sizes), 1, 1)
     if len({source.shape[1:] for source in sources}) == 1:
         shape = sources[0].shape._replace(channels=sum(source.shape.channels for source in sources))
-    require(
-        all(each.extents[joined] == each.node.shape.channels for each in tensors) or joined == 0,
-        "it must join along the channels",
-    )
+    for each in tensors:
+        by_channel = (
+            each.index.take([0], joined).max() < each.node.pixels == each.index.size // each.extents[joined]
+        )
+        require(by_channel or each.extents[joined] == each.index.size, "it must join along the channels")
     index = np.concatenate([each.index + sum(sizes[:n]) for n, each in enumerate(tensors)], joined)
     return Tensor(preparation.rejoined(sources) or Node("concat", sources, shape), index, False)
 
