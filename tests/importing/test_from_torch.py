@@ -87,10 +87,13 @@ MODULES = {
     ),
     "adaptive pools": lambda: of(nn.AdaptiveAvgPool2d((4, None)), nn.AdaptiveMaxPool2d(2)),
     "norms": lambda: of(
-        nn.GroupNorm(2, 6), nn.ReLU6(), nn.InstanceNorm2d(6, affine=True), nn.LocalResponseNorm(3, 1, k=2)
+        nn.GroupNorm(2, 6),
+        nn.ChannelShuffle(3),
+        nn.InstanceNorm2d(6, affine=True),
+        nn.LocalResponseNorm(3, 1, k=2),
     ),
     "batch norms": lambda: of(
-        nn.BatchNorm2d(6, affine=False), nn.ChannelShuffle(3), nn.Flatten(), nn.BatchNorm1d(540, momentum=0.3)
+        nn.BatchNorm2d(6, affine=False), nn.Flatten(), nn.BatchNorm1d(540, momentum=0.3)
     ),
     "neurons": lambda: of(nn.LeakyReLU(0.2), nn.GELU("tanh"), nn.Hardtanh(-0.1, 0.5), nn.Hardswish(True)),
     "dropout": lambda: of(nn.Dropout2d(0.25), nn.Dropout(0.5, inplace=True)),
@@ -121,7 +124,7 @@ def test_the_module_and_the_random_numbers_are_left_as_they_were():
     before, chance = copy.deepcopy(module.state_dict()), torch.get_rng_state()
     with torch.inference_mode():
         Network.from_torch(nn.DataParallel(module), SHAPE)
-    assert [each.training for each in module.body] == [False, True, True, True]
+    assert [each.training for each in module.body] == [False, True, True]
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), chance) and not module._forward_hooks
 

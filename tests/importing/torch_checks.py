@@ -28,7 +28,7 @@ def logits(module, x):
 def as_if_trained(module, shape):
     """New modules have biases of 0, and scales of 1 or 0, which would hide mistakes."""
     torch.manual_seed(0)
-    norms = [each for each in module.modules() if hasattr(each, "running_mean") and hasattr(each, "momentum")]
+    norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
     momenta = [norm.momentum for norm in norms]
     with torch.no_grad():
         for name, values in module.named_parameters():
@@ -87,7 +87,7 @@ def gradient_errors(module, shape, seed, **place):
 
 
 def assert_same_gradients(module, shape, **place):
-    """Rounding puts a value on the other side of a ReLU now and then, in PyTorch too. A mistake shows always."""
+    """Rounding sometimes moves a value across a ReLU's kink, in PyTorch too. A mistake shows always."""
     errors = []
     for seed in range(1, 5):
         ours, theirs = gradient_errors(module, shape, seed, **place)

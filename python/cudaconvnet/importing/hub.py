@@ -52,15 +52,14 @@ class ModelFiles:
 
 def _download(repository: str, name: str) -> Path | None:
     """Through the hub's own cache, which also serves when there is no network."""
-    import huggingface_hub  # slow to import
-    from huggingface_hub import errors
+    from huggingface_hub import errors, hf_hub_download  # slow to import
 
     log = logging.getLogger("huggingface_hub")
     level = log.level
     log.setLevel(logging.ERROR)  # it reports each attempt, and one line is enough
     local_copy = f"put its {CONFIG} and {WEIGHTS} in a folder, and import that folder"
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, name))
+        return Path(hf_hub_download(repository, name))
     except errors.GatedRepoError as error:
         raise ConvnetError(f"{repository} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

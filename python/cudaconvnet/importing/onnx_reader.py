@@ -26,7 +26,7 @@ from cudaconvnet.net.inputs import Shape
 from cudaconvnet.support.errors import ConvnetError
 
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
-_SLICES = {"Slice", "Split", "Gather"}
+_SLICES = {"Slice", "Split", "Gather", "GatherND"}
 # What models work out their shapes with. None of these holds a graph, so none can loop.
 _ON_CONSTANTS = (
     _VIEWS | _SLICES | {"Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "Concat", "Range"}

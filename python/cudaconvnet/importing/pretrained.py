@@ -41,8 +41,8 @@ def pretrained(source: str) -> Imported:
     config = timm_config.read(files.required(hub.CONFIG), files.name)
     if not (family := timm_families.family_of(config.architecture)):
         raise ConvnetError(
-            f"{files.name} has the architecture {config.architecture}, and without PyTorch only the usual sizes of "
-            f"{timm_families.FAMILIES} come in; try Network.from_torch on timm's module"
+            f"{files.name} has the architecture {config.architecture}, and without PyTorch only the usual "
+            f"sizes of {timm_families.FAMILIES} come in; try Network.from_torch on timm's module"
         )
     tensors = _read_tensors(files.required(hub.WEIGHTS))
     shapes = {
