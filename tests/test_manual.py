@@ -82,6 +82,7 @@ def test_every_page_that_the_source_names_exists():
         ("predict", ["predict"]),
         ("report", ["predict"]),
         ("export", ["export"]),
+        ("import", ["import"]),
     ],
 )
 def test_every_flag_of_a_command_is_on_its_page(command, pages, capsys):
