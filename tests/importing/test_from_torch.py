@@ -73,6 +73,7 @@ MODULES = {
         lambda m, x: x.mean(3).mean(2) @ m.w.t(), w=nn.Parameter(torch.randn(4, 6))
     ),
     "spelt layer norm": lambda: Around(spelt_layer_norm, gain=vector(), shift=vector()),
+    "subtracted parameter": lambda: Around(lambda m, x: x.relu() - m.shift.view(6, 1, 1), shift=vector()),
     "squeeze and excite": lambda: Around(excited, fc=nn.Linear(6, 6)),
     "shared filters": lambda: Around(
         lambda m, x: m.conv(m.conv(x).tanh()), conv=nn.Conv2d(6, 6, 1, bias=False)
@@ -182,6 +183,17 @@ def test_buffers_are_not_trained_and_the_input_is_prepared_by_the_data_layer():
     assert module.factor.ravel().tolist() == [1, 2, 3, 4, 5, 6]
 
 
+def test_frozen_parameters_stay_so_unless_all_are():
+    module = MODULES["in place"]()
+    for frozen, expected in (module.first, {"conv", "head"}), (module, {"first", "conv", "head"}):
+        frozen.requires_grad_(False)
+        net = Network.from_torch(module, SHAPE)
+        before = net.get_weights()
+        net.fit(inputs(SHAPE).numpy(), np.arange(4))
+        changed = {key for key, values in net.get_weights().items() if (values != before[key]).any()}
+        assert {key.partition("/")[0] for key in changed} == expected
+
+
 def test_weights_go_back_after_saving_and_only_into_a_module_that_they_fit(tmp_path):
     module = MODULES["flattened channels last"]()
     net = Network.from_torch(module, SHAPE)
@@ -219,6 +231,7 @@ def through_a_view(m, x):
         (lambda: Around(through_a_view), "changed in place"),
         (lambda: Around(lambda m, x: m.conv(m.conv(x)), conv=nn.Conv2d(6, 6, 1)), "conv.bias is used twice"),
         (lambda: Around(lambda m, x: x * m.gain, gain=vector(1)), "one value for each channel"),
+        (lambda: Around(lambda m, x: x / m.gain.view(6, 1, 1), gain=vector()), "hold its parameter as it is"),
         (lambda: nn.Conv2d(4, 4, 1), r"fails on an input of shape \(2, 3, 9, 10\)"),
         (lambda: "resnet18", "expected a torch.nn.Module, not str"),
     ],

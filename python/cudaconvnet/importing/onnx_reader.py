@@ -4,9 +4,9 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -63,7 +63,8 @@ _ON_CONSTANTS |= {
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
 
 
-class _Unbatched(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Unbatched:
     """A model for one case at a time may drop their axis between two rearrangements."""
 
     node: Node
@@ -193,7 +194,8 @@ class OnnxFile:
             raise Unsupported(f"its inputs and attributes do not suit each other ({error})") from error
 
     def _applied(self, node: onnx.NodeProto, inputs: Sequence[Any]) -> Sequence[Value]:
-        kind, x = node.op_type, inputs[0] if inputs else None
+        kind = node.op_type
+        x: Any = inputs[0] if inputs else None
         given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         if kind == "Shape":
             extents = x.values.shape if isinstance(x, Constant) else x.index.shape
@@ -241,7 +243,7 @@ class OnnxFile:
         ports = [
             [helper.make_empty_tensor_value_info(name) for name in each] for each in (names, node.output)
         ]
-        graph = helper.make_graph([node], "node", *ports)
+        graph = helper.make_graph([node], "node", ports[0], ports[1])
         feeds = {name: values for name, values in zip(node.input, inputs, strict=True) if name}
         return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, feeds)))
 

@@ -79,7 +79,7 @@ def _read_tensors(path: Path) -> Tensors:
     """safetensors' own loader for NumPy lacks bfloat16, which is the high half of a float32."""
     tensors = {}
     try:
-        for name, stored in safetensors.deserialize(path.read_bytes()):
+        for name, stored in safetensors.deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
             if stored["dtype"] not in _ELEMENTS:
                 raise ConvnetError(f"{path}: {name} is of {stored['dtype']}, and weights must be floats")
             values = np.frombuffer(stored["data"], _ELEMENTS[stored["dtype"]]).reshape(stored["shape"])

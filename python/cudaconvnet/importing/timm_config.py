@@ -12,7 +12,7 @@ from cudaconvnet.runs.typed_json import restore
 from cudaconvnet.support.errors import ConvnetError
 
 _IMAGENET_CLASSES = Path(__file__).with_name("imagenet_classes.txt")
-_USUAL = {
+_USUAL: dict[str, Any] = {
     "input_size": (3, 224, 224),
     "interpolation": "bicubic",
     "crop_pct": 0.875,

@@ -108,9 +108,12 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._running = [module]
         # By id. The tensor itself keeps that unique, and its version shows a change through another view.
         self._values: dict[int, tuple[Any, int, Value]] = {}
+        # A module with nothing to train was made ready for inference, and says nothing about training.
+        trains = any(each.requires_grad for each in module.parameters())
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             learnt = isinstance(tensor, torch.nn.Parameter)
-            self._bind(tensor, Constant(tensor.detach().numpy(), Binding(name, tuple(tensor.shape)), learnt))
+            binding, frozen = Binding(name, tuple(tensor.shape)), trains and not tensor.requires_grad
+            self._bind(tensor, Constant(tensor.detach().numpy(), binding, learnt, frozen))
         for each in self._paths:
             each.register_forward_pre_hook(self._enter)
             each.register_forward_hook(self._leave)
@@ -210,7 +213,7 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return [FUNCTIONS[name](*values[0], **{k: v for k, v in values[1].items() if k != "inplace"})]
             except (AttributeError, TypeError) as error:
                 raise Unsupported("no layer takes these arguments") from error
-        x = values[0][0] if args else None
+        x: Any = values[0][0] if args else None
         require(isinstance(x, Tensor) and name in COPIES | VIEWS | SLICES, "no layer does that")
         if name in COPIES:
             return [x]

@@ -20,6 +20,8 @@ def add(a: Operand, b: Operand, factor: float = 1.0) -> Tensor:
     """a + factor * b"""
     if not isinstance(b, Tensor):
         assert isinstance(a, Tensor)
+        if factor not in (0, 1) and _constant(b).learnt:  # so that the layer holds the parameter as it is
+            return neurons.linear(add(neurons.linear(a, 1 / factor), b), factor)
         return _with_constant(a.whole, BIASES, _computed(b, lambda values: factor * values))
     if not isinstance(a, Tensor):
         return add(neurons.linear(b, factor), a)
@@ -98,7 +100,7 @@ def _computed(given: Constant | float, formula: Any) -> Constant:
     constant = _constant(given)
     with np.errstate(divide="ignore"):
         values = np.asarray(formula(constant.values.astype(float)))
-    return constant if formula(2.0) == 2 else Constant(values, None, constant.learnt)
+    return constant if formula(2.0) == 2 else replace(constant, values=values, binding=None)
 
 
 def _matched(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,7 +155,7 @@ def _with_constant(x: Tensor, role: str, constant: Constant) -> Tensor:
 
 def _ordered(constant: Constant, values: NDArray[Any]) -> Constant:
     is_same = np.array_equal(values, constant.values.ravel())
-    return Constant(values, constant.binding if is_same else None, constant.learnt)
+    return replace(constant, values=values, binding=constant.binding if is_same else None)
 
 
 def _with_channel_array(node: Node, role: str, array: Constant) -> Node:

@@ -162,8 +162,10 @@ class _Layers:
         if WEIGHTS not in node.arrays:
             keys["scale"] = False
         for role, array in node.arrays.items():
-            if not array.learnt and role in (WEIGHTS, BIASES):
+            if (array.frozen or not array.learnt) and role in (WEIGHTS, BIASES):
                 keys["epsW" if role == WEIGHTS else "epsB"] = 0
+            if self._owners is not None and array.learnt and not array.binding:
+                raise node.place.refusal("no layer can hold its parameter as it is, and train it")
             if self._owners is not None and array.binding:
                 owner = self._owners.setdefault(array.binding.name, node)
                 if owner is not node and (array.learnt or node.type == "batchnorm"):

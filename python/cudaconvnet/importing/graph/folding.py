@@ -116,7 +116,7 @@ def _folded(family: Sequence[_Module], block: str) -> _Folded:
         if not all(own):
             keys["if"] = arguments.condition(name, ["1" if each else "0" for each in own])
         for key in family[0].members[name].keys:
-            keys[key] = arguments.value(name, key, [each and each.keys[key] for each in own])
+            keys[key] = arguments.value(name, key, [each.keys[key] if each else None for each in own])
         members[name] = replace(family[0].members[name], keys=keys)
     uses = dict(_uses(modules, block, arguments.columns))
     defaults = {}

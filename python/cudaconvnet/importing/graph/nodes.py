@@ -61,6 +61,7 @@ class Constant:
     values: NDArray[Any]
     binding: Binding | None = None  # if the model stores it under a name
     learnt: bool = False
+    frozen: bool = False  # learnt once, but no longer
 
     def reshaped(self, values: NDArray[Any]) -> "Constant":
         return replace(self, values=values)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from cudaconvnet.importing.graph import arithmetic, neurons, norms, preparation
 from cudaconvnet.importing.graph.nodes import BIASES, WEIGHTS, Constant, Node, Unsupported, here, require
@@ -20,7 +20,7 @@ NO_MARGINS: Margins = ((0, 0), (0, 0))
 _PADDING = "padding, other than of a convolution's or a pooling's input,"
 
 
-def pair(given: int | Sequence[int]) -> Pair:
+def pair(given: ArrayLike) -> Pair:
     sides = np.ravel(given).tolist()
     require(len(sides) in (1, 2), "it is not two-dimensional")
     return sides[0], sides[-1]
