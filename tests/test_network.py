@@ -44,8 +44,8 @@ class Tensor:
 def test_the_public_names():
     assert dir(cudaconvnet) == ["ConvnetError", "ConvnetWarning", "DivergenceError", "Epoch", "Network"]
     assert [name for name, _ in inspect.getmembers(Network) if not name.startswith("_")] == [
-        *["evaluate", "features", "fit", "from_cfg", "get_weights", "label_names", "layers", "load"],
-        *["override", "predict", "save", "set_weights"],
+        *["cfg", "evaluate", "features", "fit", "from_cfg", "from_torch", "get_weights", "label_names"],
+        *["layers", "load", "override", "predict", "save", "set_weights", "to_torch"],
     ]
 
 

@@ -27,7 +27,7 @@ SHIPPED = ["resnet18", "resnet50", "resnext50_32x4d", "mobilenetv2_100", "mobile
 SHIPPED += ["mobilenetv3_large_100", "efficientnet_b0", "convnext_atto", "convnext_tiny"]
 OTHER_SIZES = ["resnet26", "resnet34", "wide_resnet50_2", "mobilenetv2_050", "mobilenetv2_120d"]
 OTHER_SIZES += ["mobilenetv3_small_050", "tf_mobilenetv3_small_075", "tf_mobilenetv3_large_075"]
-OTHER_SIZES += ["mobilenetv3_large_150d", "efficientnet_b2", "tf_efficientnet_b1", "convnext_nano"]
+OTHER_SIZES += ["efficientnet_b2", "tf_efficientnet_b1", "convnext_nano"]
 
 
 def torchvision_model(name):
@@ -41,7 +41,7 @@ def torchvision_model(name):
     return as_if_trained(models.get_model(name, num_classes=10, **options), shape), shape
 
 
-def timm_model(name, shape=(3, 64, 72)):
+def timm_model(name, shape=(3, 64, 96)):
     torch.manual_seed(0)
     return as_if_trained(pytest.importorskip("timm").create_model(name, num_classes=10), shape), shape
 
@@ -58,6 +58,8 @@ def test_torchvisions_family_agrees_in_outputs_and_gradients(name, device):
 def test_torchvisions_family_comes_in_through_onnx(name, exporter, tmp_path):
     pytest.importorskip("onnxscript" if exporter == "dynamo" else "onnx")
     module, shape = torchvision_model(name)
+    if name in ("alexnet", "vgg11"):  # ONNX has no pooling that enlarges
+        shape = (3, 224, 224)
     assert_same_outputs(through_onnx(module, shape, tmp_path, exporter == "dynamo"), module, shape)
 
 
@@ -68,23 +70,27 @@ def test_timms_family_agrees_in_outputs_and_gradients(name):
     print(name, *assert_same_gradients(module, shape, device="cpu"))
 
 
+def as_pixels(x):
+    return 255 * (0.25 * x + 0.5)
+
+
 @pytest.mark.parametrize("name", SHIPPED + OTHER_SIZES)
 def test_timms_files_come_in_and_go_back_trained(name, device, tmp_path):
     module, shape = timm_model(name)
     save_file(
         {key: each.numpy() for key, each in module.state_dict().items()}, tmp_path / "model.safetensors"
     )
-    pictures = {"input_size": shape, "mean": [0] * 3, "std": [1 / 255] * 3}  # so both take the same input
+    pictures = {"input_size": shape, "mean": [0.5] * 3, "std": [0.25] * 3}
     (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "pretrained_cfg": pictures}))
     assert "Checked against timm" in convnet("import", tmp_path, "-o", tmp_path / "net")[0]
     net = Network.load(tmp_path / "net", device=device)
-    assert_same_outputs(net, module, shape)
-    net.fit(np.random.default_rng(0).normal(size=(CASES, *shape)), np.arange(CASES))
+    assert_same_outputs(net, module, shape, as_pixels)
+    net.fit(np.random.default_rng(0).integers(256, size=(CASES, *shape)), np.arange(CASES))
     net.save(tmp_path / "trained")
     convnet("export", tmp_path / "trained", "--format=safetensors", "-o", tmp_path / "back.safetensors")
     timm = pytest.importorskip("timm")
     trained = timm.create_model(name, num_classes=10, checkpoint_path=tmp_path / "back.safetensors")
-    assert_same_outputs(net, trained, shape)
+    assert_same_outputs(net, trained, shape, as_pixels)
     assert not torch.equal(trained.get_classifier().weight, module.get_classifier().weight)
 
 

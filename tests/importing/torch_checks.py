@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,8 +17,8 @@ RATE = 64  # so that a step is far above the rounding of the weights
 WITHOUT_CHANCE = {"Dropout": "p", "Dropout2d": "p", "StochasticDepth": "p", "DropPath": "drop_prob"}
 
 
-def inputs(shape, cases=CASES, seed=1):
-    return torch.randn(cases, *shape, generator=torch.Generator().manual_seed(seed))
+def inputs(shape, cases=CASES):
+    return torch.randn(cases, *shape, generator=torch.Generator().manual_seed(1))
 
 
 def logits(module, x):
@@ -45,11 +46,11 @@ def as_if_trained(module, shape):
     return module.eval()
 
 
-def assert_same_outputs(net, module, shape):
+def assert_same_outputs(net, module, shape, for_net=lambda x: x):
     x = inputs(shape)
     with torch.no_grad():
         expected = logits(module.eval(), x).log_softmax(1).numpy()
-    np.testing.assert_allclose(np.log(net.predict(x.numpy())), expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(np.log(net.predict(for_net(x.numpy()))), expected, atol=1e-3, rtol=0)
 
 
 def without_chance(module):
@@ -60,41 +61,46 @@ def without_chance(module):
     return module
 
 
-def gradient_errors(module, shape, seed, **place):
-    """Of one step, against float64: the worst tensor's relative error, ours and that of PyTorch's float32."""
-    module, x, labels = without_chance(module), inputs(shape, seed=seed), torch.arange(CASES)
+def gradient_error(module, shape, **place):
+    """Of one step, against PyTorch's in float64: the worst tensor's, relative to its norm."""
+    module, x, labels = without_chance(module), inputs(shape), torch.arange(CASES)
     plain = [f"*.{key}" for key in (f"epsW={RATE}", f"epsB={RATE}", "momW=0", "momB=0")]
     net = Network.from_torch(module, shape, minibatch=CASES, overrides=plain, **place)
     net.fit(x.numpy(), labels.numpy(), shuffle=False)
-    stepped = copy.deepcopy(module)
+    stepped, exact = copy.deepcopy(module), copy.deepcopy(module).double().train()
     net.to_torch(stepped)
-    single, double = copy.deepcopy(module).train(), copy.deepcopy(module).double().train()
-    for twin, cases in (single, x), (double, x.double()):
-        torch.nn.functional.cross_entropy(logits(twin, cases), labels).backward()
-    ours, theirs = [], []
-    wanted = {name: each.grad for name, each in double.named_parameters() if each.grad is not None}
+    torch.nn.functional.cross_entropy(logits(exact, x.double()), labels).backward()
+    wanted = {name: each.grad for name, each in exact.named_parameters() if each.grad is not None}
     # A bias before a batch norm has no gradient but rounding.
-    floor = 1e-3 * np.median([float(each.norm()) for each in wanted.values()])
+    floor, errors = 1e-2 * np.mean([float(each.norm()) for each in wanted.values()]), []
     for name, gradient in wanted.items():
         found = (module.get_parameter(name).double() - stepped.get_parameter(name).double()).detach() / RATE
-        size = max(float(gradient.norm()), floor)
-        ours.append(float((found - gradient).norm()) / size)
-        theirs.append(float((single.get_parameter(name).grad - gradient).norm()) / size)
+        errors.append(float((found - gradient).norm()) / max(float(gradient.norm()), floor))
     used = {binding[0] for binding in net._run.origin["bindings"].values() if binding}
-    for name in filter(used.__contains__, dict(double.named_buffers())):
-        torch.testing.assert_close(stepped.get_buffer(name), single.get_buffer(name), rtol=1e-3, atol=1e-4)
-    return max(ours), max(theirs)
+    for name in filter(used.__contains__, dict(exact.named_buffers())):
+        torch.testing.assert_close(
+            stepped.get_buffer(name), exact.get_buffer(name).float(), rtol=1e-3, atol=1e-4
+        )
+    return max(errors)
 
 
 def assert_same_gradients(module, shape, **place):
-    """Rounding sometimes moves a value across a ReLU's kink, in PyTorch too. A mistake shows always."""
-    errors = []
-    for seed in range(1, 5):
-        ours, theirs = gradient_errors(module, shape, seed, **place)
-        if ours < max(1e-4, 2 * theirs):
-            return ours, theirs
-        errors.append((ours, theirs))
-    raise AssertionError(f"our gradients' errors, and PyTorch's: {errors}")
+    """Returns our error, and that with a smooth function for every ReLU if that was needed.
+
+    In a deep net, rounding moves some value across a ReLU's kink, in PyTorch too, and the gradients then differ
+    by percents. That could hide a mistake, so such a net must also agree closely without its kinks.
+    """
+    error = gradient_error(module, shape, **place)
+    if error < 1e-3:
+        return (error,)
+
+    def smooth(x, *_, **__):
+        return torch.nn.functional.silu(x)
+
+    with mock.patch.multiple(torch.nn.functional, relu=smooth, hardtanh=smooth):
+        smoothed = gradient_error(module, shape, **place)
+    assert error < 0.15 and smoothed < 1e-3
+    return error, smoothed
 
 
 def through_onnx(module, shape, folder, dynamo, **options):

@@ -78,7 +78,7 @@ _ARCHITECTURES = {
     r"resnet(18|26|34|50|101|152|200)|wide_resnet(50|101)_2|resnext(50|101)_\d+x\d+d": _resnet,
     r"mobilenetv2_\d+d?": _mobile("mobilenetv2_100"),
     r"(tf_)?mobilenetv3_small_\d+": _mobile("mobilenetv3_small_100"),
-    r"(tf_)?mobilenetv3_large_\d+d?": _mobile("mobilenetv3_large_100"),
+    r"(tf_)?mobilenetv3_large_\d+": _mobile("mobilenetv3_large_100"),
     r"(tf_)?efficientnet_(b[0-8]|l2)": _mobile("efficientnet_b0"),
     r"convnext_(atto|femto|pico|nano|tiny|small|base|x{0,2}large)": _convnext,
 }
