@@ -80,6 +80,7 @@ def test_every_page_that_the_source_names_exists():
         ("fetch-data", ["data"]),
         ("make-data", ["make-data"]),
         ("predict", ["predict"]),
+        ("evaluate", ["predict"]),
         ("report", ["predict"]),
         ("export", ["export"]),
         ("import", ["import"]),

@@ -45,7 +45,7 @@ def test_the_public_names():
     assert dir(cudaconvnet) == ["ConvnetError", "ConvnetWarning", "DivergenceError", "Epoch", "Network"]
     assert [name for name, _ in inspect.getmembers(Network) if not name.startswith("_")] == [
         *["cfg", "evaluate", "features", "fit", "from_cfg", "from_torch", "get_weights", "label_names"],
-        *["layers", "load", "override", "predict", "save", "set_weights", "to_torch"],
+        *["layers", "load", "metrics", "override", "predict", "save", "set_weights", "to_torch"],
     ]
 
 

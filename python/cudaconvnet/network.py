@@ -1,13 +1,15 @@
-"""The Python interface: a net with its weights, trained and used on arrays."""
+"""The Python interface: a net with its weights, trained and used on a program's data."""
 
 import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,16 @@ from cudaconvnet.data.arrays import Arrays, as_array
 from cudaconvnet.data.feed import Feed
 from cudaconvnet.data.providers import Provider, checks
 from cudaconvnet.net import catalogue, freezing
+from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.dialects import Dialect
-from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape, View
+from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.net.net import Net, State
 from cudaconvnet.net.states import as_tested, carried_over, with_averages
 from cudaconvnet.options.settings import DeviceName, Options, Precision
-from cudaconvnet.outputs import predictions
+from cudaconvnet.outputs import given_data
+from cudaconvnet.outputs.fit_progress import FitProgress
+from cudaconvnet.outputs.given_data import Given
+from cudaconvnet.outputs.layer_table import layer_table
 from cudaconvnet.outputs.predictor import Floats, Predictor
 from cudaconvnet.runs import checkpoint
 from cudaconvnet.support.errors import ConvnetError
@@ -32,6 +38,7 @@ from cudaconvnet.training.scores import Means, average
 FilePath = str | os.PathLike[str]
 
 _NEVER = 2**31 - 1
+_MOST_BATCH_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,9 @@ class Network(Predictor):
     """Made by `from_cfg`, `from_torch` or `load`. One thread at a time may use each.
 
     Methods take one array for each `dataIdx` of the cfg, in order, with a case per row: usually images of
-    (cases, channels, height, width), then class numbers. DLPack tensors work as well.
+    (cases, channels, height, width), then class numbers. DLPack tensors work as well. In place of the
+    arrays they take a Dataset, a DataLoader, an iterable of batches, or a folder; in place of the first,
+    Pillow images or paths.
     """
 
     @classmethod
@@ -72,8 +81,11 @@ class Network(Predictor):
         """A new net. `shapes` gives one case of each array, as a size or (channels, height, width).
 
         The net subtracts `mean` from every case of the first array. `definition` may name a shipped net,
-        which has usual shapes and classes.
+        which has usual shapes and classes. A string with a line break is a cfg's text, not its path.
         """
+        files = {"definition": _cfg_file(definition, "the cfg text")}
+        if parameters:
+            files["parameters"] = _cfg_file(parameters, "the parameter text")
         if shapes is None:
             if os.fspath(definition) not in catalogue.names():
                 raise ConvnetError("shapes is missing; give one for each array, as in [(3, 32, 32), 1]")
@@ -83,8 +95,8 @@ class Network(Predictor):
         if classes is not None and (classes < 1 or len(label_names) not in (0, classes)):
             raise ConvnetError(f"classes must be positive, and the number of any label_names, not {classes}")
         given = {
-            "layer_def": os.fspath(definition),
-            "layer_params": os.fspath(parameters or ""),
+            "layer_def": "" if _is_text(definition) else os.fspath(definition),
+            "layer_params": "" if _is_text(parameters) else os.fspath(parameters or ""),
             "overrides": overrides,
             "dialect": dialect,
             "seed": seed,
@@ -95,7 +107,13 @@ class Network(Predictor):
         inputs = {index: InputSpec(shape=_shape(shape)) for index, shape in enumerate(shapes)}
         names = tuple(map(str, label_names))
         data = DataSpec(inputs=inputs, classes=classes or len(names) or None, label_names=names)
-        return cls(start.starting_point(options, _with_mean(data, mean)), device, gpu, precision, threads)
+        return cls(
+            start.starting_point(options, _with_mean(data, mean), None, files),
+            device,
+            gpu,
+            precision,
+            threads,
+        )
 
     @classmethod
     def from_torch(
@@ -151,10 +169,11 @@ class Network(Predictor):
         *arrays: Any,
         epochs: float = 1,
         total_epochs: float | None = None,
-        test: Sequence[Any] | None = None,
+        test: Any = None,
         shuffle: bool = True,
         rate_factor: float = 1.0,
         callbacks: Sequence[Callable[[Epoch], bool | None]] = (),
+        progress: bool = True,
     ) -> list[Epoch]:
         """Trains for `epochs` more, at `rate_factor` times the cfg's rates, and tests after each.
 
@@ -167,20 +186,25 @@ class Network(Predictor):
             if not np.isfinite(value):
                 raise ConvnetError(f"{name} must be a finite number, not {value}")
         end = float(self._run.position.epoch + Fraction(str(epochs)))
-        seed = self._run.options.seed if shuffle and not self._run.net.shuffles else None
-        feed = Feed(self._with_labels(arrays, seed), None if test is None else self._with_labels(test))
-        feed.room = feeding.default_room(self._device)
+        self._run, train, test = given_data.for_training(self._run, arrays, test)
+        tests = None if test is None else self._provider(test)
+        feed = self._feed(train, tests, shuffle)
         if self._run.position.step == 0:  # `set_weights` may have brought a batch norm's statistics
             self._change(freezing.decided(self._run.net, self._run.state, None), self._run.state)
         results: list[Epoch] = []
-        for _ in range(math.ceil(epochs)):
-            length = self._length(end, total_epochs, begins=not results)
-            if not (results or self._run.options.test_batch_range):  # a provider's record holds
-                self._record_pixels(feed.train)
-            results.append(self._train_epoch(feed, shuffle, rate_factor, end, length))
-            wishes = [callback(results[-1]) for callback in callbacks]
-            if any(wishes):
-                break
+        with closing(FitProgress(self._run.position.epoch, end, progress)) as shown:
+            for _ in range(math.ceil(epochs)):
+                length = self._length(end, total_epochs, begins=not results)
+                if results and train.renews:
+                    del feed  # and its batches, before the next take their room
+                    feed = self._feed(train, tests, shuffle)
+                if not (results or self._run.options.test_batch_range):  # a provider's record holds
+                    self._record_pixels(feed.train)
+                results.append(epoch := self._train_epoch(feed, shuffle, rate_factor, end, length, shown))
+                shown.epoch_finished(self._run.net, epoch.number, epoch.train, epoch.test)
+                wishes = [callback(epoch) for callback in callbacks]
+                if any(wishes):
+                    break
         return results
 
     def get_weights(self) -> dict[str, Floats]:
@@ -227,28 +251,50 @@ class Network(Predictor):
         except OSError as error:
             raise ConvnetError(f"cannot write the checkpoint {path}: {error.strerror}") from error
 
-    def _with_pictures(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        """The first may be a picture's path, or a list of them."""
-        paths = arrays[0] if len(arrays) else ()
-        paths = paths if isinstance(paths, list | tuple) else [paths]
-        if not (paths and all(isinstance(path, str | os.PathLike) for path in paths)):
-            return arrays
-        spec, cases = predictions.picture_input(self._run), []
-        for outcome in predictions.prepared(spec, list(map(Path, paths)), self._run.options.threads, False):
-            if isinstance(outcome, ConvnetError):
-                raise outcome
-            cases.append(outcome)
-        return [np.array(cases), *arrays[1:]]
+    def __repr__(self) -> str:
+        run = self._run
+        learnt = f"{run.position.epoch} epoch{'s' * (run.position.epoch != 1)} of training"
+        title = f"Network after {learnt}, on {self._device.description}"
+        return f"{title}\n{layer_table(run.net, run.options.minibatch_size)}"
 
-    def _with_labels(self, arrays: Sequence[Any], seed: int | None = None) -> Arrays:
-        arrays = self._with_pictures(arrays)
-        self._require_mean(arrays)
-        return super()._with_labels(arrays, seed)
+    def __copy__(self) -> "Network":
+        """Independent, though it shares the run: that is never changed, only replaced."""
+        return type(self)(self._run, *self._placing)
 
-    def _outputs(self, layer: str, arrays: Sequence[Any], views: Sequence[View | None]) -> Floats:
-        arrays = self._with_pictures(arrays)
+    def __deepcopy__(self, memo: object) -> "Network":
+        return self.__copy__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It holds a checkpoint, so that later releases can open the pickle."""
+        with TemporaryDirectory() as folder:
+            self.save(path := Path(folder, "net"))
+            return {"checkpoint": path.read_bytes(), "classic": self._run.classic, "placing": self._placing}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        with TemporaryDirectory() as folder:
+            (path := Path(folder, "net")).write_bytes(state["checkpoint"])
+            run = replace(checkpoint.load(path), path=None, classic=state["classic"])
+        super().__init__(run, *state["placing"])
+
+    def _chunks(self, arrays: Sequence[Any], layers: Sequence[str]) -> Iterator[Sequence[Any]]:
+        for chunk in given_data.Reader(self._run, layers).given(arrays).chunks():
+            self._require_mean(chunk)
+            yield chunk
+
+    def _provider(self, given: Given, seed: int | None = None) -> Arrays:
+        arrays, most_cases = given.whole(), 0
         self._require_mean(arrays)
-        return super()._outputs(layer, arrays, views)
+        if not given.in_memory:  # so it may be larger than memory
+            minibatch = self._run.options.minibatch_size
+            size = minibatch * sum(array[0].nbytes for array in arrays if array is not None)
+            most_cases = minibatch * max(1, _MOST_BATCH_BYTES // size)
+        return Arrays(self._run.net, arrays, self.layers, seed, most_cases)
+
+    def _feed(self, train: Given, tests: Arrays | None, shuffle: bool) -> Feed:
+        seed = self._run.options.seed if shuffle and not self._run.net.shuffles else None
+        feed = Feed(self._provider(train, seed), tests)
+        feed.room = feeding.default_room(self._device)
+        return feed
 
     def _require_mean(self, arrays: Sequence[Any]) -> None:
         first = self._run.data.inputs.get(0)
@@ -291,7 +337,9 @@ class Network(Predictor):
         self._run = replace(run, options=replace(run.options, num_epochs=total))
         return total
 
-    def _train_epoch(self, feed: Feed, shuffle: bool, rate_factor: float, end: float, length: float) -> Epoch:
+    def _train_epoch(
+        self, feed: Feed, shuffle: bool, rate_factor: float, end: float, length: float, shown: FitProgress
+    ) -> Epoch:
         run = self._run
         options = Options(testing_freq=_NEVER, test_one=False, lr_steps=((0, rate_factor),))
         options = options.with_given(num_epochs=min(run.position.epoch + 1, end))
@@ -303,7 +351,7 @@ class Network(Predictor):
         inputs = {
             i: min((s.inputs[i] for s in specs), key=lambda x: x.element == "uint8") for i in specs[0].inputs
         }
-        trainer = job.trainer(self._model_for(replace(specs[0], inputs=inputs, shuffle=shuffle)))
+        trainer = job.trainer(self._model_for(replace(specs[0], inputs=inputs, shuffle=shuffle)), [shown])
         trainer.planned_epochs = length
         try:
             trainer.run()
@@ -317,6 +365,14 @@ class Network(Predictor):
             signal.raise_signal(trainer.signals.received)  # the caller's own handler is back in place
         train = average(trainer.train_history[len(run.train_history) :])
         return Epoch(trainer.position.epoch, train, trainer.test_history[-1].costs if feed.test else None)
+
+
+def _is_text(cfg: object) -> bool:
+    return isinstance(cfg, str) and "\n" in cfg
+
+
+def _cfg_file(cfg: FilePath, name: str) -> CfgFile:
+    return CfgFile(name, str(cfg)) if _is_text(cfg) else CfgFile.read(cfg)
 
 
 def _require_module(module: Any) -> None:

@@ -80,7 +80,7 @@ def test_no_word_is_dropped(words, message):
 
 
 def test_missing_flags_are_all_named():
-    with pytest.raises(ConvnetError, match="needs --save-path, --train-range, --test-range, --data-provider"):
+    with pytest.raises(ConvnetError, match="needs --train-range, --test-range, --data-provider, --layer-def"):
         for_new_run(Options().with_given(data_path="x"))
 
 

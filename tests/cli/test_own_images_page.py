@@ -19,6 +19,7 @@ def test_from_photos_to_a_model(photo_project, tmp_path, monkeypatch):
     for name, source in ("cat", "class0"), ("dog", "class1"):
         shutil.copytree(photo_project.folder / "photos" / source, f"photos/{name}")
     Path("photos/cat/1.jpg").rename("photos/cat/001.jpg")
+    shutil.copytree("photos", "new-photos")
     text = PAGE.read_text("utf-8")
     for block in re.findall("```sh\n(.*?)```", text, re.DOTALL):
         program, *words = shlex.split(block.replace("\\\n", ""))
@@ -27,4 +28,6 @@ def test_from_photos_to_a_model(photo_project, tmp_path, monkeypatch):
     header, *rows = read_csv(Path("predictions.csv").read_text("utf-8"))
     assert ",".join(header) in text and len(rows) == 31
     assert sum(row[1] == Path(row[0]).parent.name for row in rows) > 20
-    assert all(Path(name).stat().st_size for name in ("report.html", "all.html", "photos.onnx"))
+    assert all(
+        Path(name).stat().st_size for name in ("report.html", "all.html", "metrics.json", "photos.onnx")
+    )

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from cudaconvnet import Network
-from cudaconvnet.cli import predict
+from cudaconvnet.cli.csv_rows import plain_cell
 from cudaconvnet.data.images import prepare_image
 from cudaconvnet.data.providers import open_provider
 from cudaconvnet.data.providers.generated import write_generated
@@ -45,7 +45,7 @@ def test_agrees_with_the_test_pass(photo_project, capsys, monkeypatch, multiview
     assert header[:5] == ["path", "class", "probability", "class_2", "probability_2"] and len(header) == 9
     assert [row[0] for row in rows] == files
     assert all(row[2::2] == sorted(row[2::2], reverse=True) for row in rows)
-    cost, error = scores(rows, [predict.plain_cell(photo_project.labels[file]) for file in files])
+    cost, error = scores(rows, [plain_cell(photo_project.labels[file]) for file in files])
     assert (cost, error) == pytest.approx(last_test(run), abs=1e-4) and 0 < error < 0.7
 
 
@@ -170,12 +170,12 @@ def test_the_checkpoint_comes_first(photo_project, capsys):
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1"])
 def test_formulas_are_escaped(text):
-    assert predict.plain_cell(text) == f"'{text}"
+    assert plain_cell(text) == f"'{text}"
 
 
 @pytest.mark.parametrize("text", ["cat", "-1", "+0.5", "a=b", "/x/-y.png", "'tis", "", *CLASSES[::3]])
 def test_other_cells_are_plain(text):
-    assert predict.plain_cell(text) == text
+    assert plain_cell(text) == text
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such names")

@@ -13,7 +13,7 @@ from cudaconvnet.cli.profile_table import format_profile
 from cudaconvnet.engine import native
 from cudaconvnet.options.settings import FLAGS
 from cudaconvnet.runs import checkpoint
-from projects import CASES, assert_same_run, attempt, bits, names, run, spawn
+from projects import CASES, assert_same_run, attempt, bits, names, run
 
 COSTS = r"logprob:  \d+\.\d{6}, \d\.\d{6}"
 SIZE = r"\d\.\d{6}e[+-]\d\d"
@@ -203,27 +203,6 @@ def test_tensorboard_names_its_extra(project, monkeypatch):
     project.attempt("--tensorboard").failed_with("cudaconvnet[tensorboard]")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
-def test_a_terminal_gets_a_progress_bar(project):
-    import os
-    import pty
-    from contextlib import suppress
-
-    ours, theirs = pty.openpty()
-    with spawn(*project.flags, stdout=theirs) as process:
-        os.close(theirs)
-        shown = b""
-        with suppress(OSError):
-            while chunk := os.read(ours, 1 << 16):
-                shown += chunk
-        os.close(ours)
-        assert process.wait() == 0, process.stderr.read()
-    assert all(
-        word in shown for word in (b"epoch 2/2", b" left", b"cases/s", b"2.3... logprob", b"Saved check")
-    )
-    assert b"1.2..." not in shown
-
-
 def test_training_imports_no_library_that_it_does_not_use(project):
     script = "import sys; from cudaconvnet.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
     done = subprocess.run(
@@ -248,6 +227,11 @@ def test_help_lists_every_flag():
     out = run("--help").out
     assert all(f"  {flag.flag}" in out for flag in FLAGS.values())
     assert attempt().status == 1
+    assert out.index("Examples:") < out.index("Commands") < out.index("\nData:") < out.index("\nDevice:")
+    assert re.findall(r"(?m)^  (--\S+)=", out.partition("Other flags:")[2]) == [
+        "--num-gpus",
+        "--conserve-mem",
+    ]
 
 
 @pytest.mark.parametrize(

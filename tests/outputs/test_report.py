@@ -6,10 +6,11 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from cudaconvnet.cli.predict import plain_cell
+from cudaconvnet.cli.csv_rows import plain_cell
 from cudaconvnet.outputs.report import private_paths
 from cudaconvnet.runs import checkpoint
 from nets import assert_same_state
@@ -101,7 +102,37 @@ def test_confusion_and_mistakes_are_those_of_predict(seen, photo_project, capsys
         assert [int(count or 0) for count in counts] == expected
     wrong = [i for i, (label, guess) in enumerate(pairs) if label != guess]
     wrong.sort(key=lambda i: cases[i][1][cases[i][1].index(cases[i][0]) + 1])
-    assert [int(caption.split()[-1]) for caption in seen["mistakes"][multiview]] == wrong[:24]
+    files = ["/".join(Path(photo_project.test_files[i]).parts[-2:]) for i in wrong[:24]]
+    assert [caption.split()[-1] for caption in seen["mistakes"][multiview]] == files
+    for name, precision, recall, _, count in tables(seen, "classes")[multiview][1:]:
+        own, guessed = ([pair[side] for pair in pairs].count(plain_cell(name)) for side in (0, 1))
+        right = pairs.count((plain_cell(name),) * 2)
+        assert (recall, count) == (f"{right / own:.1%}", str(own))
+        assert precision == (f"{right / guessed:.1%}" if guessed else "-")
+    assert f"Heat map of {files[0]}" in {alt for alt, _, _ in seen["images"]}
+
+
+def test_other_pictures_in_place_of_the_test_batches(photo_project, tmp_path):
+    source, page = photo_project.folder / "photos" / "labels.csv", tmp_path / "page.html"
+    assert (
+        convnet("report", photo_project.runs[0] / "best", f"--test={source}", "-o", page, "--device=cpu") == 0
+    )
+    text = re.sub('src="[^"]*"', "", page.read_text("utf-8"))
+    assert "of 120 test cases" in text and "trained on 72 of these 120" in text
+    assert re.search(r'Heat map of class\d/\d+\.jpg"', text) and "photos" not in text
+
+
+@pytest.mark.parametrize(
+    ("paths", "names"),
+    [
+        (["/srv/secret/cat/1.png", "/srv/secret/dog/1.png"], ["cat/1.png", "dog/1.png"]),
+        (["/srv/secret/1.png", "/srv/secret/2.png"], ["1.png", "2.png"]),
+        (["/x/cat/day/1.png", "/x/dog/day/1.png"], ["cat/day/1.png", "dog/day/1.png"]),
+        (["/home/alice/1.png", "C:\\Users\\Bob\\dog\\2.png"], ["1.png", "dog/2.png"]),
+    ],
+)
+def test_files_are_named_without_their_owners_folders(paths, names):
+    assert private_paths.file_names(paths) == names
 
 
 def test_a_folder_stands_for_its_runs_and_those_of_its_sweeps(photo_project, tmp_path):
@@ -142,7 +173,7 @@ def test_a_checkpoint_cannot_name_code_to_import(photo_project, tmp_path, monkey
 
 
 def test_many_classes_get_a_list_in_place_of_the_matrix(photo_project, tmp_path, monkeypatch):
-    monkeypatch.setattr("cudaconvnet.outputs.report.page._MOST_CLASSES_IN_MATRIX", 3)
+    monkeypatch.setattr("cudaconvnet.outputs.report.results._MOST_CLASSES_IN_MATRIX", 3)
     assert convnet("report", photo_project.runs[0], "-o", tmp_path / "page.html", "--device=cpu") == 0
     assert "Most often taken for" in (tmp_path / "page.html").read_text("utf-8")
 
@@ -184,6 +215,7 @@ def test_report_and_export_take_the_best_if_it_was_asked_for(project, keep_best)
     assert min(errors) < errors[-1]
     said = command("report", folder, "-o", page, "--device=cpu").err
     assert f"are wrong ({min(errors) if keep_best else errors[-1]:.2%})" in page.read_text("utf-8")
+    assert ("also chose this checkpoint" in page.read_text("utf-8")) == keep_best
     said += command("export", folder, "--format=classic", "-o", project.folder / "old").err
     assert said.count("kept as its best") == 2 * keep_best
     assert_same_state(

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from cudaconvnet.data.providers.generated import write_generated
 from cudaconvnet.options.settings import FLAGS
@@ -86,6 +87,10 @@ def test_augmentation(project):
 
 
 def test_python(reader):
+    for name, colour in ("cat/001.jpg", "red"), ("dog/rex.JPG", "blue"):
+        Path("photos", name).parent.mkdir(parents=True)
+        Image.new("RGB", (8, 8), colour).save(Path("photos", name))
+    shutil.copytree("photos", "new-photos")
     for block in blocks("python.md"):
         reader.follow(*block)
     assert reader.variables["probabilities"].sum(axis=1) == pytest.approx(1, abs=1e-5)

@@ -9,10 +9,7 @@ from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.flat_cfg import flat_cfg
 from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.net.net import Net
-from cudaconvnet.support.tables import format_table
-
-_FLOAT_BYTES = 4
-_HEADINGS = ("Layer", "Type", "Output", "Parameters", "FLOPs/case", "Memory")
+from cudaconvnet.outputs.layer_table import layer_table
 
 
 def _input_shapes(text: str) -> list[Shape]:
@@ -76,7 +73,7 @@ def main(argv: Sequence[str]) -> int:
         print(flat_cfg(definition, parameters, data, arguments.set, arguments.dialect), end="")
         return 0
     net = Net.from_cfg(definition, parameters, data, overrides=arguments.set, dialect=arguments.dialect)
-    print(table(net, arguments.mini))
+    print(layer_table(net, arguments.mini))
     print(
         "\nFLOPs are of the forward pass; training takes about three times as many.\n"
         f"Memory is for float32 weights, momentum, gradients and {arguments.mini} cases of outputs, "
@@ -92,23 +89,3 @@ def main(argv: Sequence[str]) -> int:
         for name, settings in net.settings().items():
             print(f"[{name}]", *(f"{key}={value}" for key, value in settings.items()))
     return 0
-
-
-def table(net: Net, minibatch: int) -> str:
-    rows: list[Sequence[str]] = [_HEADINGS]
-    figures = []
-    for layer in net.layers:
-        parameters = layer.parameter_count()
-        outputs = layer.shape.size * minibatch * (2 if layer.inputs else 1)  # and their gradients
-        figures.append((parameters, layer.flops(), _FLOAT_BYTES * (3 * parameters + outputs)))
-        rows.append((layer.name, layer.type, layer.shape_text(), *_cells(*figures[-1])))
-    rows.append(("Total", "", "", *_cells(*map(sum, zip(*figures, strict=True)))))
-    return format_table([(*row, "") for row in rows], texts=3)
-
-
-def _cells(parameters: int, flops: int, memory: int) -> tuple[str, str, str]:
-    return (
-        f"{parameters:,}" if parameters else "",
-        f"{flops:,}" if flops else "",
-        f"{memory / 2**20:,.1f} MiB",
-    )

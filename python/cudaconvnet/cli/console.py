@@ -49,9 +49,6 @@ class Console(Callback):
 
     def batch_ended(self, trainer: Trainer, seconds: float) -> None:
         self.write(f"({seconds:.3f} sec)\n")
-        self.note_shortfall(trainer)
-
-    def note_shortfall(self, trainer: Trainer) -> None:
         if not self._noted_shortfall and (note := trainer.feed.shortfall()):
             self._noted_shortfall = True
             self.write(f"{note}\n")
@@ -59,7 +56,7 @@ class Console(Callback):
     def run_ended(self, trainer: Trainer) -> None:
         self.write("")
         if self._in_line:
-            self.show("\n")
+            print(flush=True)
 
     def write(self, text: str) -> None:
         if self._held:
@@ -69,12 +66,9 @@ class Console(Callback):
             text += "".join(self._held.popleft()[1])
         if text:
             self._in_line = not text.endswith("\n")
-            self.show(text)
+            print(text, end="", flush=True)
 
     def _oldest_is_saved(self) -> bool:
         """A cancelled save counts once the one that took its place is on the disk."""
         writing = next((writing for writing, _ in self._held if not writing.cancelled()), None)
         return writing is not None and writing.done() and writing.exception() is None
-
-    def show(self, text: str) -> None:
-        print(text, end="", flush=True)

@@ -16,6 +16,12 @@ from cudaconvnet.data.datasets.picture_set import DEFINITION, PARAMETERS, TEST_F
 from cudaconvnet.net.inputs import Fit
 from cudaconvnet.support.tables import format_table
 
+_DESCRIPTION = """\
+Turn labelled pictures into data batches, and write a cfg pair that fits them.
+
+Examples:
+  convnet make-data photos -o data/photos --mirror
+  convnet make-data train.csv --test=test.csv -o data/scans --size=96x64"""
 _LARGEST_SIDE = 4096
 _MIRROR_HINT = "If mirror images keep their class, as most photos do, --mirror makes a better set.\n"
 
@@ -49,28 +55,33 @@ def _whole(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="convnet make-data",
-        description="Turn labelled pictures into data batches, and write a cfg pair that fits them.",
+        usage="%(prog)s source -o FOLDER [FLAGS]",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("source", type=Path, help="a folder of class folders, or a table of pictures and labels")
     add("-o", "--output", type=Path, required=True, metavar="FOLDER", help="new or empty folder to fill")
-    add("--jpeg", action="store_true", help="keep them as colour squares in JPEG form, for large sets")
+    add("--jobs", type=_whole, default=0, metavar="N", help="threads that decode (up to one for each core)")
+    add = parser.add_argument_group("reading the source").add_argument
+    add("--no-splits", action="store_true", help="the source's folders are classes, whatever they hold")
+    add("--pictures", type=Path, metavar="FOLDER", help="where a table's pictures are (beside or under it)")
+    add("--label-column", metavar="NAME", help="a table's heading of the labels, or their column's number")
+    add("--labels", choices=get_args(listing.Spelling), help="whether Cat and cat are two classes or one")
+    add = parser.add_argument_group("preparing the pictures").add_argument
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="in pixels (default: from the pictures)")
     add("--channels", type=int, choices=(1, 3), help="1 for grey, 3 for colour (default: from the pictures)")
     add("--fit", choices=get_args(Fit), default="crop", help="for pictures of other proportions (crop)")
-    tests = parser.add_mutually_exclusive_group().add_argument
-    tests("--test-fraction", type=_fraction, metavar="F", help=f"of each class ({TEST_FRACTION})")
-    tests("--test", type=Path, metavar="SOURCE", help="a test set of its own, in the form of the source")
-    add("--no-splits", action="store_true", help="the source's folders are classes, whatever they hold")
-    add("--pictures", type=Path, metavar="FOLDER", help="where a table's pictures are (beside or under it)")
-    add("--test-pictures", type=Path, metavar="FOLDER", help="the same for the table of --test")
-    add("--label-column", metavar="NAME", help="a table's heading of the labels, or their column's number")
-    add("--labels", choices=get_args(listing.Spelling), help="whether Cat and cat are two classes or one")
     add("--pixel-range", type=_pixel_range, metavar="LOW:HIGH", help="black and white in deep pictures")
     add("--mirror", action=argparse.BooleanOptionalAction, help="train on mirror images too, for photos")
+    add("--jpeg", action="store_true", help="keep them as colour squares in JPEG form, for large sets")
+    testing = parser.add_argument_group("the test set")
+    add, tests = testing.add_argument, testing.add_mutually_exclusive_group().add_argument
+    tests("--test-fraction", type=_fraction, metavar="F", help=f"of each class ({TEST_FRACTION})")
+    tests("--test", type=Path, metavar="SOURCE", help="a test set of its own, in the form of the source")
+    add("--test-pictures", type=Path, metavar="FOLDER", help="the same for the table of --test")
     add("--seed", type=_whole, default=0, metavar="N", help="of the shuffle and the split (0)")
-    add("--jobs", type=_whole, default=0, metavar="N", help="threads that decode (up to one for each core)")
     return parser
 
 

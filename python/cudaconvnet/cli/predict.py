@@ -3,27 +3,33 @@
 import argparse
 import glob
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from cudaconvnet.cli import trained_run
+from cudaconvnet.cli import csv_rows, trained_run
 from cudaconvnet.data import images
 from cudaconvnet.data.datasets.examples import first_of
 from cudaconvnet.outputs import inference, predictions
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError, warn
 
-_PLAIN_NUMBER = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)")
+_DESCRIPTION = """\
+Classify pictures, prepared as in training, and write a row of CSV for each.
+
+Examples:
+  convnet predict RUN cat.jpg --top=3
+  convnet predict RUN new-photos -o predictions.csv"""
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="convnet predict",
-        description="Classify pictures, prepared as in training, and write a row of CSV for each.",
+        usage="%(prog)s RUN IMAGES [IMAGES ...] [FLAGS]",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -54,7 +60,7 @@ def main(argv: Sequence[str]) -> int:
         if images.is_image(flags.output):  # as after `-o *.jpg`
             raise ConvnetError(f"{flags.output} has the name of a picture; -o names the CSV file")
     unreadable: list[str] = []
-    lines = map(_line, _rows(run, paths, flags, unreadable))
+    lines = map(csv_rows.line, _rows(run, paths, flags, unreadable))
     if flags.output:
         trained_run.write_output(flags.output, lines)
         print(f"Wrote {flags.output}", file=sys.stderr)
@@ -103,18 +109,3 @@ def _rows(
         header = []
     if header:
         raise ConvnetError("none of the pictures could be read")
-
-
-def plain_cell(text: str) -> str:
-    """Unchanged, unless a spreadsheet would run it as a formula. Then an apostrophe marks it as text."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _PLAIN_NUMBER.fullmatch(text)
-    return f"'{text}" if is_formula else text
-
-
-def _line(cells: Sequence[str]) -> bytes:
-    """Python's writer would not quote a carriage return, nor what other countries separate cells with."""
-    quoted = (
-        '"' + cell.replace('"', '""') + '"' if re.search('[",;\t\r\n]|^ | $', cell) else cell
-        for cell in map(plain_cell, cells)
-    )
-    return (",".join(quoted) + "\n").encode(errors="backslashreplace")  # for a name that is not UTF-8

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from cudaconvnet.cli.train import wake_gpu
+from cudaconvnet.cli.usage import grouped
 from cudaconvnet.options import flags, kinds, merging
 from cudaconvnet.options.settings import FLAGS, Flag, Options
 from cudaconvnet.runs.run_folder import RunFolder
@@ -47,8 +48,11 @@ def main(argv: Sequence[str]) -> int:
         print(
             "usage: convnet sweep TRAINING-FLAGS --epochs=N --grid=LAYER.KEY=A,B,... [--seeds=1-3]\n"
             "       convnet sweep -f FOLDER [--epochs=N] [--seeds=1-5]\n\n"
+            "Example:\n  convnet sweep --data-path=data/cifar-10-py-colmajor --layer-def=resnet20 "
+            '--epochs=10 "--grid=*.epsW=0.03,0.1"\n\n'
             "Trains every combination of the values, and ranks them by their test error.\n"
-            f"Separate values that hold commas with ; instead.\n\n{flags.describe(_FLAGS)}"
+            "Separate values that hold commas with ; instead.\n\n"
+            f"Sweeping:\n{flags.describe(_OWN_FLAGS)}\n\n{grouped(_FLAGS[len(_OWN_FLAGS) :])}"
         )
         return 0 if argv else 1
     given = flags.parse(argv, _FLAGS)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cudaconvnet.cli.launchers import launched_ranks
-from cudaconvnet.cli.main import COMMANDS
+from cudaconvnet.cli.usage import usage
 from cudaconvnet.engine import native
 from cudaconvnet.engine.team import ALONE, Team
 from cudaconvnet.options import flags
-from cudaconvnet.options.settings import FLAGS, Options
+from cudaconvnet.options.settings import Options
 
 
 def main(argv: Sequence[str]) -> int:
     if not argv or flags.wants_help(argv):
-        print(_usage())
+        print(usage())
         return 0 if argv else 1
     if count := launched_ranks():
         from cudaconvnet.cli import rank_process
@@ -44,12 +44,3 @@ def wake_gpu(asked: Options) -> None:
             engine.free_gpu_bytes(native.choose_device("cuda", gpu).gpu)
 
     threading.Thread(target=wake, name="wake GPU").start()
-
-
-def _usage() -> str:
-    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
-    return (
-        f"usage: convnet [COMMAND] [FLAGS]\n       convnet --version\n\n"
-        f"Commands, each with its own --help:\n{commands}\n\n"
-        f"Flags for training, with [defaults]:\n{flags.describe(FLAGS.values())}"
-    )

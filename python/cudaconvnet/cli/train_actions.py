@@ -11,17 +11,22 @@ from cudaconvnet.engine.model import Model
 from cudaconvnet.engine.team import ALONE, Team
 from cudaconvnet.options.settings import Options
 from cudaconvnet.outputs.log_lines import RULE, format_device, format_ending, format_test
+from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError
 from cudaconvnet.support.stop_signals import answering_ctrl_c
 from cudaconvnet.training import devices, feeding, scores, start
 from cudaconvnet.training.job import Job
 from cudaconvnet.training.output_files import FeatureFolder
 
+_IMPORTING = "Importing _convnet C++ module"
+
 
 def run(asked: Options, arguments: Sequence[str], team: Team) -> int:
     """`arguments` are the flags as typed, for starting a rank on each of several GPUs."""
     request = team.from_leader(lambda: start.resolve(asked))  # no other rank need see those files
     options = request.options
+    # mpirun shows its ranks a terminal, wherever their output goes.
+    on_terminal = team is ALONE and sys.stdout.isatty()
     if options.check_grads or options.profile or options.write_features:  # these are work for one process
         if not team.leads:
             return 0
@@ -31,16 +36,20 @@ def run(asked: Options, arguments: Sequence[str], team: Team) -> int:
 
     job = Job.open(request, print, team)
     net = job.start.net
-    lines = [] if request.resumed else net.startup_lines()
-    print(*lines, *net.placement_notes(), RULE, "Importing _convnet C++ module", sep="\n", flush=True)
+    lines = list(net.placement_notes())
+    if not on_terminal:
+        lines = [*([] if request.resumed else net.startup_lines()), *lines, RULE, _IMPORTING]
+    print(*(f"{line}\n" for line in lines), sep="", end="", flush=True)
     if options.check_grads:
         return _check_gradients(job)
     if options.profile:
         return _profile(job, job.open_model())
     if options.test_only:
-        _test(job, job.open_model())
+        _test(job, job.open_model(), request.resumed, on_terminal)
     elif reason := job.why_finished():
         print(f"Nothing to train: {reason}.")
+    elif on_terminal:
+        return _train_on_terminal(job, job.open_model())
     else:
         return _train(job, job.open_model(), team)
     if options.force_save and team.leads:  # training always ends with a save, so it matters only here
@@ -51,25 +60,33 @@ def run(asked: Options, arguments: Sequence[str], team: Team) -> int:
 
 
 def _train(job: Job, model: Model, team: Team) -> int:
-    console = Console()
-    if team is ALONE and sys.stdout.isatty():  # mpirun shows its ranks a terminal, wherever their output goes
-        from cudaconvnet.cli.progress import ProgressConsole
-
-        console = ProgressConsole()
-    trainer = job.trainer(model, [console], job.open_folder()) if team.leads else job.trainer(model)
+    trainer = job.trainer(model, [Console()], job.open_folder()) if team.leads else job.trainer(model)
     with answering_ctrl_c():
         trainer.run()
     print(format_ending(trainer), end="")
     return trainer.signals.exit_status if team.leads else 0
 
 
-def _test(job: Job, model: Model) -> None:
-    print(format_device(model.device))
-    options, net = job.start.options, job.start.net
+def _train_on_terminal(job: Job, model: Model) -> int:
+    from cudaconvnet.cli import progress, summary
+
+    trainer = job.trainer(model, [progress.ProgressDisplay()], job.open_folder())
+    with answering_ctrl_c():
+        trainer.run()
+    summary.after_training(trainer, len(job.start.test_history))
+    return trainer.signals.exit_status
+
+
+def _test(job: Job, model: Model, stored: Checkpoint | None, on_terminal: bool) -> None:
+    options, net, trainer = job.start.options, job.start.net, job.trainer(model)
+    if on_terminal:
+        from cudaconvnet.cli import progress, summary
+    print(progress.format_start(trainer) if on_terminal else format_device(model.device), flush=True)
     layer = options.write_features
     features = FeatureFolder(options.feature_path, options.data_path) if layer else None
     parts, clock = [], time.perf_counter()
-    for work, costs in job.trainer(model).test_batches(whole=not options.tests_one_batch(final=True)):
+    whole = not options.tests_one_batch(final=True)
+    for work, costs in trainer.test_batches(whole):
         if features:
             matrices = work.matrices or job.feed.provider(False).load(work.epoch, work.batch)
             labels = matrices[1].T if len(matrices) > 1 else None
@@ -77,14 +94,18 @@ def _test(job: Job, model: Model) -> None:
             print(f"Wrote feature file {file}")
         previous, clock = clock, time.perf_counter()
         ending = f" ({clock - previous:.3f} sec)" if net.conventions.detailed_console else ""
-        print(f"batch {work.batch}: {tuple(costs)!r}{ending}", flush=True)
+        if not on_terminal:
+            print(f"batch {work.batch}: {tuple(costs)!r}{ending}", flush=True)
         parts.append(costs)
     if features:
         features.write_meta(options.load_file, net[layer].shape.size)
-    means = scores.means(scores.total(parts))
-    print(format_test(means, net, job.start.state))
-    if cost := scores.first_non_finite(means.items()):
+    test = scores.record_of(*job.start.position[:2], scores.total(parts))
+    if not on_terminal:
+        print(format_test(test.costs, net, job.start.state))
+    if cost := scores.first_non_finite(test.costs.items()):
         raise ConvnetError(f"the cost {cost!r} is not finite on the test data")
+    if on_terminal:
+        summary.after_test(trainer, test, stored, by_class=whole and not features)
 
 
 def _check_gradients(job: Job) -> int:

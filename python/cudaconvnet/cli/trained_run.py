@@ -4,8 +4,13 @@ import argparse
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import get_args
 
+from cudaconvnet.data.datasets import known_classes
+from cudaconvnet.data.datasets.listing import Sources, Spelling
+from cudaconvnet.outputs import inference, predictions
 from cudaconvnet.outputs.predictor import Predictor
+from cudaconvnet.outputs.scoring import LabelledPictures
 from cudaconvnet.runs import checkpoint
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.atomic_files import replacing
@@ -21,11 +26,35 @@ def load(path: str | Path) -> Checkpoint:
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add = parser.add_argument_group("device").add_argument
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="where to run (auto)")
     add("--gpu", type=int, default=-1, metavar="N", help="GPU number (the fastest)")
     add("--precision", choices=["bf16", "fp32"], help="arithmetic (as in training)")
     add("--threads", type=int, default=0, metavar="N", help="CPU threads (one for each core)")
+
+
+def add_source_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading labelled pictures, as make-data does").add_argument
+    add("--no-splits", action="store_true", help="the source's folders are classes, whatever they hold")
+    add("--pictures", type=Path, metavar="FOLDER", help="where a table's pictures are (beside or under it)")
+    add("--label-column", metavar="NAME", help="a table's heading of the labels, or their column's number")
+    add("--labels", choices=get_args(Spelling), help="whether Cat may be the net's class cat (merge)")
+
+
+def labelled_pictures(run: Checkpoint, source: Path, flags: argparse.Namespace) -> LabelledPictures:
+    spec, names = predictions.picture_input(run), inference.class_names(run)
+    settings = {name: getattr(flags, name) for name in ("no_splits", "pictures", "label_column", "labels")}
+    found = known_classes.read(Sources(source=source, **settings), names)
+    for note in found.notes:
+        print(note, file=sys.stderr)
+    return LabelledPictures(spec, found.examples, names)
+
+
+def for_pictures(run: Checkpoint, flags: argparse.Namespace) -> Checkpoint:
+    """For a command that has a use of its own for --data-path, even where the preparation has none."""
+    if any(spec.raw_pixels for spec in run.data.inputs.values()):
+        return run
+    return predictions.with_preparation(run, flags.data_path, flags.data_provider)
 
 
 def open_predictor(run: Checkpoint, flags: argparse.Namespace) -> Predictor:
@@ -34,15 +63,15 @@ def open_predictor(run: Checkpoint, flags: argparse.Namespace) -> Predictor:
     )
 
 
-def check_output(output: Path, inputs: Iterable[Path]) -> None:
+def check_output(output: Path, inputs: Iterable[Path], flag: str = "-o") -> None:
     """Before the work is done."""
     if output.is_dir():
-        raise ConvnetError(f"{output} is a folder; -o names the file to write")
+        raise ConvnetError(f"{output} is a folder; {flag} names the file to write")
     if output.is_file():
         if any(path.exists() and output.samefile(path) for path in inputs):
-            raise ConvnetError(f"{output} is one of the inputs; give -o another name")
+            raise ConvnetError(f"{output} is one of the inputs; give {flag} another name")
         if checkpoint.is_best_name(output.name) or checkpoint.number_of(output.name):
-            raise ConvnetError(f"{output} has the name of a checkpoint; give -o another")
+            raise ConvnetError(f"{output} has the name of a checkpoint; give {flag} another")
 
 
 def write_output(output: Path, pieces: Iterable[bytes]) -> None:

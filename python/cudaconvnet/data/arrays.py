@@ -1,5 +1,6 @@
 """A caller's arrays and tensors as a net's data."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,10 @@ _DLPACK_CPU = 1
 
 
 def as_array(value: Any, what: str) -> Matrix:
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        # DLPack refuses a tensor that needs gradients, and NumPy has no bfloat16.
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         try:
             on_cpu = value.__dlpack_device__()[0] == _DLPACK_CPU
@@ -36,9 +41,14 @@ class Arrays:
     static = True
 
     def __init__(
-        self, net: Net, arrays: Sequence[Any], layers: Sequence[str], seed: int | None = None
+        self,
+        net: Net,
+        arrays: Sequence[Any],
+        layers: Sequence[str],
+        seed: int | None = None,
+        most_cases: int = 0,
     ) -> None:
-        """Only the arrays that these `layers` depend on are needed."""
+        """Only the arrays that these `layers` depend on are needed. `most_cases` limits a batch."""
         if len(arrays) > (most := 1 + max(layer.index for layer in net.data_layers)):
             raise ConvnetError(
                 f"the net reads {most} arrays, and {len(arrays)} were given; other arguments need their "
@@ -50,12 +60,13 @@ class Arrays:
                 f"layer {missing.name!r} has dataIdx={missing.index}, so it needs "
                 f"{missing.index + 1} arrays, not {len(arrays)}"
             )
-        self._matrices = {layer.index: _matrix(net, layer, arrays[layer.index]) for layer in needed}
+        self._matrices = {layer.index: matrix_for(net, layer, arrays[layer.index]) for layer in needed}
         counts = [len(matrix) for matrix in self._matrices.values()]
         if len(set(counts)) != 1 or not counts[0]:
             raise ConvnetError(f"expected one positive number of cases in every array, found {counts}")
         self._order = None if seed is None else np.random.default_rng(seed).permutation(counts[0])
-        self.batch_range = tuple(range(1, -(-counts[0] // _CASES_PER_BATCH) + 1))
+        self._cases = min(most_cases or _CASES_PER_BATCH, _CASES_PER_BATCH)
+        self.batch_range = tuple(range(1, -(-counts[0] // self._cases) + 1))
         inputs = dict(net.data.inputs)
         for index, matrix in self._matrices.items():
             if matrix.dtype != np.uint8:
@@ -65,14 +76,14 @@ class Arrays:
         self.spec: DataSpec = replace(net.data, inputs=inputs, stacked_views=1)
 
     def load(self, epoch: int, batch_number: int) -> list[Matrix]:
-        cases: Any = slice((batch_number - 1) * _CASES_PER_BATCH, batch_number * _CASES_PER_BATCH)
+        cases: Any = slice((batch_number - 1) * self._cases, batch_number * self._cases)
         cases = cases if self._order is None else self._order[cases]
         rows: dict[int, Any] = {index: matrix[cases] for index, matrix in self._matrices.items()}
         matrices: list[Any] = [rows.get(index) for index in range(max(rows) + 1)]
         return matrices
 
 
-def _matrix(net: Net, layer: Data, value: Any) -> Matrix:
+def matrix_for(net: Net, layer: Data, value: Any) -> Matrix:
     what = f"the array for layer {layer.name!r}"
     array, spec = as_array(value, what), net.data.inputs[layer.index]
     for cost in net.costs:

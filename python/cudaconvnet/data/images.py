@@ -8,7 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -49,10 +49,30 @@ _BYTES_PER_THREAD = 4096  # of a file; most of a small picture's time is Python'
 
 Range = tuple[float, ...]  # the lowest value and the highest, or nothing
 Result = TypeVar("Result")
+Picture = str | os.PathLike[str] | Image.Image
+Source = TypeVar("Source", bound=Picture)
 
 
 def is_image(name: str | os.PathLike[str]) -> bool:
     return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
+def are_pictures(value: object) -> bool:
+    """A path or a Pillow image, or a list of them."""
+    listed = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(each, str | os.PathLike | Image.Image) for each in listed)
+
+
+def source_of(picture: Picture) -> Path | Image.Image:
+    """An image that was only opened is read from its file, so that it gives the same pixels as its path."""
+    if not isinstance(picture, Image.Image):
+        return Path(picture)
+    if isinstance(picture, ImageFile.ImageFile) and picture.tile:
+        if picture.format in _FORMATS and not picture.tell() and os.path.isfile(picture.filename or ""):
+            return Path(os.fsdecode(picture.filename))
+        with _opened(picture):
+            picture.load()  # here, since two threads must not load one image
+    return picture
 
 
 def find_files(folder: Path, inside: Sequence[Path] = ()) -> Iterator[Path]:
@@ -73,28 +93,28 @@ def find_files(folder: Path, inside: Sequence[Path] = ()) -> Iterator[Path]:
 
 
 def read_each(
-    read: Callable[[Path], Result], paths: Sequence[Path], threads: int, progress: bool = True
+    read: Callable[[Source], Result], paths: Sequence[Source], threads: int, progress: bool = True
 ) -> Iterator[Result | ConvnetError]:
     """In order, for each picture the result or why there is none. 0 threads are as many as help.
 
     Pillow decodes and scales without the GIL, and threads cannot hang on a pipe as a pool of processes can.
     """
 
-    def attempt(path: Path) -> Result | ConvnetError:
+    def attempt(path: Source) -> Result | ConvnetError:
         try:
             return read(path)
         except ConvnetError as error:
             return ConvnetError(str(error))  # without the frames, which hold pixels
 
     warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata does no harm, and the size limit holds
-    sizes = [path.stat().st_size for path in paths[:100] if os.path.isfile(path)]
+    sizes = [os.path.getsize(path) for path in paths[:100] if isinstance(path, Path) and os.path.isfile(path)]
     useful = 1 + sum(sizes) // (len(sizes) * _BYTES_PER_THREAD or 1)
     threads = threads or min(native.load().available_cores(), useful, _MOST_THREADS)
     outcomes = _in_threads(attempt, paths, threads) if threads > 1 else map(attempt, paths)
     yield from tqdm(outcomes, total=len(paths), unit=" pictures", disable=not progress or None, leave=False)
 
 
-def _in_threads(work: Callable[[Path], Result], paths: Sequence[Path], threads: int) -> Iterator[Result]:
+def _in_threads(work: Callable[[Source], Result], paths: Sequence[Source], threads: int) -> Iterator[Result]:
     with ThreadPoolExecutor(threads, "pictures") as pool:
         groups = (paths[first : first + _TASK_PICTURES] for first in range(0, len(paths), _TASK_PICTURES))
         tasks = (pool.submit(list, map(work, group)) for group in groups)
@@ -105,9 +125,13 @@ def _in_threads(work: Callable[[Path], Result], paths: Sequence[Path], threads: 
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[ImageFile.ImageFile]:
+def _opened(path: Picture) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with (
+            nullcontext(path)
+            if isinstance(path, Image.Image)
+            else Image.open(path, formats=_FORMATS) as image
+        ):
             yield image
     except UnidentifiedImageError as error:
         raise ConvnetError(f"{path}: not a picture in a known format") from error
@@ -147,7 +171,7 @@ def natural_size(path: Path) -> tuple[int, int]:
 
 
 def prepare_image(
-    path: str | os.PathLike[str],
+    path: Picture,
     shape: Shape,
     fit: Fit = "crop",
     deep_range: Range | None = None,
@@ -208,9 +232,11 @@ def _framed(image: Image.Image, size: tuple[int, int], fit: Fit, framing: Framin
     )
 
 
-def _deep_values(path: str | os.PathLike[str], image: ImageFile.ImageFile) -> NDArray[np.float32] | None:
+def _deep_values(path: Picture, image: Image.Image) -> NDArray[np.float32] | None:
     if image.mode[0] in "IF":
         return np.asarray(image, np.float32)
+    if isinstance(path, Image.Image) or not isinstance(image, ImageFile.ImageFile):
+        return None  # Pillow has already cut its colours to 8 bits
     if [(tile.codec_name, tile.args) for tile in image.tile] == [("ppm", ("RGB", 65535))]:
         image.tile = [image.tile[0]._replace(codec_name="raw", args="RGB;16B")]
     arguments = image.tile[0].args if image.tile else ""

@@ -85,6 +85,6 @@ def _test_time_map(net: Net, data: Data) -> tuple[NDArray[np.intp], NDArray[np.f
         pixels = image.height * image.width
         offsets, factors = np.repeat(statistics[0], pixels), 1 / np.repeat(statistics[1], pixels)
     else:
-        offsets = np.zeros(image.size) if spec.mean is None else spec.mean.ravel()
+        offsets = np.zeros(image.size, np.float32) if spec.mean is None else spec.mean.ravel()
         factors = np.full(image.size, spec.scale)
     return columns.ravel(), offsets.astype(np.float32), factors.astype(np.float32)

@@ -100,7 +100,7 @@ def _with_classes(draft: Draft, classes: int | None) -> Draft:
     entry = draft.entries.get("outputs")
     if not (entry and entry.value.lower() == CLASSES):
         return draft
-    problem = f"outputs={CLASSES} needs their number: write it here, or give `convnet check` --classes"
+    problem = f"outputs={CLASSES} needs their number: write it here, or give --classes (in Python, classes=)"
     require(classes, "outputs", problem)
     return replace(draft, entries=draft.entries | {"outputs": replace(entry, value=str(classes))})
 

@@ -49,8 +49,8 @@ def describe(flags: Iterable[Flag]) -> str:
     rows = []
     for flag in flags:
         usage = f"{flag.flag}{'=' if flag.flag.startswith('--') else ' '}{flag.kind.name}"
-        default = "" if flag.default is None else flag.kind.write(flag.default)
-        note = " (required)" if flag.required else f" [{default}]" if default else ""
+        default = flag.usual or ("" if flag.default is None else flag.kind.write(flag.default))
+        note = " (required)" if flag.required and not flag.usual else f" [{default}]" if default else ""
         note += f"; also {flag.alias}" if flag.alias else ""
         rows.append(f"  {flag.flag if _is_switch(flag) else usage:<30}{flag.help}{note}")
     return "\n".join(rows)

@@ -4,20 +4,24 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from cudaconvnet.options.settings import FLAGS, Options
+from cudaconvnet.options.settings import FLAGS, RUNS, Options
 from cudaconvnet.support.errors import ConvnetError, warn
 
 
 def for_new_run(asked: Options) -> Options:
     _check(asked)
-    waived: dict[str, Any] = {}
+    waived: dict[str, Any] = {"save_path": RUNS}
     if asked.save_file_override or not asked.trains:
         waived["save_path"] = os.path.dirname(os.path.normpath(asked.save_file_override))
     if asked.check_grads:
         waived |= {"data_path": "", "train_batch_range": (0,), "test_batch_range": (0,)}
     known = asked.given.union(waived)
-    if missing := [flag.flag for name, flag in FLAGS.items() if flag.required and name not in known]:
-        raise ConvnetError(f"a new run needs {', '.join(missing)} (or -f to resume one); see --help")
+    missing = [flag for name, flag in FLAGS.items() if flag.required and name not in known]
+    if "data_path" not in known:  # the data may then tell the others
+        missing = [flag for flag in missing if not flag.usual]
+    if missing:
+        names = ", ".join(flag.flag for flag in missing)
+        raise ConvnetError(f"a new run needs {names} (or -f to resume one); see --help")
     return _consistent(replace(asked, **{name: waived[name] for name in known - asked.given}))
 
 
@@ -40,10 +44,13 @@ def for_resumed_run(asked: Options, stored: Options) -> Options:
         raise ConvnetError(
             f"a checkpoint may not import code, so repeat --data-provider={stored.dp_type} if you trust it"
         )
+    if not (stored.save_path or stored.train_batch_range):  # an import, or from Python
+        changes.setdefault("save_path", RUNS)
     options = replace(stored, **changes, given=asked.given)
     if not options.test_batch_range or not (options.train_batch_range or options.test_only):
         raise ConvnetError(
-            "the checkpoint names no data, so give --data-provider, --data-path and both ranges"
+            "the checkpoint names no data, so give --data-path, and --data-provider and both ranges unless "
+            "the data tells them"
         )
     return _consistent(options)
 

@@ -12,6 +12,7 @@ from cudaconvnet.support.errors import ConvnetError
 
 DeviceName = Literal["auto", "cpu", "cuda"]
 Precision = Literal["bf16", "fp32"]
+RUNS = "runs"  # the folder of those that are given no other
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,11 @@ class Flag:
     help: str
     classic: bool = False  # the original had it, so it may be shortened and always takes a value
     version_2: bool = False  # cuda-convnet2 had it; it may be shortened where no classic flag fits
-    required: bool = False  # for a new run
+    required: bool = False  # for a new run, as the original has it
     fixed: bool = False  # a resumed run keeps the stored value
     once: bool = False  # holds for one command, and is not stored
     alias: str = ""  # what cuda-convnet2 calls it
+    usual: str = ""  # what --help says of a required one that may be left out
 
 
 def _new(flag: str, kind: kinds.Kind, default: Any, help: str, **traits: Any) -> Any:
@@ -36,6 +38,7 @@ def _new(flag: str, kind: kinds.Kind, default: Any, help: str, **traits: Any) ->
 _old, _second = partial(_new, classic=True), partial(_new, version_2=True)
 _FILE, _FOLDER, _NAME = kinds.text("FILE"), kinds.text("FOLDER"), kinds.text("NAME")
 _COUNT, _POSITIVE, _BOOLEAN = kinds.integer(0), kinds.integer(1), kinds.BOOLEAN
+_TOLD = "from the data"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +49,19 @@ class Options:
         "-f", kinds.text("PATH"), "", "Checkpoint or run folder to resume", once=True, alias="--load-file"
     )
     data_path: str = _old("--data-path", _FOLDER, "", "Folder of data batches", required=True)
-    save_path: str = _old("--save-path", _FOLDER, "", "Parent of the run folder", required=True)
+    save_path: str = _old("--save-path", _FOLDER, "", "Parent of the run folder", required=True, usual=RUNS)
     train_batch_range: tuple[int, ...] = _old(
-        "--train-range", kinds.RANGE, (), "Batches to train on", required=True
+        "--train-range",
+        kinds.RANGE,
+        (),
+        "Batches to train on",
+        required=True,
+        usual="all but those to test on",
     )
     test_batch_range: tuple[int, ...] = _old(
-        "--test-range", kinds.RANGE, (), "Batches to test on", required=True
+        "--test-range", kinds.RANGE, (), "Batches to test on", required=True, usual=_TOLD
     )
-    dp_type: str = _old("--data-provider", _NAME, "", "Data provider", required=True)
+    dp_type: str = _old("--data-provider", _NAME, "", "Data provider", required=True, usual=_TOLD)
     layer_def: str = _old(
         "--layer-def", _FILE, "", "Layer definition file, or a shipped net", required=True, fixed=True
     )

@@ -103,11 +103,11 @@ def format_ending(trainer: Trainer) -> str:
     if received := trainer.signals.received:
         lines.append(f'Stopped by {signal.Signals(received).name}. To go on: -f "{folder}"')
     elif trainer.options.clock:
-        lines.append(_format_clock(trainer))
+        lines.append(format_clock(trainer))
     return "".join(f"{line}\n" for line in lines)
 
 
-def _format_clock(trainer: Trainer) -> str:
+def format_clock(trainer: Trainer) -> str:
     net, test = trainer.model.net, trainer.test_history[-1]
     value = score(net, test, trainer.options.logreg_name)
     result = f"accuracy {1 - value:.2%}" if net.classifiers else f"cost {value:f}"

@@ -43,7 +43,8 @@ def with_preparation(run: Checkpoint, data_path: str | None, provider: str | Non
     return run
 
 
-def picture_input(run: Checkpoint) -> InputSpec:
+def picture_input(run: Checkpoint, any_range: bool = False) -> InputSpec:
+    """With `any_range`, the net is yet to learn what values its pixels have."""
     spec = run.data.inputs.get(0)
     if spec is None or not is_image(spec.stored or spec.shape):
         raise ConvnetError("the net's input with dataIdx=0 is no image, so it cannot classify pictures")
@@ -59,7 +60,7 @@ def picture_input(run: Checkpoint) -> InputSpec:
         if given
         else brightest is not None and (brightest == 0 or 1 < brightest <= 255)
     )
-    if spec.element != "uint8" and not shows_pixels:
+    if spec.element != "uint8" and not (shows_pixels or (any_range and not given and brightest is None)):
         if run.origin and not run.position.step:
             raise ConvnetError(
                 "pictures have values from 0 to 255, and the net takes what its source took; say how "
@@ -74,19 +75,23 @@ def picture_input(run: Checkpoint) -> InputSpec:
 
 
 def prepared(
-    spec: InputSpec, paths: Sequence[Path], threads: int, progress: bool
+    spec: InputSpec, paths: Sequence[images.Picture], threads: int, progress: bool
 ) -> Iterator[NDArray[np.uint8] | ConvnetError]:
     """Each picture as a case, or why it cannot be read."""
     settings = spec.stored or spec.shape, spec.fit, spec.deep_range, spec.framing
     return images.read_each(lambda path: images.prepare_image(path, *settings), paths, threads, progress)
 
 
+def chunk_cases(spec: InputSpec) -> int:
+    return max(1, min(4096, _CHUNK_BYTES // (spec.stored or spec.shape).size))
+
+
 def probabilities(
     net: Predictor, spec: InputSpec, paths: Sequence[Path], multiview: bool, threads: int, progress: bool
 ) -> Iterator[Floats | ConvnetError]:
     """Of each picture's classes, or why it cannot be read. Works in chunks, so memory stays bounded."""
-    shape, outcomes = spec.stored or spec.shape, prepared(spec, paths, threads, progress)
-    while chunk := list(islice(outcomes, max(1, min(4096, _CHUNK_BYTES // shape.size)))):
+    outcomes = prepared(spec, paths, threads, progress)
+    while chunk := list(islice(outcomes, chunk_cases(spec))):
         cases = [outcome for outcome in chunk if not isinstance(outcome, ConvnetError)]
         rows = iter(net.predict(np.array(cases), multiview=multiview) if cases else ())
         yield from (outcome if isinstance(outcome, ConvnetError) else next(rows) for outcome in chunk)

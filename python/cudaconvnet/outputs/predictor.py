@@ -1,6 +1,6 @@
 """A trained net on a device, used on arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaconvnet.data.arrays import Arrays
+from cudaconvnet.data.providers import Matrix
 from cudaconvnet.engine.model import Model
 from cudaconvnet.net.inputs import DataSpec, View
 from cudaconvnet.options.settings import DeviceName, Options, Precision
+from cudaconvnet.outputs import inference
+from cudaconvnet.outputs.metrics import Metrics, label_index
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError
 from cudaconvnet.training import devices, scores
@@ -44,6 +47,7 @@ class Predictor:
             options.with_given(precision=precision) if precision else options
         )
         self._model: Model | None = None
+        self._placing = device, gpu, precision, threads
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -56,10 +60,9 @@ class Predictor:
 
     def evaluate(self, *arrays: Any, multiview: bool = False) -> Means:
         """Each cost layer's values as means per case: for `cost.logreg`, the cost and the error rate."""
-        data, parts = self._with_labels(arrays), []
-        model = self._model_for(data.spec)
-        for number in data.batch_range:
-            batch = model.upload(data.load(1, number))
+        parts = []
+        for model, matrices in self._batches(arrays, self.layers):
+            batch = model.upload(matrices)
             if multiview:
                 self._views()
                 cost = logreg_name(model.net, replace(self._run.options, multiview_test=True))
@@ -67,6 +70,14 @@ class Predictor:
             else:
                 parts.append(model.test(batch))
         return scores.means(scores.total(parts))
+
+    def metrics(self, *arrays: Any, multiview: bool = False) -> Metrics:
+        """Of a classifier, as `convnet evaluate` gives them: in all, and for each class."""
+        net, views = self._run.net, self._views() if multiview else []
+        index, found = label_index(net), Metrics(inference.class_names(self._run))
+        for model, matrices in self._batches(arrays, net.classifiers[0].inputs):
+            found.add(matrices[index], _outputs(model, matrices, net.output_layer(), views))
+        return found
 
     def predict(self, *arrays: Any, multiview: bool = False) -> Floats:
         """Probabilities of (cases, classes). `multiview` averages over the crops of a cropping net."""
@@ -76,8 +87,15 @@ class Predictor:
         """A layer's own outputs in a test, after its `neuron=`, as (cases, outputs)."""
         return self._outputs(self._run.net.feature_layer(layer), arrays, [None])
 
-    def _with_labels(self, arrays: Sequence[Any], seed: int | None = None) -> Arrays:
-        return Arrays(self._run.net, arrays, self.layers, seed)
+    def _chunks(self, arrays: Sequence[Any], layers: Sequence[str]) -> Iterable[Sequence[Any]]:
+        """The arguments as arrays, in as many pieces as keep memory bounded."""
+        return [arrays]
+
+    def _batches(self, arrays: Sequence[Any], layers: Sequence[str]) -> Iterator[tuple[Model, list[Matrix]]]:
+        for chunk in self._chunks(arrays, layers):
+            data = Arrays(self._run.net, chunk, layers)
+            model = self._model_for(data.spec)
+            yield from ((model, data.load(1, number)) for number in data.batch_range)
 
     def _views(self) -> Sequence[View]:
         if not self._run.data.views:
@@ -94,16 +112,15 @@ class Predictor:
         return self._model
 
     def _outputs(self, layer: str, arrays: Sequence[Any], views: Sequence[View | None]) -> Floats:
-        """Without `views`, in the net's own test views."""
-        data, parts = Arrays(self._run.net, arrays, [layer]), []
-        model = self._model_for(data.spec)
-        for number in data.batch_range:
-            batch = model.upload(data.load(1, number))
-            values = [model.outputs(batch, [layer], view)[layer] for view in views] or [
-                model.predict(batch, layer)
-            ]
-            parts.append(values[0] if len(values) == 1 else np.mean(values, axis=0, dtype=np.float64))
-        return np.concatenate(parts, dtype=np.float32)
+        batches = self._batches(arrays, [layer])
+        return np.concatenate([_outputs(*batch, layer, views) for batch in batches], dtype=np.float32)
+
+
+def _outputs(model: Model, matrices: Sequence[Matrix], layer: str, views: Sequence[View | None]) -> Floats:
+    """Without `views`, in the net's own test views."""
+    batch = model.upload(matrices)
+    values = [model.outputs(batch, [layer], view)[layer] for view in views] or [model.predict(batch, layer)]
+    return values[0] if len(values) == 1 else np.asarray(np.mean(values, 0, np.float64), np.float32)
 
 
 def _reading(data: DataSpec) -> tuple[object, ...]:

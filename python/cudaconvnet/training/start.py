@@ -24,6 +24,7 @@ from cudaconvnet.options.settings import Options
 from cudaconvnet.runs import checkpoint
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError, warn
+from cudaconvnet.training import defaults
 from cudaconvnet.training.ranking import carried_best
 
 Say = Callable[[str], object]  # takes a line that the user should see
@@ -47,9 +48,11 @@ def resolve(asked: Options) -> Request:
     asked = with_save_file(asked)
     if asked.load_file:
         resumed = checkpoint.load(asked.load_file)
+        if not resumed.options.test_batch_range:  # it has never had data batches
+            asked = defaults.from_data(asked)
         options = merging.for_resumed_run(asked, replace(resumed.options, dialect=resumed.net.dialect))
         return Request(settle(options, resumed), resumed)
-    options = merging.for_new_run(asked)
+    options = merging.for_new_run(defaults.from_data(asked))
     cfg_files = read_cfg_files(options)
     return Request(settle(options, None, cfg_files), None, cfg_files)
 

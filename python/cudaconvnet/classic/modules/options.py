@@ -254,7 +254,7 @@ class OptionsParser:
         # The option's own parser reads the text later.
         kind = kinds.Kind(option.parser.get_type_str().upper(), option.desc, str)
         default, required = option.get_str_value(get_default_str=True), option.default is None
-        traits = {"classic": not later, "version_2": later, "required": required}
+        traits: dict[str, Any] = {"classic": not later, "version_2": later, "required": required}
         return Flag(name, default, option.prefixed_letter, kind, option.desc, alias=alias, **traits)
 
     def _flags(self) -> list[Flag]:

@@ -33,17 +33,16 @@ class Sources:
 def read(sources: Sources) -> Listing:
     """No file is in it twice, whatever links and paths lead to it."""
     source, test = sources.source, sources.test
-    if (sources.pictures or sources.label_column) and source.is_dir() and (test or source).is_dir():
-        raise ConvnetError(f"--pictures and --label-column are for a table, and {source} is a folder")
-    found = _read_one(sources, source, "training", [sources.pictures or source.parent])
+    check_table_flags(sources)
+    found = read_one(sources, source, "training", [sources.pictures or source.parent])
     if test:
         folders = [sources.test_pictures] if sources.test_pictures else [test.parent, sources.pictures]
-        given = _read_one(sources, test, "test", [folder for folder in folders if folder])
+        given = read_one(sources, test, "test", [folder for folder in folders if folder])
         found.tests, found.notes = given.tests or given.examples, found.notes + given.notes
     elif sources.test_fraction:
         found.tests = []
     _respell(found, source, sources.labels)
-    _keep_each_file_once(found, test or source)
+    keep_each_file_once(found, test or source)
     names = class_names(found.examples)
     if len(names) < 2:
         only = f"only {names[0]!r}" if names else "no picture that is not also a test picture"
@@ -55,7 +54,13 @@ def read(sources: Sources) -> Listing:
     return found
 
 
-def _read_one(sources: Sources, source: Path, role: Role, folders: Sequence[Path]) -> Listing:
+def check_table_flags(sources: Sources) -> None:
+    source = sources.source
+    if (sources.pictures or sources.label_column) and source.is_dir() and (sources.test or source).is_dir():
+        raise ConvnetError(f"--pictures and --label-column are for a table, and {source} is a folder")
+
+
+def read_one(sources: Sources, source: Path, role: Role, folders: Sequence[Path]) -> Listing:
     if not source.exists():
         raise ConvnetError(f"{source} does not exist")
     if source.is_dir():
@@ -77,9 +82,16 @@ def _read_one(sources: Sources, source: Path, role: Role, folders: Sequence[Path
     return found
 
 
-def _tidy(label: str) -> str:
+def tidy(label: str) -> str:
     """Without what cannot be seen. A Mac writes an accent apart from its letter."""
     return " ".join(_UNSEEN.sub("", unicodedata.normalize("NFC", label)).split())
+
+
+def loose(label: str) -> str:
+    """The same for all spellings that may mean one class."""
+    folded = unicodedata.normalize("NFKC", tidy(label)).casefold().rstrip(".")
+    # Spreadsheets drop leading zeros, and data frames add a ".0".
+    return re.sub("^0*([0-9]+)([.,]0+)?$", r"\1", folded)
 
 
 def _respell(found: Listing, source: Path, spelling: Spelling | None) -> None:
@@ -87,19 +99,16 @@ def _respell(found: Listing, source: Path, spelling: Spelling | None) -> None:
     training = Counter(example.label for example in found.examples)
     variants = defaultdict(list)
     for label in [*dict(training.most_common()), *sorted({each.label for each in found.tests} - {*training})]:
-        loose = unicodedata.normalize("NFKC", _tidy(label)).casefold().rstrip(".")
-        # Spreadsheets drop leading zeros, and data frames add a ".0".
-        loose = re.sub("^0*([0-9]+)([.,]0+)?$", r"\1", loose)
-        variants[_tidy(label) if spelling == "exact" else loose].append(label)
+        variants[tidy(label) if spelling == "exact" else loose(label)].append(label)
     chosen = {}
     for labels in variants.values():
-        name, *others = dict.fromkeys(map(_tidy, labels))
+        name, *others = dict.fromkeys(map(tidy, labels))
         if not tables.NUMBER.fullmatch(name):
             doubtful = others
         else:  # 01 beside 1 may be a code
             name = name if spelling == "exact" else re.sub("[.,]0+$", "", name)
             doubtful = [
-                each for each in map(_tidy, training.keys() & labels) if each.isdigit() and each != name
+                each for each in map(tidy, training.keys() & labels) if each.isdigit() and each != name
             ]
         if doubtful and spelling is None:
             raise ConvnetError(
@@ -111,7 +120,7 @@ def _respell(found: Listing, source: Path, spelling: Spelling | None) -> None:
         examples[:] = [Example(path, chosen[label]) for path, label in examples]
 
 
-def _keep_each_file_once(found: Listing, source: Path) -> None:
+def keep_each_file_once(found: Listing, source: Path) -> None:
     """The test pictures come first, so a file that is in both parts is only tested on."""
     seen: dict[Hashable, tuple[Example, list[Example]]] = {}
     repeated, tested = list[Path](), list[Path]()

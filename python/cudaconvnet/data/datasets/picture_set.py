@@ -17,12 +17,12 @@ from cudaconvnet.data.datasets.batch_files import Case, Sums
 from cudaconvnet.data.datasets.examples import Example, Listing, class_names
 from cudaconvnet.data.datasets.starter import Starter, starter
 from cudaconvnet.data.images import Kind, Range, Result
-from cudaconvnet.data.providers.folder import META_FILE, meta_pickle
+from cudaconvnet.data.providers.folder import META_FILE, TEST_LIST, meta_pickle
 from cudaconvnet.data.providers.image_batches import IMAGE_SET_VERSION
 from cudaconvnet.net.inputs import Fit, Shape
 from cudaconvnet.support.errors import ConvnetError, warn
 
-DEFINITION, PARAMETERS, _TEST_LIST = "layers.cfg", "layer-params.cfg", "test-files.txt"
+DEFINITION, PARAMETERS = "layers.cfg", "layer-params.cfg"
 TEST_FRACTION = 0.1
 _SAMPLE = 100  # pictures that decide the default size
 _LARGEST_KEPT_SIDE, _USUAL_SIDE = 96, 64
@@ -129,7 +129,7 @@ class PictureSet:
         cases, batches = len(training.examples), len(training.batches)
         net = starter(shape, len(self.names), deviation, cases, batches, settings.jpeg)
         held_out = "".join(f"{example.path}\n" for example in testing.examples)
-        for name, text in (DEFINITION, net.definition), (PARAMETERS, net.parameters), (_TEST_LIST, held_out):
+        for name, text in (DEFINITION, net.definition), (PARAMETERS, net.parameters), (TEST_LIST, held_out):
             (folder / name).write_text(text, "utf-8", "surrogateescape")
         return training, testing, net
 

@@ -14,6 +14,7 @@ from cudaconvnet.support import pickles
 from cudaconvnet.support.errors import ConvnetError
 
 META_FILE = "batches.meta"
+TEST_LIST = "test-files.txt"  # make-data's, with the pictures of the test batches in order
 _TEXT_META_FILE = "batches.meta.txt"
 _TEST_BATCH = 6
 

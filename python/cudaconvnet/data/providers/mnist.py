@@ -72,6 +72,10 @@ class Mnist:
         pixels = InputSpec(shape=self._shape, element="uint8", scale=1 / 255)
         self.spec = labelled(pixels, self._classes.names)
 
+    def numbers(self) -> tuple[list[int], list[int]]:
+        """Of all the batches, and of the test set's."""
+        return list(self._batches), [number for number, (part, _) in self._batches.items() if part == "t10k"]
+
     def load(self, epoch: int, batch_number: int) -> list[Matrix]:
         part, rows = self._batches[batch_number]
         if part not in self._images:

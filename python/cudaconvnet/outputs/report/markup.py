@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 Content = Element | str
+ABSENT = "\N{EN DASH}"
 
 
 def tag(name: str, /, *contents: Content, kind: str = "", **attributes: str) -> Element:
@@ -46,7 +47,8 @@ def picture(pixels: NDArray[np.uint8], description: str, width: int) -> Element:
     """`pixels` is (height, width), or that by 3."""
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG")
-    return embedded(file.getvalue(), "image/png", description, width=str(width), kind="pixels")
+    kind = "pixels" if width >= pixels.shape[1] else ""  # shrunk without smoothing, it would be jagged
+    return embedded(file.getvalue(), "image/png", description, width=str(width), kind=kind)
 
 
 def document(root: Element) -> bytes:

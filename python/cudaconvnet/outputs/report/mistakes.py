@@ -1,80 +1,117 @@
-"""Runs a net over its test batches, and keeps what it confused and where it was most wrong."""
+"""Runs a net over labelled cases, and keeps its metrics, where it was most wrong, and where it looked."""
 
-from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaconvnet.data.providers import Matrix, Provider
-from cudaconvnet.net.layers import Data
+from cudaconvnet.data.providers import Matrix
+from cudaconvnet.net.inputs import Shape
 from cudaconvnet.net.layers.base import is_image
 from cudaconvnet.net.net import Net
-from cudaconvnet.outputs.predictor import Predictor
+from cudaconvnet.outputs import inference
+from cudaconvnet.outputs.exposure import Exposure
+from cudaconvnet.outputs.metrics import Metrics
+from cudaconvnet.outputs.predictor import Floats, Predictor
+from cudaconvnet.outputs.report import heat_maps
+from cudaconvnet.outputs.scoring import Cases
 from cudaconvnet.runs.checkpoint import Checkpoint
-from cudaconvnet.support.errors import ConvnetError
 
 WORST = 24
+_MAPS = 4  # of right answers, and as many of wrong ones; each takes 50 forward passes
 
 
-class Mistake(NamedTuple):
+class Answer(NamedTuple):
+    """What the net made of one case."""
+
     right_probability: float
-    batch: int
-    case: int
+    place: str
     label: int
     guess: int
     guess_probability: float
-    pixels: NDArray[np.uint8] | None
+    inputs: list[Any]  # by dataIdx: a matrix of this one case, or None where the provider gives none
+
+
+class Picture(NamedTuple):
+    """Which of a net's inputs is one."""
+
+    source: int
+    shape: Shape
+
+    def of(self, answer: Answer) -> Matrix:
+        return np.reshape(answer.inputs[self.source], self.shape)
+
+    def pixels(self, answer: Answer) -> NDArray[np.uint8]:
+        """As it is stored, in colour if it has three channels."""
+        values = self.of(answer)
+        if values.dtype != np.uint8:
+            values = 255 * (values - values.min()) / (np.ptp(values) or 1)
+        return np.asarray(values.transpose(1, 2, 0) if len(values) == 3 else values.mean(axis=0), np.uint8)
 
 
 @dataclass
 class Findings:
-    counts: Counter[tuple[int, int]] = field(default_factory=Counter)  # by label and guess
-    worst: list[Mistake] = field(default_factory=list)
-
-    @property
-    def errors(self) -> int:
-        return sum(count for (label, guess), count in self.counts.items() if label != guess)
-
-
-def label_index(net: Net) -> int:
-    """The dataIdx of the labels that the net's class probabilities are judged by."""
-    labels = net[net.classifiers[0].inputs[0]] if net.classifiers else None
-    if not isinstance(labels, Data) or labels.shape != labels.matrix:
-        raise ConvnetError("it has no cost.logreg layer that reads labels")
-    return labels.index
+    metrics: Metrics
+    picture: Picture | None
+    worst: list[Answer] = field(default_factory=list)
+    maps: list[tuple[Answer, heat_maps.Heat]] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
 
 
-def examine(run: Checkpoint, predictor: Predictor, data: Provider) -> Findings:
-    net, findings = run.net, Findings()
-    multiview = run.options.multiview_test and bool(net.data.views)
-    for number in data.batch_range:
-        matrices = data.load(1, number)
-        labels = matrices[label_index(net)][:, 0].astype(np.intp)
-        probabilities = predictor.predict(*matrices, multiview=multiview)
-        guesses, right = probabilities.argmax(axis=1), probabilities[np.arange(len(labels)), labels]
-        findings.counts.update(zip(labels.tolist(), guesses.tolist(), strict=True))
-        wrong = np.flatnonzero(guesses != labels)
-        for case in wrong[np.argsort(right[wrong], kind="stable")[:WORST]].tolist():
-            verdict = int(labels[case]), int(guesses[case]), float(probabilities[case].max())
-            findings.worst.append(
-                Mistake(float(right[case]), number, case, *verdict, _pixels(net, matrices, case))
-            )
-        findings.worst = sorted(findings.worst, key=lambda mistake: mistake[:3])[:WORST]
+def examine(
+    run: Checkpoint, predictor: Predictor, batches: Iterable[Cases], exposure: Exposure | None = None
+) -> Findings:
+    picture = _picture_of(run.net)
+    findings = Findings(Metrics(inference.class_names(run)), picture)
+    multiview = run.options.multiview_test and bool(run.data.views)
+    examples: dict[int, Answer] = {}  # each class's first right answer, which is as typical as any
+    colours, counts = [], []
+    for cases in batches:
+        probabilities = predictor.predict(*cases.inputs, multiview=multiview)
+        findings.metrics.add(cases.labels, probabilities)
+        is_right = probabilities.argmax(axis=1) == cases.labels
+        if exposure:
+            exposure.add(cases.inputs[0], is_right)
+        wrong = np.flatnonzero(~is_right & (cases.labels >= 0))
+        worst = wrong[np.argsort(probabilities[wrong, cases.labels[wrong]], kind="stable")[:WORST]]
+        findings.worst += [_answer(cases, probabilities, case) for case in worst]
+        findings.worst = sorted(findings.worst, key=lambda answer: answer.right_probability)[:WORST]
+        for case in np.flatnonzero(is_right).tolist():
+            if len(examples) < _MAPS and cases.labels[case] not in examples:
+                examples[int(cases.labels[case])] = _answer(cases, probabilities, case)
+        if picture:
+            colours.append(cases.inputs[picture.source].mean(axis=0).reshape(picture.shape).mean(axis=(1, 2)))
+            counts.append(len(cases.labels))
+    if picture:
+        fill = np.average(colours, axis=0, weights=counts)  # which favours no class
+        shown = [*examples.values(), *findings.worst[:_MAPS]]
+        findings.maps = [(answer, _heat(predictor, picture, answer, fill)) for answer in shown]
     return findings
 
 
-def _pixels(net: Net, matrices: list[Matrix], case: int) -> NDArray[np.uint8] | None:
-    """The case's first image of 1 or 3 channels, as it is stored."""
-    for layer in net.layers:
-        if isinstance(layer, Data):
-            spec = net.data.inputs[layer.index]
-            for shape in [spec.stored or spec.shape, *sorted(net.images_of(layer.name))]:
-                values = matrices[layer.index][case]
-                if is_image(shape) and shape.channels in (1, 3) and shape.size == values.size:
-                    if values.dtype != np.uint8:
-                        values = 255 * (values - values.min()) / (np.ptp(values) or 1)
-                    image: NDArray[np.uint8] = values.astype(np.uint8).reshape(shape).transpose(1, 2, 0)
-                    return image if shape.channels == 3 else image[:, :, 0]
+def _answer(cases: Cases, probabilities: Floats, case: int) -> Answer:
+    label, own = int(cases.labels[case]), probabilities[case]
+    inputs = [None if matrix is None else matrix[case : case + 1].copy() for matrix in cases.inputs]
+    return Answer(float(own[label]), cases.places[case], label, int(own.argmax()), float(own.max()), inputs)
+
+
+def _heat(predictor: Predictor, picture: Picture, answer: Answer, fill: Matrix) -> heat_maps.Heat:
+    def predict(images: Matrix) -> Floats:
+        inputs = [None if each is None else each.repeat(len(images), axis=0) for each in answer.inputs]
+        inputs[picture.source] = images.reshape(len(images), -1)
+        return predictor.predict(*inputs)
+
+    return heat_maps.occlusion(predict, picture.of(answer), fill, answer.guess)
+
+
+def _picture_of(net: Net) -> Picture | None:
+    """The first image that the class probabilities depend on."""
+    for layer in net.data_layers_of([net.output_layer()]):
+        spec = net.data.inputs[layer.index]
+        stored = spec.stored or spec.shape
+        shapes: Sequence[Shape] = [stored, *sorted(net.images_of(layer.name))]
+        if shape := next((each for each in shapes if is_image(each) and each.size == stored.size), None):
+            return Picture(layer.index, shape)
     return None

@@ -7,17 +7,14 @@ from xml.etree.ElementTree import Element
 
 from cudaconvnet.net.layers.keys import File
 from cudaconvnet.options.settings import FLAGS
-from cudaconvnet.outputs import inference, plots  # noqa: F401  It reports a missing matplotlib.
-from cudaconvnet.outputs.report import curves, private_paths
+from cudaconvnet.outputs import caveats, plots  # noqa: F401  It reports a missing matplotlib.
+from cudaconvnet.outputs.report import curves, private_paths, results
 from cudaconvnet.outputs.report.filters import filter_pictures
-from cudaconvnet.outputs.report.markup import Content, document, embedded, picture, table, tag
-from cudaconvnet.outputs.report.mistakes import Findings, Mistake
+from cudaconvnet.outputs.report.markup import ABSENT, Content, document, embedded, picture, table, tag
+from cudaconvnet.outputs.report.mistakes import Findings
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.runs.history import History
 
-_MOST_CLASSES_IN_MATRIX = 50
-_MOST_PAIRS = 30
-_ABSENT = "\N{EN DASH}"
 # The flags that can change what a run learns or how it is scored. --set shows in the cfg keys.
 _COMPARED_OPTIONS = (
     *("data_path", "dp_type", "train_batch_range", "test_batch_range", "crop_border", "multiview_test"),
@@ -42,7 +39,8 @@ def render(entries: Sequence[Entry]) -> bytes:
         tag("title", f"Report on {title}"),
         tag("style", resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")),
     )
-    body = tag("body", tag("h1", f"Report on {title}"), _overview(entries), *_curves(entries))
+    body = tag("body", tag("h1", f"Report on {title}"), _overview(entries))
+    body.extend([*_caveats(entries), *_curves(entries)])
     body.extend(_differences(entries) if len(entries) > 1 else ())
     for number, entry in enumerate(entries):
         state = {"open": ""} if number == 0 or len(entries) <= 3 else {}
@@ -62,7 +60,7 @@ def _overview(entries: Sequence[Entry]) -> Element:
     def last(history: History, measure: curves.Measure) -> str:
         values = history[-1].costs.get(measure.cost, ()) if history else ()
         if len(values) <= measure.place:
-            return _ABSENT
+            return ABSENT
         return format(values[measure.place], ".2%" if measure.is_error else ".4g")
 
     measures = _measures(entries)
@@ -77,6 +75,17 @@ def _overview(entries: Sequence[Entry]) -> Element:
     ]
     headings = ["Run", "Epoch.batch", "Parameters", *(f"Test, {m.title}" for m in measures)]
     return table(headings, rows, "overview")
+
+
+def _caveats(entries: Sequence[Entry]) -> Iterator[Element]:
+    """On the overview's figures, which come from each run's own tests. Each is said once."""
+    said: dict[str, list[str]] = {}
+    for entry in entries:
+        for sentence in caveats.of_test(entry.run):
+            said.setdefault(sentence, []).append(entry.name)
+    for sentence, names in said.items():
+        whose = "" if len(names) == len(entries) else f"{', '.join(names)}: "
+        yield tag("p", whose + sentence, kind="caveat")
 
 
 def _curves(entries: Sequence[Entry]) -> list[Element]:
@@ -110,7 +119,7 @@ def _differences(entries: Sequence[Entry]) -> list[Element]:
         # Of a layer that some runs lack, the type says enough.
         present = {value for value, e in zip(values, entries, strict=True) if not layer or layer in e.run.net}
         if len(set(values) if key == "type" else present) > 1 and key != "filterConns":
-            texts = [value or _ABSENT for value in values]
+            texts = [value or ABSENT for value in values]
             columns[f"{layer}.{key}" if layer else key] = (
                 private_paths.short_names(texts)
                 if key == "--data-path"
@@ -130,6 +139,11 @@ def _differences(entries: Sequence[Entry]) -> list[Element]:
 
 def _details(entry: Entry) -> Iterator[Element]:
     net = entry.run.net
+    yield tag("h3", "Results")
+    if isinstance(entry.findings, str):
+        yield tag("p", f"The net was not tested for this report: {entry.findings}", kind="untested")
+    else:
+        yield from results.sections(entry.findings)
     yield tag("h3", "Net")
     rows = [
         [
@@ -147,49 +161,3 @@ def _details(entry: Entry) -> Iterator[Element]:
         yield picture(
             pixels, f"Filters of {layer}", pixels.shape[1] * max(1, min(10, 800 // pixels.shape[1]))
         )
-    yield tag("h3", "Confusion")
-    if isinstance(entry.findings, str):
-        yield tag("p", f"The net was not tested for this report: {entry.findings}", kind="untested")
-        return
-    findings, names = entry.findings, inference.class_names(entry.run)
-    cases = findings.counts.total()
-    yield tag("p", f"{findings.errors:,} of {cases:,} test cases are wrong ({findings.errors / cases:.2%}).")
-    yield (_matrix if len(names) <= _MOST_CLASSES_IN_MATRIX else _confused_pairs)(findings, names)
-    if findings.worst:
-        yield tag("h3", "Worst mistakes")
-        yield tag("p", "The cases whose own class, in bold, got the least probability.")
-        yield tag("div", *(_mistake(mistake, names) for mistake in findings.worst), kind="gallery mistakes")
-
-
-def _matrix(findings: Findings, names: Sequence[str]) -> Element:
-    rows: list[list[Content]] = []
-    for label, name in enumerate(names):
-        counts = [findings.counts[label, guess] for guess in range(len(names))]
-        rows.append([name])
-        for guess, count in enumerate(counts):
-            hue = "42,120,184" if guess == label else "214,84,56"
-            tint = f"rgba({hue},{0.7 * (count / (sum(counts) or 1)) ** 0.6:.2f})"
-            rows[-1].append(tag("td", str(count or ""), style=f"background: {tint}"))
-        rows[-1].append(f"{counts[label] / sum(counts):.0%}" if any(counts) else _ABSENT)
-    headings = (tag("span", name) for name in [*names, "right"])
-    return table(["Class \N{DOWNWARDS ARROW} taken for \N{RIGHTWARDS ARROW}", *headings], rows, "confusion")
-
-
-def _confused_pairs(findings: Findings, names: Sequence[str]) -> Element:
-    pairs = findings.counts.most_common()
-    rows = [[names[label], names[guess], f"{count:,}"] for (label, guess), count in pairs if label != guess]
-    return table(["Class", "Most often taken for", "Cases"], rows[:_MOST_PAIRS], "pairs words")
-
-
-def _mistake(mistake: Mistake, names: Sequence[str]) -> Element:
-    label, where = names[mistake.label], f"batch {mistake.batch}, case {mistake.case}"
-    caption = tag(
-        "figcaption",
-        tag("span", label, kind="label"),
-        f" {mistake.right_probability:.1%}",
-        tag("br"),
-        f"{names[mistake.guess]} {mistake.guess_probability:.1%}",
-        tag("br"),
-        where,
-    )
-    return tag("figure", *([] if mistake.pixels is None else [picture(mistake.pixels, label, 128)]), caption)

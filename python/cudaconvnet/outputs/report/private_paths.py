@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
 from cudaconvnet.runs import checkpoint
@@ -21,6 +22,18 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return [names[list(distinct).index(path)] for path in paths]
 
 
+def file_names(paths: Sequence[str]) -> list[str]:
+    """Of a set's pictures: without the folders that they share, and with no more than tells them apart."""
+    parts = [_showable_parts(path) for path in paths]
+    levels = zip(*(each[:-1] for each in parts), strict=False)
+    shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
+    for count in range(2, _MOST_FOLDERS + 2):
+        names = ["/".join(each[shared:][-count:]) for each in parts]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
 def without_folders(value: str) -> str:
     """A cfg key's value, such as `initw.makew(PATH)`."""
     return re.sub(r"[^(,]*[/\\]", "", value)
@@ -28,10 +41,10 @@ def without_folders(value: str) -> str:
 
 def _showable_parts(path: str) -> list[str]:
     """Those below anyone's home folder. A run may come from Windows, whose paths have either slash."""
-    whole, shown = PureWindowsPath(path), list[str]()
+    whole, home, shown = PureWindowsPath(path), Path.home().name, list[str]()
     parts = whole.parts[bool(whole.anchor) :]
     for before, part in zip(("", *parts), parts, strict=False):
-        shown = [] if before in ("home", "Users") or part == Path.home().name else [*shown, part]
+        shown = [] if before in ("home", "Users") or part == home else [*shown, part]
     return shown or ["."]
 
 
