@@ -85,10 +85,10 @@ def gradient_error(module, shape, **place):
 
 
 def assert_same_gradients(module, shape, **place):
-    """Returns our error, and that with a smooth function for every ReLU if that was needed.
+    """Returns our error, and that without kinks if it was needed.
 
-    In a deep net, rounding moves some value across a ReLU's kink, in PyTorch too, and the gradients then differ
-    by percents. That could hide a mistake, so such a net must also agree closely without its kinks.
+    In a deep net, rounding moves some value across the kink of a ReLU or a maximum, in PyTorch too, and
+    gradients then differ by percents. That could hide a mistake, so a smooth twin must agree closely.
     """
     error = gradient_error(module, shape, **place)
     if error < 1e-3:
@@ -97,9 +97,13 @@ def assert_same_gradients(module, shape, **place):
     def smooth(x, *_, **__):
         return torch.nn.functional.silu(x)
 
-    with mock.patch.multiple(torch.nn.functional, relu=smooth, hardtanh=smooth):
+    def average(x, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False, **_):
+        return torch.nn.functional.avg_pool2d(x, kernel_size, stride, padding, ceil_mode, False)
+
+    neurons = dict.fromkeys(("relu", "hardtanh", "leaky_relu"), smooth)
+    with mock.patch.multiple(torch.nn.functional, max_pool2d=average, **neurons):
         smoothed = gradient_error(module, shape, **place)
-    assert error < 0.15 and smoothed < 1e-3
+    assert error < 0.15 and smoothed < 1e-3, (error, smoothed)
     return error, smoothed
 
 
