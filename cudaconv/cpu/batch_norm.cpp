@@ -11,84 +11,78 @@
 namespace cudaconv::cpu {
 namespace {
 
-// Sets totals[c] to the sum of term(case, c) over the frame's cases, in order and in double precision.
-template <class Term>
-void add_up_cases(const Frame& frame, float* totals, Index count, Term term) {
-  constexpr Index kAtOnce = 64;
-  for (Index first = 0; first < count; first += kAtOnce) {
-    const Index width = std::min(kAtOnce, count - first);
-    std::array<double, kAtOnce> sums{};
-    for (Index i = 0; i < frame.cases; ++i) {
-      for (Index c = 0; c < width; ++c) sums[c] += term(frame.in[0][i], first + c);
-    }
-    for (Index c = 0; c < width; ++c) totals[first + c] = static_cast<float>(sums[c]);
-  }
-}
-
 Work as_one_task(Work work) {
   work.tasks = 1;
+  work.alone = true;
   return work;
 }
 
 }  // namespace
 
-BatchNormWorks::BatchNormWorks(const Graph& graph, const BatchNorm& op, const Shape& shape, Index kept)
-    : graph_(graph), op_(op), channels_(shape.channels), pixels_(shape.pixels()), kept_(kept) {}
-
-Index BatchNormWorks::kept_floats(const Shape& shape) { return padded_size({shape.channels, kRows, 1}); }
+BatchNormWorks::BatchNormWorks(const Graph& graph, const BatchNorm& op, const Shape& shape, const Room& room)
+    : graph_(graph),
+      op_(op),
+      channels_(shape.channels),
+      pitch_(round_up(channels_, kSlack)),
+      pixels_(shape.pixels()),
+      room_(room) {}
 
 float* BatchNormWorks::row(const Frame& frame, Row which) const {
-  return frame.minibatch.arena + kept_ + which * channels_;
+  return frame.minibatch.arena + room_.kept + which * pitch_;
+}
+
+float* BatchNormWorks::sums_of(const Frame& frame, Index i) const {
+  return frame.minibatch.arena + room_.case_sums + (frame.first + i) * floats_of_a_case(channels_);
 }
 
 float* BatchNormWorks::numbers(const Frame& frame, ParamId param) const {
   return frame.weights(graph_.param_offset(param));
 }
 
-const float* BatchNormWorks::mean(const Frame& frame) const {
-  return op_.frozen ? numbers(frame, op_.mean) : row(frame, kMean);
-}
-
-const float* BatchNormWorks::variance(const Frame& frame) const {
-  return op_.frozen ? numbers(frame, op_.variance) : row(frame, kVariance);
-}
-
-void BatchNormWorks::find_factors(const Frame& frame, float* factors) const {
-  const float* variances = variance(frame);
-  const float* scale = op_.scale ? numbers(frame, *op_.scale) : nullptr;
-  for (Index c = 0; c < channels_; ++c) {
-    factors[c] = (scale == nullptr ? 1 : scale[c]) / std::sqrt(variances[c] + op_.epsilon);
+template <class Term>
+void BatchNormWorks::add_up_cases(const Frame& frame, float* totals, Index count, Term term) const {
+  constexpr Index kAtOnce = 64;
+  for (Index first = 0; first < count; first += kAtOnce) {
+    const Index width = std::min(kAtOnce, count - first);
+    std::array<double, kAtOnce> sums{};
+    for (Index i = 0; i < frame.cases; ++i) {
+      const float* own = sums_of(frame, i);
+      for (Index c = 0; c < width; ++c) sums[c] += term(own, first + c);
+    }
+    for (Index c = 0; c < width; ++c) totals[first + c] = static_cast<float>(sums[c]);
   }
 }
 
 // A case's means, and then its sums of squares about them. Squares about 0 would cancel.
 Work BatchNormWorks::case_moments(TensorId x) const {
   return per_case("batch norm moments", {x}, [*this](const Frame& f, Index i) {
-    float* mean = f.out[i];
-    std::fill_n(mean, 2 * channels_, 0.0F);
-    f.kernels.add_up_rows(f.in[0][i], mean, pixels_, channels_);
-    for (Index c = 0; c < channels_; ++c) mean[c] /= static_cast<float>(pixels_);
-    const Centred centred{f.in[0][i], mean};
-    f.kernels.add_up_products(centred, centred, mean + channels_, pixels_, channels_);
+    f.kernels.moments(f.in[0][i], sums_of(f, i), sums_of(f, i) + pitch_, pixels_, channels_);
   });
 }
 
-Work BatchNormWorks::statistics(TensorId moments) const {
+Work BatchNormWorks::statistics() const {
   const auto run = [*this](const Frame& f) {
     const auto cases = static_cast<double>(f.minibatch.all_cases);
     const auto pixels = static_cast<double>(pixels_);
-    float* mean = row(f, kMean);
+    float* mean = room_.affine.centres(f);
+    float* variance = row(f, kVariance);
     add_up_cases(f, mean, channels_, [&](const float* own, Index c) { return own[c] / cases; });
     f.minibatch.sum_over_ranks(std::span(mean, channels_));
-    add_up_cases(f, row(f, kVariance), channels_, [&](const float* own, Index c) {
+    add_up_cases(f, variance, channels_, [&](const float* own, Index c) {
       const double apart = double{own[c]} - mean[c];
-      return (own[channels_ + c] / pixels + apart * apart) / cases;
+      return (own[pitch_ + c] / pixels + apart * apart) / cases;
     });
-    f.minibatch.sum_over_ranks(std::span(row(f, kVariance), channels_));
+    f.minibatch.sum_over_ranks(std::span(variance, channels_));
+    const float* scale = op_.scale ? numbers(f, *op_.scale) : nullptr;
+    const float* bias = op_.bias ? numbers(f, *op_.bias) : nullptr;
+    for (Index c = 0; c < channels_; ++c) {
+      room_.affine.factors(f)[c] = (scale == nullptr ? 1 : scale[c]) / std::sqrt(variance[c] + op_.epsilon);
+      room_.affine.shifts(f)[c] = bias == nullptr ? 0 : bias[c];
+    }
     if (f.minibatch.pass.goal.mode == Mode::train && !f.minibatch.profiling)
       move_statistics(f, cases * pixels);
   };
-  return as_one_task({"batch norm statistics", {moments}, run});
+  return as_one_task({"batch norm statistics", {}, run});
 }
 
 void BatchNormWorks::move_statistics(const Frame& frame, double values) const {
@@ -97,76 +91,61 @@ void BatchNormWorks::move_statistics(const Frame& frame, double values) const {
     const auto weight = static_cast<float>((1 - op_.keep) * correction);
     for (Index c = 0; c < channels_; ++c) running[c] = op_.keep * running[c] + weight * fresh[c];
   };
-  move(op_.mean, row(frame, kMean), 1);
+  move(op_.mean, room_.affine.centres(frame), 1);
   move(op_.variance, row(frame, kVariance), values / std::max(1.0, values - 1));
 }
 
-Work BatchNormWorks::normalise(TensorId x) const {
-  const auto run = [*this](const Frame& f) {
-    float* factors = f.workspace;
-    float* zeros = factors + channels_;
-    find_factors(f, factors);
-    std::fill_n(zeros, channels_, 0.0F);
-
-    const float* bias = op_.bias ? numbers(f, *op_.bias) : zeros;
-    for (Index i = 0; i < f.cases; ++i) {
-      f.kernels.rescale_rows({f.in[0][i], mean(f)}, factors, bias, 0, f.out[i], pixels_, channels_);
-    }
-  };
-  return with_workspace(padded_size(sums_shape()), in_place({"batch norm", {x}, run}));
-}
-
 // A case's sums of g, and then of g * (x - mean).
-Work BatchNormWorks::case_gradient_sums(TensorId g, TensorId x) const {
-  const auto run = [*this](const Frame& f, Index i) {
-    float* sums = f.out[i];
-    std::fill_n(sums, 2 * channels_, 0.0F);
-    const Centred about_zero{f.in[0][i], sums};  // while they still are zero
-    f.kernels.add_up_products(about_zero, {f.in[1][i], mean(f)}, sums + channels_, pixels_, channels_);
-    f.kernels.add_up_rows(f.in[0][i], sums, pixels_, channels_);
+Work BatchNormWorks::case_gradient_sums(std::vector<TensorId> reads, std::optional<Neuron> neuron) const {
+  const auto run = [*this, neuron](const Frame& f, Index i) {
+    const NormGradient norm{.g = f.in[0][i],
+                            .x = {f.in[1][i], room_.affine.centres(f)},
+                            .sums = sums_of(f, i),
+                            .products = sums_of(f, i) + pitch_,
+                            .neuron = neuron ? &*neuron : nullptr,
+                            .saved = f.in.size() > 2 ? f.in[2][i] : nullptr,
+                            .factors = room_.affine.factors(f),
+                            .shifts = room_.affine.shifts(f),
+                            .passed = neuron ? f.out[i] : nullptr};
+    f.kernels.gradient_sums(norm, pixels_, channels_);
   };
-  return per_case("batch norm gradient sums", {g, x}, run);
+  Work work = per_case("batch norm gradient sums", std::move(reads), run);
+  work.in_place = neuron.has_value();
+  return work;
 }
 
-Work BatchNormWorks::gradient_means(TensorId case_sums, std::optional<GradientSums> scale,
+// The input gradient is factor * (g - drift) + slope * (x - mean), where the drift is the mean of g, and the
+// slope -factor * the mean of g * (x - mean) / (variance + epsilon).
+Work BatchNormWorks::gradient_means(std::optional<GradientSums> scale,
                                     std::optional<GradientSums> bias) const {
   const auto run = [*this, scale, bias](const Frame& f) {
-    float* sums = row(f, kMeanGradient);
-    add_up_cases(f, sums, 2 * channels_, [](const float* own, Index c) { return own[c]; });
+    const float* variance = op_.frozen ? numbers(f, op_.variance) : row(f, kVariance);
+    float* drift = row(f, kDrift);
+    float* slope = drift + channels_;  // until both have been summed over the ranks, in one call
+    add_up_cases(f, drift, channels_, [](const float* own, Index c) { return own[c]; });
+    add_up_cases(f, slope, channels_, [&](const float* own, Index c) { return own[pitch_ + c]; });
     for (Index c = 0; c < channels_; ++c) {
-      if (bias) bias->of(f, 0)[c] += sums[c];
-      if (scale) scale->of(f, 0)[c] += sums[channels_ + c] / std::sqrt(variance(f)[c] + op_.epsilon);
+      if (bias) bias->of(f, 0)[c] += drift[c];
+      if (scale) scale->of(f, 0)[c] += slope[c] / std::sqrt(variance[c] + op_.epsilon);
     }
     if (op_.frozen) return;
     // Only now, because the Params' gradients are summed over the ranks with all the others.
-    f.minibatch.sum_over_ranks(std::span(sums, 2 * channels_));
+    f.minibatch.sum_over_ranks(std::span(drift, 2 * channels_));
     const auto values = static_cast<float>(f.minibatch.all_cases * pixels_);
-    for (Index c = 0; c < 2 * channels_; ++c) sums[c] /= values;
+    for (Index c = channels_; c-- > 0;) {
+      drift[c] /= values;
+      row(f, kSlope)[c] = -room_.affine.factors(f)[c] * (slope[c] / values) / (variance[c] + op_.epsilon);
+    }
   };
-  return as_one_task({"batch norm gradient means", {case_sums}, run});
+  return as_one_task({"batch norm gradient means", {}, run});
 }
 
-// factor * (g - mean of g - (x - mean) * mean of g * (x - mean) / (variance + epsilon)); if frozen, factor *
-// g.
-Work BatchNormWorks::input_gradient(std::vector<TensorId> reads) const {
-  const auto run = [*this](const Frame& f) {
-    float* factors = f.workspace;
-    float* slopes = factors + channels_;
-    float* zeros = slopes + channels_;
-    find_factors(f, factors);
-    std::fill_n(zeros, channels_, 0.0F);
-    for (Index c = 0; !op_.frozen && c < channels_; ++c) {
-      slopes[c] = -factors[c] * row(f, kMeanProduct)[c] / (variance(f)[c] + op_.epsilon);
-    }
-    for (Index i = 0; i < f.cases; ++i) {
-      float* gx = f.out[i];
-      const float* drift = op_.frozen ? zeros : row(f, kMeanGradient);
-      f.kernels.rescale_rows({f.in[0][i], drift}, factors, zeros, 0, gx, pixels_, channels_);
-      if (!op_.frozen)
-        f.kernels.rescale_rows({f.in[1][i], mean(f)}, slopes, gx, channels_, gx, pixels_, channels_);
-    }
-  };
-  return with_workspace(3 * channels_ + kSlack, in_place({"batch norm gradient", std::move(reads), run}));
+Work BatchNormWorks::input_gradient(TensorId g, TensorId x) const {
+  return in_place(per_case("batch norm gradient", {g, x}, [*this](const Frame& f, Index i) {
+    f.kernels.combine_rows({f.in[0][i], row(f, kDrift)}, room_.affine.factors(f),
+                           {f.in[1][i], room_.affine.centres(f)}, row(f, kSlope), f.out[i], pixels_,
+                           channels_);
+  }));
 }
 
 }  // namespace cudaconv::cpu

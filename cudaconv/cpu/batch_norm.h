@@ -6,48 +6,55 @@
 #include <optional>
 #include <vector>
 
+#include "cudaconv/cpu/epilogue.h"
 #include "cudaconv/cpu/work.h"
 
 namespace cudaconv::cpu {
 
 class BatchNormWorks {
  public:
-  // What it keeps of a minibatch takes kept_floats() of the arena, from `kept` on.
-  BatchNormWorks(const Graph& graph, const BatchNorm& op, const Shape& shape, Index kept);
-  static Index kept_floats(const Shape& shape);
+  // Offsets in the arena. All norms can have the same `case_sums`, since the next phase uses them up.
+  struct Room {
+    Affine affine;  // by which the forward pass normalises
+    Index kept;
+    Index case_sums;
+  };
 
-  // Of the tensors that case_moments and case_gradient_sums write.
-  [[nodiscard]] Shape sums_shape() const { return {static_cast<int>(channels_), 2, 1}; }
+  BatchNormWorks(const Graph& graph, const BatchNorm& op, const Shape& shape, const Room& room);
+  static Index kept_floats(Index channels) { return kRows * round_up(channels, kSlack); }
+  static Index floats_of_a_case(Index channels) { return 2 * round_up(channels, kSlack); }
 
-  // A frozen norm needs only the last of these three.
+  // Unless it is frozen. The second writes the Affine.
   [[nodiscard]] Work case_moments(TensorId x) const;
-  [[nodiscard]] Work statistics(TensorId moments) const;
-  [[nodiscard]] Work normalise(TensorId x) const;
+  [[nodiscard]] Work statistics() const;
 
-  [[nodiscard]] Work case_gradient_sums(TensorId g, TensorId x) const;
+  // It reads g and x. With a neuron it first takes g through that, and writes the result; a third tensor is
+  // then what the neuron saved.
+  [[nodiscard]] Work case_gradient_sums(std::vector<TensorId> reads, std::optional<Neuron> neuron) const;
   // Also adds the gradients of the scale and the bias to those sums that are given.
-  [[nodiscard]] Work gradient_means(TensorId case_sums, std::optional<GradientSums> scale,
+  [[nodiscard]] Work gradient_means(std::optional<GradientSums> scale,
                                     std::optional<GradientSums> bias) const;
-  [[nodiscard]] Work input_gradient(std::vector<TensorId> reads) const;
+  // Unless it is frozen.
+  [[nodiscard]] Work input_gradient(TensorId g, TensorId x) const;
 
  private:
-  // Rows of one float for each channel. The last two are the means of g and of g * (x - mean).
-  enum Row : std::uint8_t { kMean, kVariance, kMeanGradient, kMeanProduct, kRows };
+  // Rows of one float for each channel. The last two start as the sums of g and of g * (x - mean).
+  enum Row : std::uint8_t { kVariance, kDrift, kSlope, kRows };
 
   [[nodiscard]] float* row(const Frame& frame, Row which) const;
+  [[nodiscard]] float* sums_of(const Frame& frame, Index i) const;
   [[nodiscard]] float* numbers(const Frame& frame, ParamId param) const;
-  // Those that it normalises by.
-  [[nodiscard]] const float* mean(const Frame& frame) const;
-  [[nodiscard]] const float* variance(const Frame& frame) const;
-  // Writes scale / sqrt(variance + epsilon).
-  void find_factors(const Frame& frame, float* factors) const;
+  // Sets totals[c] to the sum of term(a case's sums, c) over the cases, in order and in double precision.
+  template <class Term>
+  void add_up_cases(const Frame& frame, float* totals, Index count, Term term) const;
   void move_statistics(const Frame& frame, double values) const;
 
   const Graph& graph_;
   BatchNorm op_;
   Index channels_;
+  Index pitch_;  // from one row to the next
   Index pixels_;
-  Index kept_;
+  Room room_;
 };
 
 }  // namespace cudaconv::cpu

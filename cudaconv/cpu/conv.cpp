@@ -7,10 +7,11 @@
 #include <array>
 #include <iterator>
 #include <numeric>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
-#include "cudaconv/cpu/moves.h"
 #include "nvmatrix/blas.h"
 
 namespace cudaconv::cpu {
@@ -18,7 +19,9 @@ namespace {
 
 constexpr Index kLargeWeights = Index{192} << 10U;
 constexpr Index kTileRows = 8;
-constexpr Index kTransposedPerTask = 16384;
+constexpr Index kFewCases = 4;
+constexpr Index kSweptRows = 16;
+constexpr double kFlopsPerTask = 1e6;
 
 struct Link {
   Index input = 0;
@@ -149,13 +152,17 @@ struct Pitches {
   [[nodiscard]] Index y(const Link& link) const { return link.output * output; }
 };
 
-// A block is a strip of each axis, in one group. Where each filter has a channel to itself, a group would use
+bool is_depthwise(const Conv& op, const Shape& in, const Shape& out) {
+  return op.groups > 1 && op.groups == in.channels && op.groups == out.channels;
+}
+
+// A block is a strip of each axis. Where each filter has a channel to itself, a group would use
 // one lane of a vector, so a block takes all the groups side by side.
 struct Blocks {
   Blocks(const Conv& op, const Shape& in, const Shape& out, Strips down_strips, Strips across_strips)
       : downs(std::move(down_strips)),
         acrosses(std::move(across_strips)),
-        depthwise(op.groups > 1 && op.groups == in.channels && op.groups == out.channels),
+        depthwise(is_depthwise(op, in, out)),
         groups(depthwise ? 1 : op.groups),
         channels(in.channels / op.groups),
         filters(out.channels / op.groups),
@@ -164,16 +171,22 @@ struct Blocks {
         down{across.input * in.width, across.tap * op.x.size, across.position * out.width,
              across.output * out.width} {}
 
+  // From here on, the pitches of the weights are those of this copy.
+  void pack(const PackedWeights& packed, const Conv& op, const Shape& out) {
+    across.tap = packed.tap_stride();
+    across.position = op.local ? packed.position_stride() : 0;
+    down.tap = across.tap * op.x.size;
+    down.position = across.position * out.width;
+  }
+
   struct Block {
     const Strip& y;
     const Strip& x;
-    Index group;
   };
 
-  [[nodiscard]] Index count() const { return std::ssize(downs) * std::ssize(acrosses) * groups; }
+  [[nodiscard]] Index count() const { return std::ssize(downs) * std::ssize(acrosses); }
   [[nodiscard]] Block operator[](Index number) const {
-    const Index strips = number / groups;
-    return {downs[strips / std::ssize(acrosses)], acrosses[strips % std::ssize(acrosses)], number % groups};
+    return {downs[number / std::ssize(acrosses)], acrosses[number % std::ssize(acrosses)]};
   }
 
   Strips downs;
@@ -202,8 +215,8 @@ void join_depth(std::array<Axis, 3>& depth) {
   }
 }
 
-// Has `work` run describe(frame, blocks, block, part, parts) for every block: all of them for each piece, or,
-// given some `parts`, each part of each block as a task.
+// Has `work` run describe(frame, blocks, block) for every block: all of them for each piece, or, given some
+// `parts`, each part of each block as a task.
 template <class Describe>
 Work over_blocks(Work work, Blocks blocks, Index parts, Describe describe) {
   work.tasks = parts == 0 ? 0 : std::max<Index>(1, blocks.count() * parts);
@@ -211,20 +224,37 @@ Work over_blocks(Work work, Blocks blocks, Index parts, Describe describe) {
     const Index first = parts == 0 ? 0 : frame.task / parts;
     const Index end = parts == 0 ? blocks.count() : std::min(first + 1, blocks.count());
     for (Index number = first; number < end; ++number) {
-      Contraction product = parts == 0 ? describe(frame, blocks, blocks[number], 0, 1)
-                                       : describe(frame, blocks, blocks[number], frame.task % parts, parts);
+      Contraction product = describe(frame, blocks, blocks[number]);
       join_depth(product.depth);
       product.by_column = blocks.depthwise;
       if (blocks.depthwise) product.columns = blocks.across.output;
+      if (parts > 0) {
+        product.part = frame.task % parts;
+        product.parts = parts;
+      }
       frame.kernels.contract(product);
     }
   };
   return work;
 }
 
+// For a few cases the BLAS would spend most of its time copying the weights. This reads them once, in order.
+void sweep(const Kernels& kernels, const nvmatrix::Product& product) {
+  for (Index first = 0; first < product.depth; first += kSweptRows) {
+    kernels.contract(
+        {.a = product.a.data + first,
+         .b = product.b.data + first * product.b.row_stride,
+         .c = product.c,
+         .rows = {{{}, {}, {product.rows, product.a.row_stride, product.c_row_stride}}},
+         .depth = {{{}, {}, {std::min(kSweptRows, product.depth - first), 1, product.b.row_stride}}},
+         .columns = product.columns,
+         .accumulate = first > 0});
+  }
+}
+
 // Each task takes a slice of the longer side of the product that describe(frame) gives.
 template <class Describe>
-Work through_blas(Work work, Index threads, Describe describe) {
+Work in_slices(Work work, Index threads, Describe describe) {
   work.name += " (BLAS)";
   work.tasks = threads;
   work.run = [threads, describe](const Frame& frame) {
@@ -242,6 +272,8 @@ Work through_blas(Work work, Index threads, Describe describe) {
       product.b.data += first * (product.b.transposed ? product.b.row_stride : 1);
       product.c += first;
     }
+    if (frame.cases <= kFewCases && !product.a.transposed && !product.b.transposed)
+      return sweep(frame.kernels, product);
     nvmatrix::multiply_on_cpu(product);
   };
   return work;
@@ -261,9 +293,11 @@ Convolution::Convolution(const Graph& graph, NodeId id, int minibatch, int threa
       minibatch_(minibatch),
       threads_(threads) {
   if (is_dense()) {
+    flattens_ = in_.pixels() > 1;
     in_ = {in_.size(), 1, 1};
     op_.y = op_.x = {};
   }
+  by_winograd_ = suits_winograd(op_, in_, out_);
 }
 
 bool Convolution::is_dense() const {
@@ -273,106 +307,87 @@ bool Convolution::is_dense() const {
 
 Work Convolution::described(const char* name, std::vector<TensorId> reads) const {
   const char* kind = op_.local ? "local" : "conv";
-  Work work{std::string(is_dense() ? "fc" : kind) + name, std::move(reads)};
+  Work work{std::string(is_dense() ? "fc" : kind) + name + (by_winograd_ ? " (Winograd)" : ""),
+            std::move(reads)};
   work.flops = 2.0 * static_cast<double>(weight_count_) * (op_.local ? 1 : out_.pixels());
   work.param_bytes = static_cast<double>(weight_count_) * sizeof(float);
   return work;
 }
 
-// Into how many tasks to cut each block. Those of a local layer are all of about one size.
-Index Convolution::parts(Index blocks, Index most) const {
-  if (!is_large_) return 0;
+// Into how many tasks to cut each block, or 0 to run in pieces. Small weights are shared out too if many
+// threads would otherwise have no case.
+Index Convolution::parts(Index equal_blocks, bool may_spread) const {
+  const auto worthwhile =
+      static_cast<Index>(described("", {}).flops * static_cast<double>(minibatch_) / kFlopsPerTask);
+  if (!is_large_ && !(may_spread && 2 * minibatch_ <= threads_ && worthwhile > 1)) return 0;
   if (threads_ == 1) return 1;
-  const Index wanted = op_.local ? ceil_div(4 * threads_, std::max<Index>(1, blocks)) : 2 * threads_;
-  return std::clamp<Index>(most, 1, wanted);
+  const Index wanted = is_large_ && minibatch_ >= threads_ ? 2 * threads_ : threads_;
+  return ceil_div(std::min(wanted, std::max(worthwhile, is_large_ ? threads_ : 1)), equal_blocks);
 }
 
-Work Convolution::forward(TensorId x) const {
-  Work work = described("", {x});
-  if (uses_blas()) {
-    return through_blas(std::move(work), threads_, [*this](const Frame& frame) -> nvmatrix::Product {
-      return {frame.cases,
-              out_.channels,
-              in_.channels,
-              {frame.in[0].data, frame.in[0].stride},
-              {frame.weights(weights_), out_.channels},
-              frame.out.data,
-              frame.out.stride};
-    });
+std::optional<PackedWeights> Convolution::packed_weights(Direction direction) const {
+  if (uses_blas() || is_depthwise(op_, in_, out_)) return std::nullopt;
+  PackedWeights packed{op_.local ? out_.pixels() : 1, op_.groups, Index{op_.y.size} * op_.x.size,
+                       in_.channels / op_.groups, out_.channels / op_.groups};
+  if (direction == Direction::backward) std::swap(packed.depth, packed.columns);
+  if (by_winograd_) packed = {16, 1, 1, packed.depth, packed.columns};
+  return packed;
+}
+
+Work Convolution::pack(Direction direction, const PackedWeights& packed) const {
+  return pack_weights(weights_, packed, direction == Direction::backward, by_winograd_);
+}
+
+Work Convolution::through_blas(Work work, Direction direction) const {
+  return in_slices(std::move(work), threads_, [*this, direction](const Frame& frame) -> nvmatrix::Product {
+    const bool backward = direction == Direction::backward;
+    return {frame.cases,
+            (backward ? in_ : out_).channels,
+            (backward ? out_ : in_).channels,
+            {frame.in[0].data, frame.in[0].stride},
+            {frame.weights(weights_), out_.channels, backward},
+            frame.out.data,
+            frame.out.stride};
+  });
+}
+
+Work Convolution::convolve(Direction direction, TensorId from, const std::optional<PackedWeights>& packed,
+                           const Epilogue& epilogue) const {
+  const bool backward = direction == Direction::backward;
+  Work work = described(backward ? " input gradient" : "", epilogue.reads(from));
+  if (uses_blas()) return through_blas(std::move(work), direction);
+  if (by_winograd_ && packed) {
+    return (backward ? winograd().reversed() : winograd())
+        .convolve(std::move(work), *packed, epilogue, parts(1, true));
   }
-  Blocks all(op_, in_, out_, by_output(rows_of(op_, in_, out_)), by_output(columns_of(op_, in_, out_)));
-  const Index cuts = parts(all.count(), minibatch_ / kTileRows);
-  const auto describe = [weights = weights_](const Frame& frame, const Blocks& blocks, Blocks::Block block,
-                                             Index part, Index parts) {
-    const auto& [y, x, group] = block;
+  const auto strips = backward ? by_input : by_output;
+  Blocks all(op_, in_, out_, strips(rows_of(op_, in_, out_)), strips(columns_of(op_, in_, out_)));
+  if (packed) all.pack(*packed, op_, out_);
+  const Index cuts = parts(op_.local ? all.count() : 1, true);
+  const auto describe = [=, weights = weights_](const Frame& frame, const Blocks& blocks,
+                                                Blocks::Block block) {
+    const auto& [y, x] = block;
     const Pitches& down = blocks.down;
     const Pitches& across = blocks.across;
-    const Share cases = share(frame.cases, part, parts);
-    return Contraction{
-        .a = frame.in[0][cases.first] + down.x(y.origin) + across.x(x.origin) + group * blocks.channels,
-        .b = frame.weights(weights) + down.w(y.origin) + across.w(x.origin) + group * blocks.filters,
-        .c = frame.out[cases.first] + down.y(y.origin) + across.y(x.origin) + group * blocks.filters,
-        .rows = {{{cases.count, frame.in[0].stride, frame.out.stride},
-                  {y.kept, down.x(y.kept_step), down.y(y.kept_step)},
-                  {x.kept, across.x(x.kept_step), across.y(x.kept_step)}}},
-        .depth = {{{y.summed, down.x(y.summed_step), down.w(y.summed_step)},
-                   {x.summed, across.x(x.summed_step), across.w(x.summed_step)},
-                   {blocks.channels, 1, across.output}}},
-        .columns = blocks.filters};
-  };
-  return over_blocks(std::move(work), std::move(all), cuts, describe);
-}
-
-Work Convolution::transpose_weights(Index offset) const {
-  const Index channels = in_.channels / op_.groups;
-  const Index filters = out_.channels;
-  const Index size = channels * filters;
-  const Index per_task = ceil_div(kTransposedPerTask, size) * size;
-  Work work{"transpose weights", {}, [=, weights = weights_, count = weight_count_](const Frame& frame) {
-              const Index end = std::min(count, (frame.task + 1) * per_task);
-              for (Index at = frame.task * per_task; at < end; at += size) {
-                transpose(frame.weights(weights + at), channels, filters,
-                          frame.minibatch.arena + offset + at);
-              }
-            }};
-  work.tasks = ceil_div(weight_count_, per_task);
-  work.param_bytes = 2.0 * static_cast<double>(weight_count_) * sizeof(float);
-  return work;
-}
-
-Work Convolution::input_gradient(TensorId g, Index offset) const {
-  Work work = described(" input gradient", {g});
-  if (uses_blas()) {
-    return through_blas(std::move(work), threads_, [*this](const Frame& frame) -> nvmatrix::Product {
-      return {frame.cases,
-              in_.channels,
-              out_.channels,
-              {frame.in[0].data, frame.in[0].stride},
-              {frame.weights(weights_), out_.channels, true},
-              frame.out.data,
-              frame.out.stride};
-    });
-  }
-  Blocks all(op_, in_, out_, by_input(rows_of(op_, in_, out_)), by_input(columns_of(op_, in_, out_)));
-  const Index cuts = parts(all.count(), minibatch_ / kTileRows);
-  const auto describe = [offset](const Frame& frame, const Blocks& blocks, Blocks::Block block, Index part,
-                                 Index parts) {
-    const auto& [y, x, group] = block;
-    const Pitches& down = blocks.down;
-    const Pitches& across = blocks.across;
-    const Share cases = share(frame.cases, part, parts);
-    const float* weights = frame.minibatch.arena + offset + group * blocks.filters * blocks.channels;
-    return Contraction{
-        .a = frame.in[0][cases.first] + down.y(y.origin) + across.y(x.origin) + group * blocks.filters,
-        .b = weights + down.w(y.origin) + across.w(x.origin),
-        .c = frame.out[cases.first] + down.x(y.origin) + across.x(x.origin) + group * blocks.channels,
-        .rows = {{{cases.count, frame.in[0].stride, frame.out.stride},
-                  {y.kept, down.y(y.kept_step), down.x(y.kept_step)},
-                  {x.kept, across.y(x.kept_step), across.x(x.kept_step)}}},
-        .depth = {{{y.summed, down.y(y.summed_step), down.w(y.summed_step)},
-                   {x.summed, across.y(x.summed_step), across.w(x.summed_step)},
-                   {blocks.filters, 1, blocks.channels}}},
-        .columns = blocks.channels};
+    const auto read = backward ? &Pitches::y : &Pitches::x;
+    const auto written = backward ? &Pitches::x : &Pitches::y;
+    const Index depth = backward ? blocks.filters : blocks.channels;
+    const Index columns = backward ? blocks.channels : blocks.filters;
+    const Index corner = (down.*written)(y.origin) + (across.*written)(x.origin);
+    const float* own = packed ? packed->data(frame) : frame.weights(weights);
+    return Contraction{.a = frame.in[0].data + (down.*read)(y.origin) + (across.*read)(x.origin),
+                       .b = own + down.w(y.origin) + across.w(x.origin),
+                       .c = frame.out.data + corner,
+                       .rows = {{{frame.cases, frame.in[0].stride, frame.out.stride},
+                                 {y.kept, (down.*read)(y.kept_step), (down.*written)(y.kept_step)},
+                                 {x.kept, (across.*read)(x.kept_step), (across.*written)(x.kept_step)}}},
+                       .depth = {{{y.summed, (down.*read)(y.summed_step), down.w(y.summed_step)},
+                                  {x.summed, (across.*read)(x.summed_step), across.w(x.summed_step)},
+                                  {depth, 1, packed ? packed->width() : 0}}},
+                       .columns = columns,
+                       .panel_stride = packed ? packed->panel_stride() : kPanel,
+                       .groups = {blocks.groups, depth, packed ? packed->group_stride() : 0, columns},
+                       .finish = epilogue.finish(frame).from(0, corner)};
   };
   return over_blocks(std::move(work), std::move(all), cuts, describe);
 }
@@ -380,7 +395,7 @@ Work Convolution::input_gradient(TensorId g, Index offset) const {
 Work Convolution::weight_gradient(TensorId x, TensorId g, GradientSums sums) const {
   Work work = described(" weight gradient", {x, g});
   if (uses_blas()) {
-    return through_blas(std::move(work), threads_, [*this, sums](const Frame& frame) -> nvmatrix::Product {
+    return in_slices(std::move(work), threads_, [*this, sums](const Frame& frame) -> nvmatrix::Product {
       return {in_.channels,
               out_.channels,
               frame.cases,
@@ -392,38 +407,40 @@ Work Convolution::weight_gradient(TensorId x, TensorId g, GradientSums sums) con
               1};
     });
   }
+  if (by_winograd_)
+    return winograd().weight_gradient(std::move(work), sums, op_.gradient_scale, parts(1, false));
   // Strips by tap have the longest sums, and no two write the same weights. But each tap of a few channels
-  // would not fill a tile, so then all the taps go together, over the outputs that the edge clips alike.
+  // would not fill a tile, so then all the taps go together, over the outputs that the edge clips alike. That
+  // needs an image of which the edge is not the most.
   const Index channels = in_.channels / op_.groups;
-  const bool taps_together = op_.local || (channels < kTileRows && !is_large_);
+  const bool is_cramped = is_depthwise(op_, in_, out_) && out_.pixels() < 4 * op_.y.size * op_.x.size;
+  const bool taps_together = op_.local || (channels < kTileRows && !is_large_ && !is_cramped);
   const auto strips = [&](const Line& line) {
     return taps_together ? with_roles_swapped(by_output(line)) : by_tap(line);
   };
   Blocks all(op_, in_, out_, strips(rows_of(op_, in_, out_)), strips(columns_of(op_, in_, out_)));
-  const Index cuts = parts(all.count(), channels / (4 * kTileRows));
+  const Index cuts = parts(std::max<Index>(1, all.count()), false);
   const auto describe = [sums, scale = op_.gradient_scale, large = is_large_](
-                            const Frame& frame, const Blocks& blocks, Blocks::Block block, Index part,
-                            Index parts) {
-    const auto& [y, x, group] = block;
+                            const Frame& frame, const Blocks& blocks, Blocks::Block block) {
+    const auto& [y, x] = block;
     const Pitches& down = blocks.down;
     const Pitches& across = blocks.across;
-    const Share some = share(blocks.channels, part, parts);
-    float* gradient = sums.of(frame, large ? 0 : frame.task) + some.first * across.output;
-    return Contraction{
-        .a = frame.in[0].data + down.x(y.origin) + across.x(x.origin) + group * blocks.channels + some.first,
-        .b = frame.in[1].data + down.y(y.origin) + across.y(x.origin) + group * blocks.filters,
-        .c = gradient + down.w(y.origin) + across.w(x.origin) + group * blocks.filters,
-        .rows = {{{y.kept, down.x(y.kept_step), down.w(y.kept_step)},
-                  {x.kept, across.x(x.kept_step), across.w(x.kept_step)},
-                  {some.count, 1, across.output}}},
-        .depth = {{{frame.cases, frame.in[0].stride, frame.in[1].stride},
-                   {y.summed, down.x(y.summed_step), down.y(y.summed_step)},
-                   {x.summed, across.x(x.summed_step), across.y(x.summed_step)}}},
-        .columns = blocks.filters,
-        .scale = scale,
-        .accumulate = true};
+    return Contraction{.a = frame.in[0].data + down.x(y.origin) + across.x(x.origin),
+                       .b = frame.in[1].data + down.y(y.origin) + across.y(x.origin),
+                       .c = sums.of(frame, large ? 0 : frame.task) + down.w(y.origin) + across.w(x.origin),
+                       .rows = {{{y.kept, down.x(y.kept_step), down.w(y.kept_step)},
+                                 {x.kept, across.x(x.kept_step), across.w(x.kept_step)},
+                                 {blocks.channels, 1, across.output}}},
+                       .depth = {{{frame.cases, frame.in[0].stride, frame.in[1].stride},
+                                  {y.summed, down.x(y.summed_step), down.y(y.summed_step)},
+                                  {x.summed, across.x(x.summed_step), across.y(x.summed_step)}}},
+                       .columns = blocks.filters,
+                       .groups = {blocks.groups, blocks.channels, blocks.filters, blocks.filters},
+                       .accumulate = true,
+                       .scale = scale,
+                       .workspace = frame.workspace};
   };
-  return over_blocks(std::move(work), std::move(all), cuts, describe);
+  return over_blocks(with_workspace(kContractionWorkspace, std::move(work)), std::move(all), cuts, describe);
 }
 
 }  // namespace cudaconv::cpu

@@ -6,6 +6,7 @@
 #include <functional>
 #include <limits>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cudaconv/cpu/memory.h"
@@ -41,6 +42,7 @@ class Run {
     for (const Work& work : works_) most_reads = std::max(most_reads, work.reads.size());
     // The excess keeps the workers off each other's cache lines.
     operands_.assign(plan.threads, std::vector<Cases>(most_reads + 8));
+    if (machine.prepared != &plan) machine.prepared = nullptr;
     std::fill_n(machine.arena, plan.program.sum_floats, 0.0F);
     if (!machine.store.uses_average(pass.goal.mode)) return;
     for (const auto& [offset, length] : unaveraged_runs(machine.graph)) {
@@ -56,11 +58,14 @@ class Run {
     minibatch_.cases = share_.of(minibatch_.all_cases);
     rules_of_step(machine_.graph, rules_, minibatch_.pass.first_step, number, minibatch_.all_cases,
                   step_rules_.data());
+    // The weights do not change during a test, so what was prepared from them serves until another plan runs.
+    const bool is_prepared = std::exchange(machine_.prepared, nullptr) == &plan_;
     if (machine_.settings.debug) {
-      std::fill(machine_.arena + plan_.program.sum_floats, machine_.arena + plan_.arena_floats(),
-                std::numeric_limits<float>::quiet_NaN());
+      std::fill(machine_.arena + (is_prepared ? plan_.program.param_floats : plan_.program.sum_floats),
+                machine_.arena + plan_.arena_floats(), std::numeric_limits<float>::quiet_NaN());
     }
     for (const Phase& phase : plan_.phases) {
+      if (is_prepared && phase.end <= plan_.program.preparations) continue;
       machine_.pool.for_each(tasks(phase), [this, &phase](Index task, int worker) {
         const FlushDenormals flush;
         if (phase.tasks == 0) {
@@ -70,6 +75,7 @@ class Run {
         }
       });
     }
+    if (minibatch_.pass.goal.mode == Mode::test) machine_.prepared = &plan_;
   }
 
   // The seconds that each Work took, averaged over the threads of its phase.
@@ -130,7 +136,8 @@ class Run {
 
   void run_work(std::size_t number, Index first, Index cases, Index task, int worker) {
     const Work& work = works_[number];
-    float* scratch = machine_.arena + plan_.scratch_offset + worker * plan_.scratch_floats;
+    float* scratch =
+        machine_.arena + plan_.scratch_offset + (work.tasks == 0 ? task : 0) * plan_.scratch_floats;
     const auto locate = [&](TensorId tensor) {
       if (tensor == kNoTensor) return Cases{};
       const auto [in_scratch, offset] = plan_.places[tensor];
@@ -142,7 +149,7 @@ class Run {
     const Frame frame{minibatch_, machine_.kernels,
                       in,         locate(work.writes),
                       first,      cases,
-                      task,       scratch + plan_.workspace_offset};
+                      task,       machine_.arena + plan_.workspace_offset + worker * plan_.workspace_floats};
     if (seconds_.empty()) {
       work.run(frame);
       return;
@@ -191,14 +198,11 @@ std::vector<KernelProfile> profile_step(const Machine& machine, const Plan& plan
   }
 
   std::vector<KernelProfile> profiles;
-  for (std::size_t i = 0; i < best.size(); ++i) {
+  for (std::size_t i = goal.mode == Mode::test ? plan.program.preparations : 0; i < best.size(); ++i) {
     const Work& work = plan.program.works[i];
     Index floats = work.writes == kNoTensor ? 0 : plan.program.strides[work.writes];
     for (const TensorId tensor : work.reads) floats += plan.program.strides[tensor];
-    profiles.push_back({work.name,
-                        {work.layer},
-                        best[i] * 1e6,
-                        work.flops * static_cast<double>(cases),
+    profiles.push_back({work.name, work.layers, best[i] * 1e6, work.flops * static_cast<double>(cases),
                         work.param_bytes + static_cast<double>(floats * cases) * sizeof(float)});
   }
   return profiles;

@@ -15,6 +15,7 @@ struct Machine {
   const ParamStore& store;
   nvmatrix::ThreadPool& pool;
   float* arena;
+  const Plan*& prepared;  // the test whose preparations are in the arena, and of the present weights
   // With `debug`, each step starts with NaN in every tensor, which shows up a read of anything unwritten.
   const Settings& settings;
   const std::atomic<bool>& cancelled;

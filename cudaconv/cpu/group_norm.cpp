@@ -27,42 +27,45 @@ class Bands {
         width_(shape.channels / op.groups),
         rows_(frame.workspace),
         x_{x, row(kMeans)} {
-    std::fill_n(rows_, kRows * channels_, 0.0F);
-    kernels_.add_up_rows(x, row(kMeans), pixels_, channels_);
-    average(row(kMeans));
+    float* means = row(kMeans);
     float* factors = row(kFactors);
-    kernels_.add_up_products(x_, x_, factors, pixels_, channels_);
-    average(factors);
+    float* apart = row(kSlopes);
+    kernels_.moments(x, means, factors, pixels_, channels_);
+    std::copy_n(means, channels_, apart);
+    average(means, 1);
+    for (Index c = 0; c < channels_; ++c) {
+      factors[c] += static_cast<float>(pixels_) * (apart[c] - means[c]) * (apart[c] - means[c]);
+    }
+    average(factors, pixels_);
     for (Index c = 0; c < channels_; ++c) factors[c] = 1 / std::sqrt(factors[c] + op.epsilon);
   }
 
   void normalise(float* y) const {
-    kernels_.rescale_rows(x_, row(kFactors), row(kZeros), 0, y, pixels_, channels_);
+    std::fill_n(row(kDrifts), channels_, 0.0F);
+    kernels_.finish_rows(x_, {row(kFactors), row(kDrifts)}, y, pixels_, channels_);
   }
 
   // factor * (g - mean of g - (x - mean) * factor^2 * mean of g * (x - mean))
   void differentiate(const float* g, float* gx) const {
     const float* factors = row(kFactors);
     float* slopes = row(kSlopes);
-    kernels_.add_up_rows(g, row(kDrifts), pixels_, channels_);
-    average(row(kDrifts));
-    kernels_.add_up_products({g, row(kZeros)}, x_, slopes, pixels_, channels_);
-    average(slopes);
+    kernels_.gradient_sums({g, x_, row(kDrifts), slopes}, pixels_, channels_);
+    average(row(kDrifts), pixels_);
+    average(slopes, pixels_);
     for (Index c = 0; c < channels_; ++c) slopes[c] = -slopes[c] * factors[c] * factors[c] * factors[c];
-    kernels_.rescale_rows({g, row(kDrifts)}, factors, row(kZeros), 0, gx, pixels_, channels_);
-    kernels_.rescale_rows(x_, slopes, gx, channels_, gx, pixels_, channels_);
+    kernels_.combine_rows({g, row(kDrifts)}, factors, x_, slopes, gx, pixels_, channels_);
   }
 
  private:
-  enum Row : unsigned char { kZeros, kMeans, kFactors, kDrifts, kSlopes, kRows };
+  enum Row : unsigned char { kMeans, kFactors, kDrifts, kSlopes, kRows };
 
   [[nodiscard]] float* row(Row which) const { return rows_ + which * channels_; }
 
-  // Turns the channels' sums into their groups' means.
-  void average(float* sums) const {
+  // Turns the channels' sums, of so many terms each, into their groups' means.
+  void average(float* sums, Index terms) const {
     for (float* group = sums; group < sums + channels_; group += width_) {
       const double total = std::accumulate(group, group + width_, 0.0);
-      std::fill_n(group, width_, static_cast<float>(total / static_cast<double>(width_ * pixels_)));
+      std::fill_n(group, width_, static_cast<float>(total / static_cast<double>(width_ * terms)));
     }
   }
 

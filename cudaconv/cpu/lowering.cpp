@@ -1,10 +1,13 @@
 #include "cudaconv/cpu/lowering.h"
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <iterator>
 #include <map>
 #include <optional>
+#include <stdexcept>
+#include <string>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -12,6 +15,8 @@
 #include "cudaconv/cpu/batch_norm.h"
 #include "cudaconv/cpu/conv.h"
 #include "cudaconv/cpu/costs.h"
+#include "cudaconv/cpu/epilogue.h"
+#include "cudaconv/cpu/fusion.h"
 #include "cudaconv/cpu/group_norm.h"
 #include "cudaconv/cpu/input.h"
 #include "cudaconv/cpu/moves.h"
@@ -24,11 +29,12 @@ namespace {
 
 Values values(const float* data, Index count) { return {data, static_cast<std::size_t>(count)}; }
 
-// Adds the products of two inputs, by channel, to `sums`. The workspace needs a float for each channel.
-void add_up_products(const Frame& f, Index i, const Shape& shape, float* sums) {
-  std::fill_n(f.workspace, shape.channels, 0.0F);
-  f.kernels.add_up_products({f.in[0][i], f.workspace}, {f.in[1][i], f.workspace}, sums, shape.pixels(),
-                            shape.channels);
+bool covers(const Window& window, int side) {
+  return window.start <= 0 && window.start + window.size >= side;
+}
+
+Direction direction_of(const Step& step) {
+  return step.forward == kNoStep ? Direction::forward : Direction::backward;
 }
 
 class Lowering {
@@ -39,34 +45,32 @@ class Lowering {
         mode_(goal.mode),
         minibatch_(minibatch),
         threads_(threads),
+        fusion_(graph, schedule_, [this](const Step& step) { return can_finish(step); }),
         sums_(graph.params().size()) {
     program_.row_width = schedule_.row_width;
     place_sums();
     std::vector<GradientSums> totals = with_ranks ? place_totals() : std::vector<GradientSums>{};
     program_.sum_floats = program_.param_floats;
-    for_each<Gradient<Conv>>([&](const auto& gradient) { transpose_weights(gradient.op); });
-    for (const Step& step : schedule_.steps) {
-      enter(step);
-      tensors_.push_back(std::visit([this](const auto& op) { return lower(op); }, step.op));
-    }
+    case_sums_ = reserve(minibatch * floats_of_case_sums());
+    for (StepId id = 0; std::cmp_less(id, schedule_.steps.size()); ++id) tensors_.push_back(lower_step(id));
     if (mode_ != Mode::test) update(std::move(totals));
+    program_.preparations = preparations_.size();
+    program_.works.insert(program_.works.begin(), preparations_.begin(), preparations_.end());
   }
 
   Program take() { return std::move(program_); }
 
  private:
-  void enter(const Step& step) {
-    step_ = &step;
-    shape_ = step.shape;
-    in_ = step.inputs.empty() ? shape_ : schedule_.steps[step.inputs.back()].shape;
+  void enter(StepId id) {
+    id_ = id;
+    step_ = &schedule_.steps[id];
+    shape_ = step_->shape;
+    in_ = step_->inputs.empty() ? shape_ : schedule_.steps[step_->inputs.back()].shape;
   }
 
-  template <class Kind, class F>
-  void for_each(const F& visit) {
-    for (const Step& step : schedule_.steps) {
-      enter(step);
-      if (const auto* op = std::get_if<Kind>(&step.op)) visit(*op);
-    }
+  [[nodiscard]] bool can_finish(const Step& step) const {
+    return is_any_of<Conv, Gradient<Conv>>(step.op) &&
+           Convolution(graph_, step.node, minibatch_, threads_).takes_epilogue(direction_of(step));
   }
 
   [[nodiscard]] TensorId input(int number = 0) const { return tensors_[step_->inputs[number]]; }
@@ -84,7 +88,8 @@ class Lowering {
       if (!is_param_gradient(step.op)) continue;
       const Op& op = graph_.node(step.node).op;
       for (const ParamId id : params_of(op)) {
-        const Index copies = is_any_of<Conv>(op) && is_large(graph_.param(id)) ? 1 : threads_;
+        const Index copies =
+            is_any_of<Conv>(op) && is_large(graph_.param(id)) ? 1 : std::min(threads_, minibatch_);
         if (graph_.param(id).trainable) sums_[id].copies = std::max(sums_[id].copies, copies);
       }
     }
@@ -104,9 +109,13 @@ class Lowering {
     return totals;
   }
 
-  void transpose_weights(const Conv& op) {
-    if (!convolution().needs_transposed_weights()) return;
-    add(convolution().transpose_weights(transposed_[step_->node] = reserve(sums_[op.weights].stride)));
+  [[nodiscard]] Index floats_of_case_sums() const {
+    Index most = 0;
+    for (const Step& step : schedule_.steps) {
+      if (mode_ == Mode::test || !is_any_of<BatchNorm>(step.op)) continue;
+      most = std::max(most, BatchNormWorks::floats_of_a_case(step.shape.channels));
+    }
+    return most;
   }
 
   void update(std::vector<GradientSums> totals) {
@@ -117,18 +126,82 @@ class Lowering {
     for (ParamId id = 0; std::cmp_less(id, sums_.size()); ++id) {
       if (!graph_.param(id).trainable) continue;
       program_.works.push_back(update_work(graph_, id, sums_[id], reserve(update_floats(graph_.param(id)))));
-      program_.works.back().layer = graph_.layer_of(id);
+      program_.works.back().layers = {graph_.layer_of(id)};
     }
   }
 
   // Returns the tensor that it writes, if it has an `output`.
   TensorId add(Work work, const std::optional<Shape>& output = {}) {
-    work.layer = graph_.node(step_->node).layer;
+    work.layers = {graph_.node(step_->node).layer};
     if (output) {
       work.writes = static_cast<TensorId>(program_.strides.size());
       program_.strides.push_back(padded_size(*output));
     }
     return program_.works.emplace_back(std::move(work)).writes;
+  }
+
+  void prepare(Work work) {
+    work.layers = {graph_.node(step_->node).layer};
+    preparations_.push_back(std::move(work));
+  }
+
+  // A Chain's Work stands where its last member would, when all that it reads is there.
+  TensorId lower_step(StepId id) {
+    enter(id);
+    const auto found = fusion_.chain_of.find(id);
+    if (found == fusion_.chain_of.end())
+      return std::visit([this](const auto& op) { return lower(op); }, step_->op);
+    const Chain& chain = fusion_.chains[found->second];
+    if (id == chain.head()) start(chain);
+    return id == chain.members.back() ? finish(chain) : kNoTensor;
+  }
+
+  void start(const Chain& chain) {
+    if (chain.affines.empty()) return;
+    const Affine affine = affines_[id_] = {reserve(Affine::floats(shape_.channels)), shape_.channels};
+    if (const auto* norm = std::get_if<BatchNorm>(&step_->op)) {
+      const BatchNormWorks::Room room{affine, reserve(BatchNormWorks::kept_floats(shape_.channels)),
+                                      case_sums_};
+      const BatchNormWorks& works =
+          norms_.try_emplace(step_->node, graph_, *norm, shape_, room).first->second;
+      if (!norm->frozen) {
+        add(works.case_moments(input()));
+        add(works.statistics());
+        return;
+      }
+    }
+    std::vector<Operation> ops;
+    ops.reserve(chain.affines.size());
+    for (const StepId member : chain.affines) ops.push_back(schedule_.steps[member].op);
+    prepare(fold(graph_, std::move(ops), affine, chain.affines[0] == id_));
+  }
+
+  TensorId finish(const Chain& chain) {
+    enter(chain.head());
+    Epilogue epilogue;
+    if (!chain.affines.empty()) epilogue.affine = affines_.at(id_);
+    if (chain.addend != kNoStep) epilogue.addend = tensors_[chain.addend];
+    if (chain.neuron != kNoStep) epilogue.neuron = std::get<Neuron>(schedule_.steps[chain.neuron].op);
+    const TensorId result =
+        can_finish(*step_)
+            ? convolve(epilogue)
+            : add(finish_alone(op_name(step_->op), input(), shape_, affines_.at(id_), epilogue), shape_);
+    std::vector<std::string>& layers = program_.works.back().layers;
+    for (const StepId member : chain.members) {
+      const std::string& layer = graph_.node(schedule_.steps[member].node).layer;
+      if (layer != layers.back()) layers.push_back(layer);
+    }
+    return result;
+  }
+
+  TensorId convolve(const Epilogue& epilogue = {}) {
+    const Direction direction = direction_of(*step_);
+    std::optional<PackedWeights> packed = convolution().packed_weights(direction);
+    if (packed) {
+      packed->offset = reserve(packed->floats());
+      prepare(convolution().pack(direction, *packed));
+    }
+    return add(convolution().convolve(direction, input(), packed, epilogue), shape_);
   }
 
   // Both yield the step's tensor by kernel(frame, case), which finds the step's inputs in Frame::in. The
@@ -158,19 +231,16 @@ class Lowering {
         }));
   }
 
-  TensorId lower(const Conv& /*op*/) { return add(convolution().forward(input()), shape_); }
-  TensorId lower(const Gradient<Conv>& /*op*/) {
-    return add(convolution().input_gradient(input(), transposed_[step_->node]), shape_);
-  }
+  TensorId lower(const Conv& /*op*/) { return convolve(); }
+  TensorId lower(const Gradient<Conv>& /*op*/) { return convolve(); }
   TensorId lower(const ParamGradient<Conv>& of) {
     return add(convolution().weight_gradient(input(1), input(0), sums_[of.op.weights]));
   }
 
+  // Only one with a bias for each element is in no Chain.
   TensorId lower(const Bias& op) {
-    const Index columns = graph_.param(op.biases).size();
-    return in_place([=, offset = graph_.param_offset(op.biases), rows = shape_.size() / columns](
-                        const Frame& f, Index i) {
-      f.kernels.add_to_rows(f.in[0][i], f.weights(offset), f.out[i], rows, columns);
+    return in_place([offset = graph_.param_offset(op.biases), size = shape_.size()](const Frame& f, Index i) {
+      f.kernels.blend(1, f.in[0][i], 1, f.weights(offset), f.out[i], size);
     });
   }
   TensorId lower(const ParamGradient<Bias>& of) {
@@ -182,16 +252,16 @@ class Lowering {
     return add(per_case("bias_gradient", inputs(), kernel));
   }
 
-  TensorId lower(const Scale& op) {
-    return in_place([offset = graph_.param_offset(op.scales), shape = shape_](const Frame& f, Index i) {
-      f.kernels.multiply_rows(f.in[0][i], f.weights(offset), f.out[i], shape.pixels(), shape.channels);
-    });
+  template <class Chained>
+    requires std::same_as<Chained, Scale> || std::same_as<Chained, BatchNorm>
+  static TensorId lower(const Chained& /*op*/) {
+    throw std::logic_error("every scale and batch norm is in a Chain");
   }
   TensorId lower(const ParamGradient<Scale>& of) {
     const auto kernel = [sums = sums_[of.op.scales], shape = in_](const Frame& f, Index i) {
-      add_up_products(f, i, shape, sums.of(f, f.task));
+      f.kernels.add_up_products(f.in[0][i], f.in[1][i], sums.of(f, f.task), shape.pixels(), shape.channels);
     };
-    return add(with_workspace(in_.channels + kSlack, per_case("scale_gradient", inputs(), kernel)));
+    return add(per_case("scale_gradient", inputs(), kernel));
   }
 
   TensorId lower(const GroupNorm& op) { return add(group_norm(op, shape_, input()), shape_); }
@@ -199,22 +269,16 @@ class Lowering {
     return add(group_norm_gradient(of.op, shape_, input(0), input(1)), shape_);
   }
 
-  TensorId lower(const BatchNorm& op) {
-    const Index kept = reserve(BatchNormWorks::kept_floats(shape_));
-    const BatchNormWorks& works = norms_.try_emplace(step_->node, graph_, op, shape_, kept).first->second;
-    if (!op.frozen) add(works.statistics(add(works.case_moments(input()), works.sums_shape())));
-    return add(works.normalise(input()), shape_);
-  }
   TensorId lower(const ParamGradient<BatchNorm>& of) {
     const BatchNormWorks& works = norms_.at(step_->node);
     const auto sums_of = [this](std::optional<ParamId> param) {
       return param && graph_.param(*param).trainable ? std::optional(sums_[*param]) : std::nullopt;
     };
-    const TensorId sums = add(works.case_gradient_sums(input(0), input(1)), works.sums_shape());
-    return add(works.gradient_means(sums, sums_of(of.op.scale), sums_of(of.op.bias)));
+    if (!fusion_.summed.contains(id_ - 1)) add(works.case_gradient_sums(inputs(), std::nullopt));
+    return add(works.gradient_means(sums_of(of.op.scale), sums_of(of.op.bias)));
   }
   TensorId lower(const Gradient<BatchNorm>& /*op*/) {
-    return add(norms_.at(step_->node).input_gradient(inputs()), shape_);
+    return add(norms_.at(step_->node).input_gradient(input(0), input(1)), shape_);
   }
 
   TensorId lower(const Neuron& op) {
@@ -223,6 +287,12 @@ class Lowering {
     });
   }
   TensorId lower(const Gradient<Neuron>& of) {
+    if (const auto summed = fusion_.summed.find(id_); summed != fusion_.summed.end()) {
+      const Step& norm = schedule_.steps[id_ + 1];
+      std::vector<TensorId> reads{input(0), tensors_[norm.inputs[1]]};
+      if (!summed->second.recomputes) reads.push_back(input(1));
+      return add(norms_.at(norm.node).case_gradient_sums(std::move(reads), of.op), shape_);
+    }
     return in_place([of, size = shape_.size()](const Frame& f, Index i) {
       f.kernels.neuron_gradient(of.op, f.in[0][i], f.in[1][i], f.out[i], size);
     });
@@ -249,6 +319,11 @@ class Lowering {
   }
   TensorId lower(const Gradient<Pool>& of) {
     const PoolShapes shapes{of.op, shape_, in_};
+    if (of.op.pooling == Pooling::average && in_.pixels() == 1 && covers(of.op.y, shape_.height) &&
+        covers(of.op.x, shape_.width)) {
+      return by_case(
+          [shape = shape_](const Frame& f, Index i) { spread_evenly(shape, f.in[0][i], f.out[i]); });
+    }
     if (!of.op.picks()) {
       return by_case([shapes](const Frame& f, Index i) {
         f.kernels.pool_gradient(shapes, nullptr, nullptr, f.in[0][i], f.out[i]);
@@ -363,11 +438,10 @@ class Lowering {
     });
   }
   TensorId lower(const Gradient<Gate>& /*op*/) {
-    const auto kernel = [shape = in_](const Frame& f, Index i) {
+    return by_case([shape = in_](const Frame& f, Index i) {
       std::fill_n(f.out[i], shape.channels, 0.0F);
-      add_up_products(f, i, shape, f.out[i]);
-    };
-    return by_case(kernel, in_.channels + kSlack);
+      f.kernels.add_up_products(f.in[0][i], f.in[1][i], f.out[i], shape.pixels(), shape.channels);
+    });
   }
 
   TensorId lower(const Softmax& /*op*/) {
@@ -402,10 +476,14 @@ class Lowering {
   Mode mode_;
   int minibatch_;
   int threads_;
+  Fusion fusion_;
   std::vector<GradientSums> sums_;
   std::vector<TensorId> tensors_;  // of each step so far
-  std::map<NodeId, Index> transposed_;
+  std::vector<Work> preparations_;
+  std::map<StepId, Affine> affines_;  // by the head of their Chain
+  Index case_sums_ = 0;
   std::map<NodeId, BatchNormWorks> norms_;
+  StepId id_ = kNoStep;
   const Step* step_ = nullptr;
   Shape shape_;  // of the step's tensor
   Shape in_;     // of its last input

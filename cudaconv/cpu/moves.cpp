@@ -43,6 +43,12 @@ void copy_channels(Index pixels, Index count, const float* from, Index from_chan
   }
 }
 
+void spread_evenly(const Shape& shape, const float* totals, float* y) {
+  const float share = 1 / static_cast<float>(shape.pixels());
+  for (Index c = 0; c < shape.channels; ++c) y[c] = totals[c] * share;
+  copy_channels(shape.pixels() - 1, shape.channels, y, 0, y + shape.channels, shape.channels);
+}
+
 void zoom(const Framing& framing, const Shape& shape, const float* x, float* y) {
   const Index channels = shape.channels;
   for (int row = 0; row < shape.height; ++row) {

@@ -13,6 +13,9 @@ void transpose(const float* from, Index rows, Index columns, float* to);
 void copy_channels(Index pixels, Index count, const float* from, Index from_channels, float* to,
                    Index to_channels);
 
+// Gives every pixel an equal share of each channel's total.
+void spread_evenly(const Shape& shape, const float* totals, float* y);
+
 // `shape` is the output's.
 void zoom(const Framing& framing, const Shape& shape, const float* x, float* y);
 

@@ -112,8 +112,9 @@ Plan::Plan(const Graph& graph, const Goal& goal, int minibatch, int threads, boo
   }
 
   scratch_offset = program.param_floats + shared_floats * minibatch;
-  workspace_offset = piece_floats * piece;
-  scratch_floats = workspace_offset + round_up(workspace, kSlack);
+  scratch_floats = piece_floats * piece;
+  workspace_offset = scratch_offset + std::min(threads, minibatch) * scratch_floats;
+  workspace_floats = round_up(workspace, kSlack) + kSlack;
   for (const TensorId owner : lives.owners) {
     places.push_back(scratch.buffers.contains(owner)
                          ? Place{true, scratch.buffers[owner].offset * piece}
@@ -127,7 +128,10 @@ std::string Plan::describe() const {
     text += phase.tasks == 0 ? concat("in pieces of up to ", piece, " cases:\n")
                              : concat("in ", phase.tasks, " tasks:\n");
     for (std::size_t i = phase.first; i < phase.end; ++i) {
-      text += concat("  ", program.works[i].layer, ": ", program.works[i].name, "\n");
+      const Work& work = program.works[i];
+      for (const std::string& layer : work.layers)
+        text += concat(&layer == work.layers.data() ? "  " : ", ", layer);
+      text += concat(": ", work.name, "\n");
     }
   }
   return text;

@@ -1,7 +1,7 @@
 // A Program with its threads' meeting points and its memory laid out.
 //
-//   arena: | gradient sums | transposed weights | tensors of the minibatch | scratch of worker 0 | 1 | ...
-//   scratch: | tensors of a piece | workspace |
+//   arena: | gradient sums | packed weights, norms | tensors of the minibatch | scratch of each lane, for the
+//            tensors of a piece | workspace of each worker |
 #pragma once
 
 #include <cstddef>
@@ -29,7 +29,7 @@ struct Place {
 struct Plan {
   Plan(const Graph& graph, const Goal& goal, int minibatch, int threads, bool with_ranks = false);
 
-  [[nodiscard]] Index arena_floats() const { return scratch_offset + threads * scratch_floats; }
+  [[nodiscard]] Index arena_floats() const { return workspace_offset + threads * workspace_floats; }
   [[nodiscard]] std::size_t arena_bytes() const { return arena_floats() * sizeof(float); }
   [[nodiscard]] std::string describe() const;
 
@@ -41,7 +41,8 @@ struct Plan {
   Index piece = 1;  // the most cases in one
   Index scratch_offset = 0;
   Index scratch_floats = 0;
-  Index workspace_offset = 0;  // in the scratch
+  Index workspace_offset = 0;
+  Index workspace_floats = 0;
 };
 
 }  // namespace cudaconv::cpu

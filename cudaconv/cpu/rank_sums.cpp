@@ -31,7 +31,7 @@ std::vector<Work> rank_sum_works(const Graph& graph, std::span<const GradientSum
   for (ParamId id = 0; std::cmp_less(id, totals.size()); ++id) {
     if (totals[id].copies == 0) continue;
     works.push_back(collecting_work(graph.param(id).size(), partial[id], totals[id]));
-    works.back().layer = graph.layer_of(id);
+    works.back().layers = {graph.layer_of(id)};
     floats += totals[id].stride;
   }
   if (works.empty()) return works;

@@ -16,17 +16,6 @@ namespace cudaconv::cpu {
 using TensorId = int;
 inline constexpr TensorId kNoTensor = -1;
 
-struct Share {
-  Index first;
-  Index count;
-};
-
-// One of `parts` nearly equal shares.
-constexpr Share share(Index total, Index part, Index parts) {
-  const Index first = total * part / parts;
-  return {first, total * (part + 1) / parts - first};
-}
-
 // Some cases of a tensor. Each is padded_size(shape) floats long.
 struct Cases {
   float* data = nullptr;
@@ -79,14 +68,14 @@ struct Work {
   std::vector<TensorId> reads;
   std::function<void(const Frame&)> run;
   bool in_place = false;  // whether the output may take the memory of reads[0]
-  // With 0 it runs on pieces of the minibatch. Otherwise each task sees all of it, and has no workspace.
+  // With 0 it runs on pieces of the minibatch. Otherwise each task sees all of it.
   Index tasks = 0;
   Index workspace = 0;  // floats
   double flops = 0;     // for each case
   double param_bytes = 0;
   bool alone = false;  // in its phase, although it reads no tensor
 
-  std::string layer;
+  std::vector<std::string> layers;
   TensorId writes = kNoTensor;
 };
 

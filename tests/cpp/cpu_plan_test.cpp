@@ -42,7 +42,7 @@ const cpu::Phase* phase_at(const cpu::Plan& plan, std::size_t time) {
 
 void check_bounds(const cpu::Plan& plan, const Use& use) {
   EXPECT_GE(use.begin, use.in_scratch ? 0 : plan.program.param_floats);
-  EXPECT_LE(use.end, use.in_scratch ? plan.workspace_offset : plan.scratch_offset);
+  EXPECT_LE(use.end, use.in_scratch ? plan.scratch_floats : plan.scratch_offset);
   EXPECT_EQ(use.begin % cpu::kSlack, 0);
   if (!use.in_scratch) return;
   EXPECT_EQ(phase_at(plan, use.written), phase_at(plan, use.last_read));
@@ -72,14 +72,14 @@ TEST(CpuPlan, TensorsStayInBoundsAndOverwriteOnlyTheDead) {
     const Graph graph = random_graph(dice);
     const Goal goal = random_goal(dice, graph);
     const int minibatch = dice.between(1, 200);
-    const cpu::Plan plan(graph, goal, minibatch, std::min(minibatch, dice.between(1, 20)));
+    const cpu::Plan plan(graph, goal, minibatch, dice.between(1, 20));
     const std::vector<Use> uses = uses_of(plan);
     for (std::size_t later = 0; later < uses.size(); ++later) {
       check_bounds(plan, uses[later]);
       for (std::size_t earlier = 0; earlier < later; ++earlier) check_sharing(plan, uses, earlier, later);
     }
     for (const cpu::Work& work : plan.program.works) {
-      EXPECT_LE(plan.workspace_offset + work.workspace, plan.scratch_floats);
+      EXPECT_LE(work.workspace, plan.workspace_floats);
     }
   }
 }

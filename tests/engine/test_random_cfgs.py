@@ -15,7 +15,7 @@ from oracle.compare import complaints
 from oracle.graph import Outcome, Pass
 from oracle.random_cfg import CASES, random_net, training_pass
 
-SEEDS = range(int(os.environ.get("CUDACONVNET_RANDOM_NETS", "36")))
+SEEDS = range(int(os.environ.get("CUDACONVNET_RANDOM_NETS", "48")))
 
 
 def open_model(backend, oracle, minibatch):
@@ -62,6 +62,6 @@ def test_every_output_of_a_test_pass(backend, seed):
 
 
 def test_the_nets_cover_every_layer_type_and_feature():
-    sections = [keys for seed in range(36) for keys in random_net(seed).sections.values()]
+    sections = [keys for seed in range(48) for keys in random_net(seed).sections.values()]
     assert {keys["type"] for keys in sections} == set(LAYER_TYPES)
     assert {"weightSource", "initCFunc", "dropout", "neuron"} <= {key for keys in sections for key in keys}

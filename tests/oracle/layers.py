@@ -85,7 +85,7 @@ class CfgNet(Builder):
         inputs = [self.node[source] for source in keys["inputs"]]
         if keys["type"] in ("fc", "sfc", "conv", "local"):
             node = self._weighted(name, keys, inputs)
-        elif keys["type"] == "batchnorm":
+        elif keys["type"] in ("batchnorm", "layernorm", "groupnorm", "scale"):
             node = self._normalised(name, keys, *inputs)
         elif keys["type"].startswith("cost."):
             node = self._cost(keys, *inputs)
@@ -178,10 +178,22 @@ class CfgNet(Builder):
                 op = ops.Zoom((channels, keys["tgtSize"], keys["tgtSize"]), keys["maxScale"], stream)
             case "dropout2":
                 op = ops.Dropout(1 - keys["keep"], stream)
-            case "dropout":
-                return self.neuron(
-                    self.add(ops.Dropout(1 - keys["keep"], stream), x), "linear", 1 / keys["keep"]
-                )
+            case "dropout" | "droppath":
+                masked = self.add(ops.Dropout(1 - keys["keep"], stream, kind == "droppath"), x)
+                return self.neuron(masked, "linear", 1 / keys["keep"])
+            case "slice":
+                return self.slice(x, keys["start"], keys["end"] - keys["start"])
+            case "shuffle":
+                op = ops.ChannelShuffle(keys["groups"])
+            case "eltprod":
+                return self.gate(*inputs)
+            case "adaptivepool":
+                # A window holds every pixel that overlaps its share of the side.
+                count = keys["outputsX"]
+                window, pixel = np.indices((count, width))
+                overlaps = (pixel * count < (window + 1) * width) & (window * width < (pixel + 1) * count)
+                means = overlaps / overlaps.sum(axis=1, keepdims=True)
+                op = ops.Remap(np.eye(channels), means, means)
         return self.add(op, x)
 
     def _cost(self, keys, x, predictions=None):
@@ -204,10 +216,15 @@ class CfgNet(Builder):
             self._place(f"{name}/{key}", second_key and f"{name}/{second_key}", shape)
             return param
 
-        statistics = [numbers(key, trainable=False) for key in ("mean", "variance")]
+        kind = keys["type"]
+        statistics = [numbers(key, trainable=False) for key in ("mean", "variance") if kind == "batchnorm"]
         scale = numbers("weights/0", "weightsInc/0", **self._rule(*keys["epsW"], *keys["momW"], *keys["wc"]))
         bias = numbers("biases", "biasesInc", **self._rule(keys["epsB"], keys["momB"], 0))
-        return self.add(BatchNorm(*statistics, scale, bias, keys["epsilon"], keep=0.9), x)
+        if kind == "batchnorm":
+            return self.add(BatchNorm(*statistics, scale, bias, keys["epsilon"], keep=0.9), x)
+        if kind != "scale":
+            x = self.group_norm(x, keys.get("groups", 1), kind == "layernorm", keys["epsilon"])
+        return self.add(ops.Bias(bias), self.add(ops.Scale(scale), x))
 
     def _weighted(self, name, keys, inputs):
         products = [self._product(name, keys, index, x) for index, x in enumerate(inputs)]

@@ -36,14 +36,18 @@ ROUNDING_KINDS += [
 NEWER_EXACT_KINDS = ["concat", "pass", "cmpool", "maxabs", "crop", "href", "dropout", "dropout2"]
 NEWER_ROUNDING_KINDS = ["concat", "sfc", "rscale", "globalpool", "batchnorm", "batchnorm", "log"]
 NEWER_NEURONS = ["gelu", "gelu", "silu", "drelu[0.5]"]
+# Of every SEEDS seeds, those from FIRST_MODERN_SEED on mix these in.
+SEEDS, FIRST_MODERN_SEED = 48, 36
+MODERN_EXACT_KINDS = ["droppath", "slice", "shuffle", "eltprod"]
+MODERN_ROUNDING_KINDS = ["scale", "adaptivepool", "excitation", *2 * ["layernorm", "groupnorm"]]
 
 
 class _Grower:
     """Each `grow_` method adds a layer on top of `x`, or adds nothing if none of its kind fits there."""
 
-    def __init__(self, seed, real, newer):
+    def __init__(self, seed, real, newer, modern):
         self.net, self.real, self.newer = CfgNet(CASES, real=real, seed=seed), real, newer
-        self.rng = self.net.rng
+        self.modern, self.rng = modern, self.net.rng
         self.loose = []  # layers that nothing consumes yet
 
     def pick(self, options):
@@ -285,6 +289,38 @@ class _Grower:
     def grow_batchnorm(self, x):
         self.add("batchnorm", x, epsilon=0.25, **self.rules(1))
 
+    def divisor(self, x):
+        return self.pick(count for count in (1, 2, 3, 4) if self.shape(x)[0] % count == 0)
+
+    def grow_scale(self, x):
+        self.add("scale", x, bias=1, **self.rules(1))
+
+    def grow_layernorm(self, x):
+        self.add("layernorm", x, epsilon=0.25, **self.rules(1))
+
+    def grow_groupnorm(self, x):
+        self.add("groupnorm", x, groups=self.divisor(x), epsilon=0.25, **self.rules(1))
+
+    def grow_droppath(self, x):
+        self.add("droppath", x, keep=0.75)
+
+    def grow_slice(self, x):
+        if (channels := self.shape(x)[0]) > 4:
+            self.add("slice", x, start=self.pick(range(3)), end=channels - self.pick(range(2)))
+
+    def grow_shuffle(self, x):
+        self.add("shuffle", x, groups=self.divisor(x))
+
+    def grow_eltprod(self, x):
+        self.add("eltprod", x, self.pick(name for name in self.layers() if self.shape(name) == self.shape(x)))
+
+    def grow_excitation(self, x):
+        squeezed = self.add("globalpool", x, plain=True, channels=self.shape(x)[0], pool="avg")
+        self.add("eltprod", x, self.add("neuron", squeezed, plain=True, neuron="logistic"))
+
+    def grow_adaptivepool(self, x):
+        self.add("adaptivepool", x, channels=self.shape(x)[0], outputsX=self.pick([2, 3, 5]))
+
     def grow_log(self, x):
         self.add("neuron", self.add("neuron", x, plain=True, neuron="logistic"), neuron="log[0.25]")
 
@@ -313,8 +349,10 @@ class _Grower:
             net.data_layer("more", net.image((self.pick([1, 4, 5]), side, side)))
             self.loose.insert(0, "more")
         self.grow(["conv"], 1)
-        exact = EXACT_KINDS + 3 * self.newer * NEWER_EXACT_KINDS
-        rounding = ROUNDING_KINDS + 5 * self.newer * NEWER_ROUNDING_KINDS
+        exact = EXACT_KINDS + 3 * self.newer * NEWER_EXACT_KINDS + 3 * self.modern * MODERN_EXACT_KINDS
+        rounding = (
+            ROUNDING_KINDS + 5 * self.newer * NEWER_ROUNDING_KINDS + 8 * self.modern * MODERN_ROUNDING_KINDS
+        )
         for kinds in [exact + rounding] * 2 if self.real else [exact, rounding]:
             self.grow(kinds, self.rng.integers(2, 5))
         ends = self.loose
@@ -344,7 +382,9 @@ def random_net(seed, real=False):
     precision, tie_break = ("fp32", None) if real else ("bf16", TIE_BREAKS[0])
     for attempt in range(100):
         with np.errstate(all="ignore"):
-            net = _Grower([seed, attempt], real, newer=seed % 3 == 2).build()
+            net = _Grower(
+                [seed, attempt], real, newer=seed % 3 == 2, modern=seed % SEEDS >= FIRST_MODERN_SEED
+            ).build()
             if Expectation(net, training_pass(), precision, tie_break).is_sharp(SHARP[precision]):
                 return net
     raise AssertionError(f"seed {seed} gives no net that can be checked sharply")

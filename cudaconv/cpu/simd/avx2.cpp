@@ -30,12 +30,20 @@ struct Avx2 {
   static V load(const float* from, Index count) { return {_mm256_maskload_ps(from, first(count))}; }
   void store(float* to) const { _mm256_storeu_ps(to, lanes); }
   void store(float* to, Index count) const {
-    // A masked store takes AMD's processors many cycles.
-    if (count == kLanes) {
-      store(to);
-    } else {
-      _mm256_maskstore_ps(to, first(count), lanes);
+    if (count == kLanes) return store(to);
+    // In pieces, since a masked store takes AMD's processors many cycles.
+    __m128 rest = _mm256_castps256_ps128(lanes);
+    if ((count & 4) != 0) {
+      _mm_storeu_ps(to, rest);
+      rest = _mm256_extractf128_ps(lanes, 1);
+      to += 4;
     }
+    if ((count & 2) != 0) {
+      _mm_storeu_si64(to, _mm_castps_si128(rest));
+      rest = _mm_movehl_ps(rest, rest);
+      to += 2;
+    }
+    if ((count & 1) != 0) _mm_store_ss(to, rest);
   }
 
   V operator+(V other) const { return {_mm256_add_ps(lanes, other.lanes)}; }
@@ -55,6 +63,9 @@ struct Avx2 {
   }
   static V if_equal(V a, V b, V yes, V no) {
     return {_mm256_blendv_ps(no.lanes, yes.lanes, _mm256_cmp_ps(a.lanes, b.lanes, _CMP_EQ_OQ))};
+  }
+  static V clamped(V x, V low, V high) {
+    return {_mm256_min_ps(high.lanes, _mm256_max_ps(low.lanes, x.lanes))};
   }
   static V larger(V a, V b) {
     return {_mm256_or_ps(_mm256_max_ps(b.lanes, a.lanes), _mm256_cmp_ps(b.lanes, b.lanes, _CMP_UNORD_Q))};

@@ -49,6 +49,9 @@ struct Avx512 {
   static V if_equal(V a, V b, V yes, V no) {
     return {_mm512_mask_blend_ps(_mm512_cmp_ps_mask(a.lanes, b.lanes, _CMP_EQ_OQ), no.lanes, yes.lanes)};
   }
+  static V clamped(V x, V low, V high) {
+    return {_mm512_maskz_min_ps(kEvery, high.lanes, _mm512_maskz_max_ps(kEvery, low.lanes, x.lanes))};
+  }
   static V larger(V a, V b) {
     return {_mm512_mask_max_ps(b.lanes, _mm512_cmp_ps_mask(b.lanes, b.lanes, _CMP_ORD_Q), b.lanes, a.lanes)};
   }

@@ -79,16 +79,6 @@ void dropout(nvmatrix::RandomSequence random, float probability, const Shape& sh
 }
 
 template <class V>
-void add_to_rows(const float* x, const float* row, float* y, Index rows, Index columns) {
-  const Index rest = columns % V::kLanes;
-  const Index whole = columns - rest;
-  for (Index r = 0; r < rows; ++r, x += columns, y += columns) {
-    for (Index i = 0; i < whole; i += V::kLanes) (V::load(x + i) + V::load(row + i)).store(y + i);
-    if (rest > 0) (V::load(x + whole) + V::load(row + whole)).store(y + whole, rest);
-  }
-}
-
-template <class V>
 void multiply_rows(const float* x, const float* row, float* y, Index rows, Index columns) {
   const Index rest = columns % V::kLanes;
   const Index whole = columns - rest;

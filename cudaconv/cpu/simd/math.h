@@ -11,7 +11,7 @@ inline constexpr float kLn2Low = 3.19461849e-5F;
 
 template <class V>
 V clamped(V x, float low, float high) {
-  return V::if_less(x, V::all(low), V::all(low), V::if_less(V::all(high), x, V::all(high), x));
+  return V::clamped(x, V::all(low), V::all(high));
 }
 
 // e^x - minus, without cancellation near x = 0 when `minus` is 1. Saturates at e^-87 and e^88.

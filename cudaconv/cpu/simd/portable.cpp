@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "cudaconv/cpu/simd/prelude.h"
 #include "cudaconv/cpu/simd/table.h"
 
@@ -60,6 +58,7 @@ struct Portable {
 
   static V if_less(V a, V b, V yes, V no) { return {a.lanes < b.lanes ? yes.lanes : no.lanes}; }
   static V if_equal(V a, V b, V yes, V no) { return {a.lanes == b.lanes ? yes.lanes : no.lanes}; }
+  static V clamped(V x, V low, V high) { return if_less(x, low, low, if_less(high, x, high, x)); }
   static V larger(V a, V b) { return if_equal(b, b, if_less(a, b, b, a), b); }
 
   // Floats from 2^23 up count in ones, so there the low bits are the number itself.

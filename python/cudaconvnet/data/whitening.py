@@ -81,6 +81,8 @@ def _test_time_map(net: Net, data: Data) -> tuple[NDArray[np.intp], NDArray[np.f
     stored = spec.stored or image
     top, left = (stored.height - image.height) // 2, (stored.width - image.width) // 2
     columns = np.arange(stored.size).reshape(stored)[:, top : top + image.height, left : left + image.width]
+    offsets: NDArray[np.floating]
+    factors: NDArray[np.floating]
     if statistics := data.statistics(image.channels):
         pixels = image.height * image.width
         offsets, factors = np.repeat(statistics[0], pixels), 1 / np.repeat(statistics[1], pixels)
