@@ -56,8 +56,7 @@ def assert_same_outputs(net, module, shape, for_net=lambda x: x):
 def without_chance(module):
     module = copy.deepcopy(module)
     for each in module.modules():
-        if name := WITHOUT_CHANCE.get(type(each).__name__):
-            setattr(each, name, 0.0)
+        setattr(each, WITHOUT_CHANCE.get(type(each).__name__, "drop_rate"), 0.0)  # as timm's models have it
     return module
 
 
