@@ -1,6 +1,8 @@
 """Each promise of docs/reference/reliability.md, with the fault injected."""
 
 import errno
+import json
+import math
 import os
 import shutil
 import signal
@@ -18,8 +20,10 @@ from cudaconvnet.data.providers.folder import batch_pickle
 from cudaconvnet.engine import native
 from cudaconvnet.engine.model import Model
 from cudaconvnet.runs import checkpoint, checkpoint_file
+from cudaconvnet.runs.history import Record
 from cudaconvnet.runs.run_folder import RunFolder
 from cudaconvnet.support import pickles
+from cudaconvnet.training import ranking
 from cudaconvnet.training.loop import Trainer
 from projects import Result, assert_same_run, attempt, names, read_until, run, spawn
 
@@ -275,6 +279,35 @@ def test_weights_that_overflow_in_the_last_step_are_not_saved(anywhere):
     )
     result.failed_with("layer 'scores' was the first")
     assert names(result.folder) == []
+
+
+def test_an_infinite_test_cost_is_no_divergence(anywhere, tmp_path):
+    """The first step makes the weights far larger, which the norm's averages learn only in the second."""
+    (cfg := tmp_path / "lagging.cfg").write_text(
+        "[DEFAULT]\nepsW=0.001\nepsB=0.001\nmomW=0\nmomB=0\nwc=0\n[data]\ntype=data\ndataIdx=0\n"
+        "[fc]\ntype=fc\noutputs=10\ninitW=1e-5\nepsW=1\n[norm]\ntype=batchnorm\n[probs]\ntype=softmax\n"
+        "[labels]\ntype=data\ndataIdx=1\n[logprob]\ntype=cost.logreg\ninputs=labels,probs\ncoeff=1\n"
+    )
+    flags = [flag for flag in anywhere.flags if "--layer-" not in flag]
+    result = run(*flags, f"--layer-def={cfg}", "--train-range=1", "--mini=50", "--epochs=1", "--keep-best")
+    saved, folder = result.saved, result.folder
+    cost, error = saved.test_history[-1].costs["logprob"]
+    assert cost == math.inf and saved.best.score == error
+    assert result.err.count("Warning") == 1 and "cost 'logprob' is infinite" in result.err
+    last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["costs"] == {"logprob": [None, error]}
+    assert f"inf, {error:f}" in run("-f", folder, "--test-only=1").out
+    assert math.isfinite(run("-f", folder, "--epochs=2").saved.test_history[-1].costs["logprob"][0])
+    pytest.importorskip("matplotlib")
+    assert not run("show", "-f", folder, "--show-cost=logprob", f"--save-plot={tmp_path / 'cost.png'}").err
+    assert not run("report", folder, "-o", tmp_path / "report.html").err.count("Warning")
+
+
+def test_an_infinite_score_is_never_the_best():
+    test = Record(1, 1, 10, {})
+    assert ranking.ranked(None, test, math.inf, "data") is None
+    best = ranking.ranked(None, test, 5.0, "data")
+    assert ranking.ranked(best, test, math.inf, "other data") == best._replace(tests_since=1)
 
 
 def test_a_net_that_cannot_fit_is_refused_with_a_minibatch_that_would(project, device):

@@ -133,7 +133,7 @@ def _ranking(outcomes: Outcomes, seconds: Mapping[Trial, float]) -> str:
         clock = (f"{statistics.fmean(times):.3f}", f"{max(times):.3f}") if times else ("-",) * len(timed)
         scores = [result for result in results if not isinstance(result, str)]
         mean = statistics.fmean(scores) if scores else math.inf
-        spread = f"{statistics.stdev(scores):f}" if len(scores) > 1 else "-"
+        spread = f"{statistics.stdev(scores):f}" if len(scores) > 1 and math.isfinite(mean) else "-"
         figures = (f"{mean:f}", spread, f"{min(scores):f}", f"{max(scores):f}") if scores else ("-",) * 4
         diverged = len(results) - len(scores)
         row = (str(number), *figures, *clock, str(len(results)), str(diverged), " ".join(overrides))

@@ -102,7 +102,7 @@ def _test(job: Job, model: Model, stored: Checkpoint | None, on_terminal: bool) 
     test = scores.record_of(*job.start.position[:2], scores.total(parts))
     if not on_terminal:
         print(format_test(test.costs, net, job.start.state))
-    if cost := scores.first_non_finite(test.costs.items()):
+    if cost := scores.first_nan(test.costs.items()):
         raise ConvnetError(f"the cost {cost!r} is not finite on the test data")
     if on_terminal:
         summary.after_test(trainer, test, stored, by_class=whole and not features)

@@ -47,7 +47,7 @@ def overfitting(net: Net, options: Options, training: History, tests: Sequence[R
     """A sentence, or none if the curves do not show it. Only tests as large as the last are compared."""
     cost = classifier(net, options) or next(iter(net.costs), None)
     tests = [test for test in tests if test.cases == tests[-1].cases]
-    if not (cost and tests and cost.name in tests[-1].costs):
+    if not (cost and tests and math.isfinite(tests[-1].costs.get(cost.name, [math.nan])[0])):
         return ""
     name, last, lowest = cost.name, tests[-1], min(tests, key=lambda test: test.costs[cost.name][0])
     then, now = (_epoch_before(training, test, len(options.train_batch_range)) for test in (lowest, last))

@@ -46,6 +46,7 @@ def format_costs(means: Mapping[str, Sequence[float]], net: Net) -> str:
         parts.append(f"{name}:  {text}")
         if not all(map(math.isfinite, values)):
             parts.append("<- error nan or inf!" if net.conventions.detailed_console else "^ got nan or inf!")
+        if any(map(math.isnan, values)):
             break
     return " ".join(parts)
 

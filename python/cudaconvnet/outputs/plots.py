@@ -72,13 +72,13 @@ def _present(figures: Mapping[str, Figure], file: Path | None) -> None:
 
 
 def points(run: Checkpoint, history: History, cost: str, index: int) -> Floats:
-    """Rows of epochs done and value."""
+    """Rows of epochs done and value, where that is finite."""
     batches = run.options.train_batch_range
     shares = {batch: place / len(batches) for place, batch in enumerate(batches, 1)}
     rows = [
         (record.epoch - 1 + shares.get(record.batch, 1), values[index])
         for record in history
-        if len(values := record.costs.get(cost, ())) > index
+        if len(values := record.costs.get(cost, ())) > index and math.isfinite(values[index])
     ]
     return np.array(rows, np.float64).reshape(-1, 2)
 

@@ -21,7 +21,7 @@ from cudaconvnet.support.stop_signals import StopSignals
 from cudaconvnet.training import ranking
 from cudaconvnet.training.divergence import first_faulty_layer
 from cudaconvnet.training.passes import Passes
-from cudaconvnet.training.scores import first_non_finite, record_of, score
+from cudaconvnet.training.scores import first_nan, first_non_finite, record_of, score
 
 # Copies of the weights shorten the search for a divergence's cause. They may take this share of the time.
 _SNAPSHOT_SHARE = 0.01
@@ -234,8 +234,9 @@ class Trainer(Passes):
         self.take_snapshot()
         if test is not None:
             record = record_of(self.position.epoch, self.position.batch, queued or self._timed_test(whole))
-            cost = first_non_finite(record.costs.items())
+            cost = first_nan(record.costs.items())
             if cost is None:
+                self._explain_infinity(record)
                 self.test_history.append(record)
                 # Stopping and resuming adds a test, which must change neither the best nor an early stop.
                 if scheduled and whole:
@@ -249,6 +250,15 @@ class Trainer(Passes):
         self._ending |= bool(self.stop_reason)
         self.save()
 
+    def _explain_infinity(self, test: Record) -> None:
+        """It is no divergence, which would show in the weights or in training's own costs."""
+        is_known = self.test_history and first_non_finite(self.test_history[-1].costs.items())
+        if (cost := first_non_finite(test.costs.items())) and not is_known and self._team.leads:
+            warn(
+                f"the test's cost {cost!r} is infinite, as when some case's class gets a probability of 0. "
+                "That is common early on, while batch norms' averages lag behind the weights"
+            )
+
     def _timed_test(self, whole: bool) -> Costs:
         costs, self.tested_whole = self.test(whole), whole
         self.seconds = time.perf_counter() - self._started
@@ -259,6 +269,8 @@ class Trainer(Passes):
         test_data = ranking.describe_test_data(record, self.options, self.feed)
         # Only the leader is sure to know the folder's files.
         self.best = best = self._team.from_leader(lambda: ranking.ranked(self.best, record, value, test_data))
+        if best is None:
+            return
         if not best.tests_since:
             self._best_at = self.position
         if 0 < self.options.patience <= best.tests_since:

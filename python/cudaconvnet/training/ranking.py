@@ -1,5 +1,6 @@
 """Which of a run's tests is the best. Only tests on the same data are compared."""
 
+import math
 import os
 
 from cudaconvnet.data.feed import Feed
@@ -8,8 +9,10 @@ from cudaconvnet.runs.checkpoint import Best, Checkpoint
 from cudaconvnet.runs.history import Record
 
 
-def ranked(best: Best | None, record: Record, score: float, test_data: str) -> Best:
-    """The best after one more test."""
+def ranked(best: Best | None, record: Record, score: float, test_data: str) -> Best | None:
+    """The best after one more test. An infinite score is never that."""
+    if math.isinf(score):
+        return best and best._replace(tests_since=best.tests_since + 1)
     latest = Best(score, record.epoch, record.batch, 0, test_data, best.number if best else 1)
     if best and best.test_data not in ("", test_data):  # the scores cannot be compared
         return latest._replace(number=best.number + 1)

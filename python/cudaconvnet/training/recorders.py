@@ -84,4 +84,5 @@ class TensorBoard(_Recorder):
     def write(self, kind: str, trainer: Trainer, record: Record) -> None:
         for name, values in record.costs.items():
             for label, value in zip(("cost", "error"), values, strict=False):
-                self._writer.add_scalar(f"{name}/{kind}_{label}", value, trainer.position.step)
+                if math.isfinite(value):
+                    self._writer.add_scalar(f"{name}/{kind}_{label}", value, trainer.position.step)

@@ -37,10 +37,16 @@ def first_non_finite(costs: Iterable[tuple[str, Sequence[float]]]) -> str | None
     return next((name for name, values in costs if not all(map(math.isfinite, values))), None)
 
 
+def first_nan(costs: Iterable[tuple[str, Sequence[float]]]) -> str | None:
+    """For tests, whose cost is rightly infinite if one case's class gets a probability of 0."""
+    return next((name for name, values in costs if any(map(math.isnan, values))), None)
+
+
 def score(net: Net, record: Record, logreg_name: str = "") -> float:
     """What ranks tests, lowest first: the error rate, or without a classifier what training minimises."""
     costs = [cost for cost in net.costs if cost.name in record.costs]  # children are part of their parents
     classifiers = [cost.name for cost in costs if isinstance(cost, LogisticCost)]
     if classifiers:
         return record.costs[logreg_name if logreg_name in classifiers else classifiers[0]][1]
-    return sum(cost.coefficient * record.costs[cost.name][0] for cost in costs)
+    value = sum(cost.coefficient * record.costs[cost.name][0] for cost in costs if cost.coefficient)
+    return value if math.isfinite(value) else math.inf

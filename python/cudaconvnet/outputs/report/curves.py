@@ -44,7 +44,6 @@ def measures_of(run: Checkpoint) -> list[Measure]:
 
 def _points(run: Checkpoint, history: History, measure: Measure) -> plots.Floats:
     table = plots.points(run, history, measure.cost, measure.place)
-    table = table[np.isfinite(table[:, 1])]
     if len(table) > _MOST_POINTS:
         return np.array([part.mean(axis=0) for part in np.array_split(table, _MOST_POINTS)])
     return table
