@@ -258,7 +258,7 @@ def test_a_failed_write_leaves_nothing(source, tmp_path, monkeypatch):
 
 
 def import_from(port, name, home):
-    """In a process of its own, since huggingface_hub reads its settings once. Its retries do not wait."""
+    """In a process of its own, since huggingface_hub reads its settings once. It must not wait to retry."""
     kept = {key: value for key, value in os.environ.items() if not ("HF_" in key or "PROXY" in key.upper())}
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{port}",
@@ -266,9 +266,8 @@ def import_from(port, name, home):
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
     shutil.rmtree(home / "net", ignore_errors=True)
-    hasty = (
-        "import runpy, time; time.sleep = lambda _: None; runpy.run_module('cudaconvnet', None, '__main__')"
-    )
+    hasty = "import os, runpy, time; time.sleep = lambda _: os._exit(9)"
+    hasty += "; runpy.run_module('cudaconvnet', None, '__main__')"
     command = [sys.executable, "-c", hasty, "import", name, "-o", str(home / "net"), "--no-check"]
     return subprocess.run(command, env=kept | settings, capture_output=True, text=True, check=False)
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 
 from cudaconvnet.support.errors import ConvnetError
@@ -47,29 +48,42 @@ class ModelFiles:
     def _find(self, name: str) -> Path | None:
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
-        return _download(self.name, name)
+        return _download(self.name, name, self._outage)
+
+    @cached_property
+    def _outage(self) -> Exception | None:
+        """Why the hub gives no answer. A download would find that out only after 20 seconds of retries."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url  # slow to import
+
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, CONFIG))
+        except errors.HfHubHTTPError:
+            return None
+        except Exception as error:  # which ones a broken connection raises depends on the hub's HTTP client
+            return error
+        return None
 
 
-def _download(repository: str, name: str) -> Path | None:
+def _download(repository: str, name: str, outage: Exception | None) -> Path | None:
     """Through the hub's own cache, which also serves when there is no network."""
-    from huggingface_hub import errors, hf_hub_download  # slow to import
+    from huggingface_hub import errors, hf_hub_download
 
     log = logging.getLogger("huggingface_hub")
     level = log.level
     log.setLevel(logging.ERROR)  # it reports each attempt, and one line is enough
     local_copy = f"put its {CONFIG} and {WEIGHTS} in a folder, and import that folder"
     try:
-        return Path(hf_hub_download(repository, name))
+        return Path(hf_hub_download(repository, name, local_files_only=outage is not None))
     except errors.GatedRepoError as error:
         raise ConvnetError(f"{repository} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ConvnetError(f"{repository} is neither a folder nor a model that the hub offers") from error
-    except Exception as error:  # which ones a broken connection raises depends on the hub's HTTP client
+    except Exception as error:
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(
             error, errors.LocalEntryNotFoundError
         ):
             return None
-        cause = error.__cause__ or error
+        cause = outage or error.__cause__ or error
         reason = getattr(cause, "strerror", None) or next(iter(str(cause).splitlines()), type(cause).__name__)
         raise ConvnetError(
             f"cannot download {repository} ({reason}); to use a local copy, {local_copy}"
