@@ -10,6 +10,8 @@ from torch_checks import CASES, as_if_trained, assert_same_gradients, assert_sam
 from cudaconvnet import Network
 from nets import convnet
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*all outputs but the first")  # of auxiliary heads
+
 TORCHVISION = ["alexnet", "convnext_tiny", "densenet121", "efficientnet_b0", "efficientnet_v2_s", "googlenet"]
 TORCHVISION += [
     "inception_v3",

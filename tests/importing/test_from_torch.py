@@ -1,6 +1,7 @@
 """`Network.from_torch` and `to_torch` on small modules, each with something that is easy to get wrong."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch_checks import (
     torch,
 )
 
-from cudaconvnet import ConvnetError, Network
+from cudaconvnet import ConvnetError, ConvnetWarning, Network
 
 nn, F = torch.nn, torch.nn.functional
 SHAPE = (3, 9, 10)
@@ -160,6 +161,78 @@ def test_names_norms_and_dropout_are_kept():
         1e-3,
     )
     assert (layers["path"].type, net.label_names) == ("droppath", tuple("abcde"))
+
+
+def in_training(change, **parts):
+    return Around(lambda m, x: x + (change(m, x.tanh()) if m.training else x.tanh()), **parts)
+
+
+def mask(x, *extents):
+    return x.new_empty(len(x), *extents).bernoulli_(0.75).div_(0.75)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (lambda m, x: F.dropout(x, 0.25), "dropout"),
+        (lambda m, x: m.drop(x), "dropout"),
+        (lambda m, x: x * mask(x, *x.shape[1:]), "dropout"),
+        (lambda m, x: x * mask(x, 6, 1, 1), "dropout"),
+        (lambda m, x: mask(x, 1, 1, 1) * x, "droppath"),
+        (lambda m, x: x.div(0.75) * (0.75 + torch.rand(len(x), 1, 1, 1)).floor_(), "droppath"),
+        (lambda m, x: x * (torch.rand_like(x) > 0.25).float() / 0.75, "dropout"),
+        (lambda m, x: x / 0.75 * torch.bernoulli(torch.full((len(x), 1, 1, 1), 0.75)), "droppath"),
+    ],
+)
+def test_dropout_that_runs_only_in_training_is_kept_however_it_is_spelt(change, kind):
+    module = in_training(change, drop=nn.Dropout(0.25))
+    net = Network.from_torch(module, SHAPE, device="cpu")
+    assert [(each.type, each.keep) for each in net._run.net.layers if "drop" in each.type] == [(kind, 0.75)]
+    assert_same_outputs(net, module, SHAPE)
+
+
+def test_dropout_that_is_never_on_is_left_out():
+    assert "dropout" not in Network.from_torch(Around(lambda m, x: F.dropout(x, 0.5, False)), SHAPE).cfg
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn(x.shape[1], 1, 1) if self.training else x
+
+
+class WithAuxiliaryHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.aux = of(nn.ReLU()), of(nn.Tanh())
+
+    def forward(self, x):
+        return (self.main(x), self.aux(x)) if self.training else self.main(x)
+
+
+class FixedNorm(nn.BatchNorm2d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (WithAuxiliaryHead, "all outputs but the first, and so aux$"),
+        (lambda: of(Noise(), nn.ReLU(), Noise()), r"what body\.0, body\.2 \(Noise\) does only then$"),
+        (lambda: in_training(lambda m, x: x * mask(x, 1, 9, 10)), r"what Around\.forward does"),
+        (lambda: in_training(lambda m, x: x * (torch.rand_like(x) > 0.5)), r"what Around\.forward does"),
+        (lambda: in_training(lambda m, x: 0 * x if torch.rand(1).item() > 2 else x), "Around.forward"),
+        (lambda: in_training(lambda m, x: 0 * x if random.random() > 2 else x), "Python's or NumPy's"),
+        (lambda: in_training(lambda m, x: 2 * x), r"what Around\.forward does"),
+        (lambda: of(FixedNorm(6)), r"body\.0 \(FixedNorm\) learns with its statistics fixed"),
+    ],
+)
+def test_the_rest_of_what_runs_only_in_training_is_named(make, message):
+    module = make()
+    with pytest.warns(ConvnetWarning, match=message):
+        net = Network.from_torch(module, SHAPE, device="cpu")
+    assert_same_outputs(net, module, SHAPE)
 
 
 def test_buffers_are_not_trained_and_the_input_is_prepared_by_the_data_layer():

@@ -1,26 +1,26 @@
-"""Reads a PyTorch module by running it once, and watching the functions that it calls.
+"""Reads a PyTorch module by running it, and watching the functions that it calls.
 
 Unlike symbolic tracing, that follows any Python in `forward`, and sees dropout although it does nothing.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from cudaconvnet.importing import checking
+from cudaconvnet.importing import checking, torch_masks, torch_training
 from cudaconvnet.importing.graph import assembly, operators, tensors
 from cudaconvnet.importing.graph.nodes import Constant, Place, Unsupported, at, require
 from cudaconvnet.importing.graph.tensors import Index, Tensor
 from cudaconvnet.importing.imported import Imported
 from cudaconvnet.importing.origins import COUNTER, Binding, Origin
 from cudaconvnet.importing.torch_functions import COPIES, FUNCTIONS, SLICES, VIEWS
+from cudaconvnet.importing.torch_masks import Mask
 from cudaconvnet.net.inputs import Shape
-from cudaconvnet.support.errors import ConvnetError
+from cudaconvnet.support.errors import ConvnetError, warn
 
 _CASES = 2  # with one, an axis of cases could not be told from any other of length 1
 _READS_VALUES = {
@@ -37,7 +37,10 @@ _READS_VALUES = {
     "allclose",
 }
 
-Value = Tensor | Constant | Unsupported
+_CASTS = {"float", "int", "bool"}
+_DRAWS = ("rand", "normal", "bernoulli", "uniform", "multinomial", "poisson", "exponential", "dropout")
+
+Value = Tensor | Constant | Mask | Unsupported
 
 
 def read(module: Any, shape: Shape) -> Imported:
@@ -46,19 +49,33 @@ def read(module: Any, shape: Shape) -> Imported:
     if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
         raise ConvnetError("TorchScript hides what a module does; give the module as it was before scripting")
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
-        twin = _twin(module)
-
-        def run(cases: NDArray[np.float32]) -> Any:
-            return _only_tensor(twin(torch.from_numpy(cases.copy())))
-
-        cases = checking.trial_cases(shape, _CASES)
+        twin, cases = _twin(module), checking.trial_cases(shape, _CASES)
         try:
-            expected = run(cases).numpy()
+            expected = _only_tensor(twin(torch.from_numpy(cases.copy()))).numpy()
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
             raise ConvnetError(f"the module fails on an input of shape {cases.shape}: {error}") from error
-        conversion = _Tracer(twin).conversion(shape)
-    checking.require_agreement(conversion, cases, expected)
-    return conversion.model
+        changing, idle, lost = torch_training.differences(twin, torch.from_numpy(cases))
+
+        def traced(in_training: Collection[str]) -> tuple[Imported, int]:
+            tracer = _Tracer(copy.deepcopy(twin), in_training, idle)
+            conversion = tracer.conversion(shape)
+            checking.require_agreement(conversion, cases, expected)
+            return conversion.model, tracer.outputs
+
+        # Training's way is taken wherever layers can follow it, and in a test still give the same output.
+        (model, outputs), followed = traced(()), list[str]()
+        for paths in changing:
+            try:
+                model, outputs = traced([*followed, *paths])
+                followed += paths
+            except (ConvnetError, RuntimeError):
+                lost.append(f"what {torch_training.described(twin, paths)} does only then")
+    if outputs > 1:
+        heads = ", ".join(torch_training.unused_parts(twin, model.origin.unused))
+        lost.append("all outputs but the first" + (f", and so {heads}" if heads else ""))
+    if lost:
+        warn(f"the net tests as the module does, but its training leaves out {'; '.join(lost)}")
+    return model
 
 
 def unwrapped(module: Any) -> Any:
@@ -101,9 +118,12 @@ def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, in_training: Collection[str], idle: Collection[str]) -> None:
+        """Both name modules: those that are to run as in training, and those whose dropout is never on."""
         super().__init__()
-        self._module = module
+        self._module, self._idle, self.outputs = module, idle, 0
+        for path in in_training:
+            module.get_submodule(path).training = True
         self._paths = {each: path for path, each in module.named_modules()}
         self._running = [module]
         # By id. The tensor itself keeps that unique, and its version shows a change through another view.
@@ -122,9 +142,10 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         x = torch.zeros(_CASES, *shape)
         self._bind(x, Tensor.of(assembly.data_node(shape)))
         with self:
-            result = _only_tensor(self._module(x))
+            results = list(_tensors_in(self._module(x)))
+        self.outputs = len(results)
         with at(Place("", "the module's output")):
-            output = self._value(result)
+            output = self._value(results[0]) if results else None
             require(isinstance(output, Tensor), "it does not depend on the input")
         origin = Origin(source=type(self._module).__name__)
         titles = {path: type(each).__name__ for each, path in self._paths.items()}
@@ -164,13 +185,8 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._running.append(module)
 
     def _leave(self, module: Any, _: object, output: Any) -> Any:
-        """Stochastic depth calls nothing outside training, so it is known by its usual classes."""
-        title = type(module).__name__
-        rate = {"DropPath": getattr(module, "drop_prob", 0), "StochasticDepth": getattr(module, "p", 0)}.get(
-            title
-        )
-        if rate:
-            with at(self._place(title)):
+        if rate := torch_training.drop_path_rate(module):
+            with at(self._place(type(module).__name__)):
                 is_usual = getattr(module, "mode", "row") == "row" and getattr(module, "scale_by_keep", True)
                 require(is_usual, "it must drop each case by itself, and scale up the others")
                 dropped = operators.dropout(self._value(output), rate, "droppath")
@@ -184,13 +200,16 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         spelling = (func.__self__ if func.__name__ == "__get__" else func).__name__
         name = spelling.strip("_")
         with at(self._place(spelling)):
-            if not any(isinstance(self._kind(each), Tensor) for each in given):
-                return self._on_constants(name, func(*args, **kwargs), given)
-            is_cast = spelling in {"float", "int", "bool"}
-            require(
-                is_cast or name not in _READS_VALUES,
-                "Python code reads or sets the values of a tensor",
-            )
+            kinds = [self._kind(each) for each in given]
+            if (
+                any(isinstance(kind, Tensor | Mask | Unsupported) for kind in kinds)
+                and spelling not in _CASTS
+            ):
+                require(name not in _READS_VALUES, "Python code reads or sets the values of a tensor")
+            if name.startswith("new_") or name.endswith("_like"):  # which take only its size and type
+                return self._on_constants(name, func, args, kwargs, [])
+            if not any(isinstance(kind, Tensor) for kind in kinds):
+                return self._on_constants(name, func, args, kwargs, kinds)
             values = _mapped([list(args), kwargs], self._value)
             result = func(*args, **kwargs)
             if not any(True for _ in _tensors_in(result)):
@@ -208,6 +227,13 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return result
 
     def _outcomes(self, name: str, func: Any, args: Sequence[Any], kwargs: Any, values: Any) -> list[Tensor]:
+        if masks := [each for each in _tensors_in([args, kwargs]) if isinstance(self._kind(each), Mask)]:
+            require(name in {"mul", "multiply"} and len(args) == 2, "no layer does that with random numbers")
+            mask, factor = values[0] if masks[0] is args[0] else values[0][::-1]
+            self._bind(masks[0], Unsupported("its random numbers are used twice"))
+            return [torch_masks.applied(factor, mask, masks[0].shape)]
+        if "dropout" in name and self._paths[self._running[-1]] in self._idle:
+            return [values[0][0] if args else values[1]["input"]]
         if name in FUNCTIONS:
             try:
                 return [FUNCTIONS[name](*values[0], **{k: v for k, v in values[1].items() if k != "inplace"})]
@@ -228,13 +254,21 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
         return tensors.rearranged(tensors.before_slicing(x) if name in SLICES else x, _CASES, rearrange)
 
-    def _on_constants(self, name: str, result: Any, given: Sequence[Any]) -> Any:
+    def _on_constants(
+        self, name: str, func: Any, args: Sequence[Any], kwargs: Any, kinds: Sequence[Value | None]
+    ) -> Any:
         """A parameter can be trained only if a layer holds it as it is, but for its shape."""
-        kinds = [self._kind(each) for each in given]
+        result = func(*args, **kwargs)
         for tensor in _tensors_in(result):
             value: Value | None = next((kind for kind in kinds if isinstance(kind, Unsupported)), None)
+            if name.startswith(_DRAWS) and ("dropout" not in name or self._running[-1].training):
+                value = torch_masks.drawn(name, args, kwargs, tensor) or Unsupported(
+                    "it draws random numbers"
+                )
+            elif mask := next((kind for kind in kinds if isinstance(kind, Mask)), None):
+                value = torch_masks.changed(mask, name, func, args[1:], kwargs)
             learnt = next((kind for kind in kinds if isinstance(kind, Constant) and kind.learnt), None)
-            if learnt and learnt.binding and not (value or name.startswith("new_") or name.endswith("_like")):
+            if learnt and learnt.binding and not value:
                 values = tensor.detach().numpy()
                 is_view = name in COPIES | VIEWS | SLICES and learnt is kinds[0]
                 if (
