@@ -279,6 +279,24 @@ def test_a_model_with_channels_last_takes_them_first_and_flattens_as_it_did(tmp_
     np.testing.assert_array_equal(load_file(tmp_path / "back")["dense.weight"], matrix)
 
 
+@pytest.mark.parametrize("shape", [(5, 6, 3), (3, 3, 3), (3, 5, 4), (4, 4, 1)])
+def test_an_array_with_channels_last_gives_what_it_gave_the_source(shape, tmp_path):
+    graph = Graph(shape)
+    x = graph.Transpose(graph.Mul("x", 0.5), perm=[0, 3, 1, 2])
+    imported(
+        graph, graph.Softmax(classifier(graph, graph.Conv(x, graph.weights(6, shape[2], 2, 2)))), tmp_path
+    )
+    cases = graph.random.normal(size=(2, *shape)).astype(np.float32)
+    (expected,) = onnxruntime.InferenceSession(str(tmp_path / "model.onnx")).run(None, {"x": cases})
+    net = Network.load(tmp_path / "net")
+    np.testing.assert_allclose(net.predict(cases), expected, atol=1e-6)
+    np.testing.assert_allclose(net.predict(iter([cases[:1], cases[1:]])), expected, atol=1e-6)
+    if len(set(shape)) > 1:
+        np.testing.assert_allclose(net.predict(cases.transpose(0, 3, 1, 2)), expected, atol=1e-6)
+    net.fit(cases, [0, 1], rate_factor=0, progress=False)
+    np.testing.assert_allclose(net.predict(cases), expected, atol=1e-6)
+
+
 def test_pictures_need_to_be_told_how_pixels_become_the_input(tmp_path):
     graph, picture = Graph((3, 6, 6)), tmp_path / "picture.png"
     pixels = graph.random.integers(256, size=(6, 6, 3), dtype=np.uint8)

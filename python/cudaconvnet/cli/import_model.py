@@ -93,7 +93,9 @@ def _from_onnx(flags: argparse.Namespace) -> tuple[Imported, list[str]]:
     conversion = file.conversion()
     notes = [] if flags.no_check else [file.check(conversion)]
     if file.is_channels_last:
-        notes.append("The source takes its channels last. This net takes them first, as all of ours do")
+        notes.append(
+            "Arrays may have their channels last, as the source's had. In the cfg and exports they are first"
+        )
     return conversion.model, notes
 
 

@@ -94,6 +94,8 @@ def matrix_for(net: Net, layer: Data, value: Any) -> Matrix:
     images = (
         {shape} if is_image(shape) else net.images_of(layer.name) if layer.shape == layer.matrix else set()
     )
+    if spec.channels_last and array.shape[1:] == (*shape[1:], shape.channels):
+        array = np.moveaxis(array, -1, 1)
     case = array.shape[1:]
     # Channels last has the right size too, and would train without complaint on scrambled pictures.
     scrambled = len(case) > 1 and images and not images & {case, (1, *case)}

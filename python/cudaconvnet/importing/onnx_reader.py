@@ -99,12 +99,7 @@ class OnnxFile:
             raise ConvnetError(f"{path}: its input {self._input.name!r} is not a tensor of floats or bytes")
         cases, *extents = [each.dim_value for each in kind.shape.dim] or [0, 0, 0, 0]
         self._cases = cases if cases > 0 else 2
-        turns = any(
-            list(a.ints) == [0, 3, 1, 2] for node in graph.node for a in node.attribute if a.name == "perm"
-        )
-        self.is_channels_last = (
-            turns and len(extents) == 3 and extents[2] in (1, 3) and extents[0] not in (1, 3)
-        )
+        self.is_channels_last = len(extents) == 3 and _turns_input(graph, self._input.name)
         self._is_flat = len(extents) == 1
         self._shape = self._input_shape(
             extents[2:] + extents[:2] if self.is_channels_last else extents, shape
@@ -164,9 +159,9 @@ class OnnxFile:
             raise ConvnetError(f"{self._path}: its output is no function of each case of its input")
         conversion = assembly.assemble(output, Origin(source=self._path.name))
         data = conversion.model.data
-        if self._takes_pixels:
-            data = replace(data, inputs=data.inputs | {0: replace(data.inputs[0], element="uint8")})
-        data = replace(data, label_names=self._label_names(data.classes))
+        spec = replace(data.inputs[0], channels_last=self.is_channels_last)
+        spec = replace(spec, element="uint8") if self._takes_pixels else spec
+        data = replace(data, inputs=data.inputs | {0: spec}, label_names=self._label_names(data.classes))
         return conversion._replace(model=replace(conversion.model, data=data))
 
     def _label_names(self, classes: int | None) -> tuple[str, ...]:
@@ -272,6 +267,19 @@ class OnnxFile:
             )
         difference = checking.require_agreement(conversion, cases, expected)
         return f"Checked against ONNX Runtime: the outputs differ by {difference:.0e} of the largest"
+
+
+def _turns_input(graph: onnx.GraphProto, name: str) -> bool:
+    """Whether the input's last axis becomes its channels, with at most arithmetic and padding before that."""
+    same = {name}
+    for node in graph.node:
+        if same.isdisjoint(node.input):
+            continue
+        if any(each.name == "perm" and list(each.ints) == [0, 3, 1, 2] for each in node.attribute):
+            return True
+        if node.op_type in {"Add", "Sub", "Mul", "Div", "Cast", "Identity", "Pad", "Slice", "Gather", "Clip"}:
+            same.update(node.output)
+    return False
 
 
 def _is_input(value: Value) -> bool:

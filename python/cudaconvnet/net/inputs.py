@@ -51,6 +51,9 @@ class InputSpec:
     mean_computed: bool = False  # by us, so it is not the mean that an old checkpoint was trained with
     fit: Fit = "crop"  # how a picture of another size is brought to the stored shape
     framing: Framing | None = None
+    channels_last: bool = (
+        False  # whether a caller's arrays may be so too, as an imported net's source took them
+    )
     # The values of 16-bit and float pictures that became 0 and 255. Empty if the set had none; None if it
     # is older than this field, when each type's whole range did.
     deep_range: tuple[float, ...] | None = ()

@@ -162,8 +162,9 @@ def _from_document(document: Mapping[str, Any], tensors: Tensors, path: Path) ->
 def _data_to_json(data: DataSpec, tensors: dict[str, NDArray[Any]]) -> dict[str, Any]:
     stored = asdict(data)
     for index, spec in stored["inputs"].items():
-        if spec["framing"] is None:  # the first release cannot pass over it
-            del spec["framing"]
+        for key in "framing", "channels_last":
+            if not spec[key]:  # the first release cannot pass over it
+                del spec[key]
         if (mean := spec.pop("mean")) is not None:
             tensors[f"mean/{index}"] = mean
     return stored
