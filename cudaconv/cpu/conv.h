@@ -24,7 +24,7 @@ class Convolution {
   // The BLAS takes none. Nor does the gradient of an fc layer at an image, since its columns are not
   // channels.
   [[nodiscard]] bool takes_epilogue(Direction direction) const {
-    return !uses_blas() && !(direction == Direction::backward && flattens_);
+    return !uses_blas() && (direction == Direction::forward || !flattens_);
   }
 
   // Nothing where it reads the weights as they are stored. The caller finds them an offset.

@@ -150,7 +150,7 @@ class Lowering {
     enter(id);
     const auto found = fusion_.chain_of.find(id);
     if (found == fusion_.chain_of.end())
-      return std::visit([this](const auto& op) { return lower(op); }, step_->op);
+      return std::visit([this](const auto& op) { return this->lower(op); }, step_->op);
     const Chain& chain = fusion_.chains[found->second];
     if (id == chain.head()) start(chain);
     return id == chain.members.back() ? finish(chain) : kNoTensor;
