@@ -83,13 +83,15 @@ class Network(Predictor):
         The net subtracts `mean` from every case of the first array. `definition` may name a shipped net,
         which has usual shapes and classes. A string with a line break is a cfg's text, not its path.
         """
+        name = os.fspath(definition)
+        definition = definition if _is_text(definition) else catalogue.definition_in(name)
         files = {"definition": _cfg_file(definition, "the cfg text")}
         if parameters:
             files["parameters"] = _cfg_file(parameters, "the parameter text")
         if shapes is None:
-            if os.fspath(definition) not in catalogue.names():
+            if name not in catalogue.names():
                 raise ConvnetError("shapes is missing; give one for each array, as in [(3, 32, 32), 1]")
-            usual = catalogue.usual_data(os.fspath(definition))
+            usual = catalogue.usual_data(name)
             shapes = [spec.shape for spec in usual.inputs.values()]
             classes = classes or len(label_names) or usual.classes
         if classes is not None and (classes < 1 or len(label_names) not in (0, classes)):

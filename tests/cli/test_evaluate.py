@@ -75,7 +75,7 @@ def test_every_form_of_source_gives_the_same(colours):
     expected, _ = evaluate("net", "photos")
     files = [(path.stem, path.parent.name) for path in Path("photos").glob("*/*")]
     rows = [f"{name};x;{label.title()} " for name, label in [*files, files[0]]]
-    Path("table.csv").write_text("\r\n".join(["id;note;kind", *rows]), "utf-8-sig")
+    Path("table.csv").write_text("\r\n".join(["id;note;kind", *rows]), "utf-8-sig", newline="")
     found, result = evaluate("net", "table.csv", "--label-column=kind", "--pictures=photos")
     assert found == expected and "'Blue' as 'blue'" in result.err and "Counting once" in result.err
     attempt("evaluate", "net", "table.csv", "--labels=exact").failed_with("no class 'Blue'")

@@ -149,7 +149,8 @@ def test_the_last_fit_tells_the_range(photo_project, tmp_path, capsys):
     net.save(tmp_path / "net")
     (_, row) = rows_of(capsys, tmp_path / "net", file)
     assert float(row[2]) == pytest.approx(net.predict(pixels.astype(np.float32)).max(), abs=1e-6)
-    net.fit(pixels / 255, [0, 1])
+    with pytest.warns(UserWarning, match="takes pixels from 0 to 255"):
+        net.fit(pixels / 255, [0, 1])
     net.save(tmp_path / "net")
     assert convnet("predict", tmp_path / "net", file, "--device=cpu") == 1
 

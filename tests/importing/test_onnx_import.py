@@ -313,6 +313,27 @@ def test_pictures_need_to_be_told_how_pixels_become_the_input(tmp_path):
     assert (int(row[-2]), float(row[-1])) == (expected.argmax(), pytest.approx(expected.max(), abs=1e-5))
 
 
+def test_training_on_pixels_asks_how_they_become_the_input(small_cifar, tmp_path):
+    graph, net = Graph((3, 32, 32)), tmp_path / "net"
+    imported(graph, classifier(graph, graph.start()), tmp_path)
+    flags = [f"--layer-def={net}", f"--init-from={net}", "--set=fc.outputs=classes", "--epochs=0"]
+    flags += [f"--data-path={small_cifar}", "--data-provider=cifar", "--train-range=1", "--test-range=2"]
+    assert "takes what its source took" in convnet("train", *flags, "--device=cpu")[1]
+    assert not convnet("train", *flags, "--device=cpu", "--set=data.deviation=58")[1]
+
+
+@pytest.mark.parametrize(("depth", "rate"), [(2, 1e-3), (9, 1e-6)])
+def test_a_deep_net_without_norms_gets_rates_that_it_stands(depth, rate, tmp_path):
+    graph = Graph()
+    x = graph.start()
+    for _ in range(depth):
+        x = graph.Relu(graph.Conv(x, graph.weights(6, 6, 1, 1)))
+    rates = {
+        key: rule.rate for key, rule in imported(graph, classifier(graph, x), tmp_path).net.rules.items()
+    }
+    assert rates.pop("fc/weights/0") == rates.pop("fc/biases") == 1e-3 and set(rates.values()) == {rate}
+
+
 def test_an_open_size_must_be_given(tmp_path):
     graph = Graph((4, "height", "width"))
     output = classifier(graph, graph.start())

@@ -14,12 +14,14 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from cudaconvnet import ConvnetError, Network
+from cudaconvnet import ConvnetError, ConvnetWarning, Network
 from cudaconvnet.data.images import prepare_image
 from cudaconvnet.importing.pretrained import pretrained
 from cudaconvnet.net.inputs import Framing, Shape
 from cudaconvnet.net.net import Net
+from cudaconvnet.options.settings import Options
 from cudaconvnet.runs import checkpoint
+from cudaconvnet.training import start
 from nets import assert_same_state, convnet, data_spec
 from pictures import read_csv
 
@@ -83,6 +85,8 @@ def test_a_folder_becomes_a_cfg_and_a_checkpoint(source, tmp_path):
     names = net.label_names
     assert (len(set(names)), names[0], names[281], names[-1]) == (1000, "tench", "tabby", "toilet tissue")
     assert net.cfg == (tmp_path / "a/net/layers.cfg").read_text()
+    with pytest.raises(ConvnetError, match=r"no layer 'x'; `convnet check` lists them$"):
+        net.features("x")
     pixels = np.random.default_rng(0).integers(256, size=(2, 3, SIDE, SIDE), dtype=np.uint8)
     x = (pixels / 255 - np.reshape(PICTURES["mean"], (3, 1, 1))) / np.reshape(PICTURES["std"], (3, 1, 1))
     stem = np.einsum("ncyaxb,fcab->nfyx", x.reshape(2, 3, 8, 4, 8, 4), tensors["stem.0.weight"])
@@ -137,6 +141,34 @@ def test_the_command_and_python_prepare_picture_files_alike(folder, tmp_path):
         net.predict([picture, tmp_path / "missing.png"])
 
 
+def test_pictures_are_framed_alike_after_a_way_through_onnx(folder, tmp_path):
+    pytest.importorskip("onnx")
+    convnet("export", folder, "--format=onnx", "-o", tmp_path / "model.onnx")
+    convnet("import", tmp_path / "model.onnx", "-o", tmp_path / "back", "--no-check")
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(67, 100, 3), dtype=np.uint8))
+    before, after = (
+        Network.load(each, device="cpu").features("data", image) for each in (folder, tmp_path / "back")
+    )
+    np.testing.assert_allclose(after, before, atol=1e-5)
+
+
+def test_an_array_that_was_scaled_already_is_noticed(folder):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 3, SIDE, SIDE))
+    net = Network.load(folder, device="cpu")
+    net.fit(pixels.astype(np.float32), [0, 1], progress=False)
+    with pytest.warns(ConvnetWarning, match="takes pixels from 0 to 255, and these go from 0 to 1"):
+        net.predict(pixels / 255)
+
+
+def test_a_folder_stands_for_its_cfg_ahead_of_a_shipped_net(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    cfg = (folder.rename("resnet18") / "layers.cfg").read_text()
+    assert convnet("check", "resnet18", "--source")[0] == cfg == Network.from_cfg("resnet18").cfg
+    assert "3x32x32" in convnet("check", "resnet18")[0]
+    asked = Options().with_given(layer_def="resnet18", dp_type="dummy-cn-3072")
+    assert start.resolve(asked).cfg_files["definition"].text == cfg
+
+
 def test_the_weights_go_back_as_they_came(folder, tmp_path):
     out, _ = convnet("export", folder, "--format=safetensors", "-o", tmp_path / "back.safetensors")
     assert_same_state(load_file(tmp_path / "back.safetensors"), convnext_tensors())
@@ -167,7 +199,10 @@ def test_weights_trained_with_a_new_head_go_back(head, folder, small_cifar, tmp_
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_small_100", "efficientnet_b0"])
 def test_a_shipped_net_goes_out_and_comes_in_again(name, tmp_path):
-    net = Network.from_cfg(name, shapes=[(3, SIDE, SIDE), 1], classes=3, overrides=["data.normalize=0"])
+    shallow = ["layer3.repeat=1", "layer4.repeat=1"] if name == "resnet18" else []
+    net = Network.from_cfg(
+        name, shapes=[(3, SIDE, SIDE), 1], classes=3, overrides=["data.normalize=0", *shallow]
+    )
     net.save(tmp_path / "saved")
     source = write_model(tmp_path / "source", architecture=name, label_names=["a", "b", "c"])
     convnet("export", tmp_path / "saved", "--format=safetensors", "-o", source / "model.safetensors")
@@ -257,18 +292,22 @@ def test_a_failed_write_leaves_nothing(source, tmp_path, monkeypatch):
     assert not (tmp_path / "net").exists()
 
 
-def import_from(port, name, home):
-    """In a process of its own, since huggingface_hub reads its settings once. It must not wait to retry."""
+def import_from(port, home):
+    """Of two models, in a process of its own, since huggingface_hub reads its settings once. No waiting."""
     kept = {key: value for key, value in os.environ.items() if not ("HF_" in key or "PROXY" in key.upper())}
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{port}",
         "HF_HOME": str(home),
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_SYMLINKS": str(int(sys.platform == "win32")),  # Wine only pretends to make them
     }
-    shutil.rmtree(home / "net", ignore_errors=True)
-    hasty = "import os, runpy, time; time.sleep = lambda _: os._exit(9)"
-    hasty += "; runpy.run_module('cudaconvnet', None, '__main__')"
-    command = [sys.executable, "-c", hasty, "import", name, "-o", str(home / "net"), "--no-check"]
+    script = (
+        "import os, sys, time; from cudaconvnet.cli.main import main; time.sleep = lambda _: os._exit(9)\n"
+        "for name in 'someone/tiny', 'someone/other': print(main(['import', name, '--no-check', '-o', "
+        "os.path.join(sys.argv[1], name)]))"
+    )
+    command = [sys.executable, "-c", script, str(home / "nets")]
+    shutil.rmtree(home / "nets", ignore_errors=True)
     return subprocess.run(command, env=kept | settings, capture_output=True, text=True, check=False)
 
 
@@ -295,17 +334,14 @@ def test_the_hub_then_its_cache_then_one_line_without_either(source, tmp_path):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        fetched, unknown = (
-            import_from(server.server_port, n, tmp_path) for n in ("someone/tiny", "someone/other")
-        )
+        online = import_from(server.server_port, tmp_path)
         server.shutdown()
-    assert fetched.returncode == 0 and "cc-by-nc-4.0" in fetched.stdout, fetched.stderr
-    assert unknown.stderr == "Error: someone/other is neither a folder nor a model that the hub offers\n"
+    assert "cc-by-nc-4.0" in online.stdout and online.stdout.endswith("\n0\n1\n"), online.stderr
+    assert online.stderr.endswith(
+        "Error: someone/other is neither a folder nor a model that the hub offers\n"
+    )
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        cached, failed = (
-            import_from(closed.getsockname()[1], n, tmp_path) for n in ("someone/tiny", "someone/new")
-        )
-    assert (cached.stdout, cached.stderr) == (fetched.stdout, "")
-    assert failed.returncode == 1 and failed.stderr.count("\n") == 1
-    assert "to use a local copy, put its config.json and model.safetensors in a folder" in failed.stderr
+        offline = import_from(closed.getsockname()[1], tmp_path)
+    assert offline.stdout == online.stdout and offline.stderr.count("\n") == 1
+    assert "to use a local copy, put its config.json and model.safetensors in a folder" in offline.stderr

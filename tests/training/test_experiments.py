@@ -1,6 +1,7 @@
 """--set, the best checkpoint, early stopping, --init-from and `convnet sweep`."""
 
 import csv
+import math
 import signal
 import statistics
 
@@ -95,6 +96,13 @@ def test_a_sweep_reads_its_data_once_and_keeps_its_engine(anywhere, monkeypatch)
         monkeypatch.setattr(owner, name, counted)
     run("sweep", *anywhere.flags, "--grid=*.epsW=0.00001,0.00002", "--grid=*.wc=0,0.1", "--seeds=1,5")
     assert [calls.count(name) for name in ("load", "upload", "_start_engine")] == [4, 4, 1]
+
+
+def test_a_sweep_ranks_an_infinite_score_last(project, monkeypatch):
+    scores = iter([math.inf, 1.0, 2.0, 3.0])
+    monkeypatch.setattr("cudaconvnet.training.sweep.score", lambda *_: next(scores))
+    result = run("sweep", *project.flags, "--grid=scores.epsW=0.001,0.004", "--seeds=1-2", "--epochs=1")
+    assert [line[2] for line in ranking(result)] == ["2.500000", "inf"]
 
 
 def test_a_sweep_survives_a_diverging_trial(anywhere):

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from cudaconvnet.net import catalogue
 from cudaconvnet.net.cfg import CfgFile
@@ -10,6 +11,7 @@ from cudaconvnet.net.flat_cfg import flat_cfg
 from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.net.net import Net
 from cudaconvnet.outputs.layer_table import layer_table
+from cudaconvnet.runs import checkpoint
 
 
 def _input_shapes(text: str) -> list[Shape]:
@@ -33,7 +35,9 @@ def main(argv: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     named = parser.add_mutually_exclusive_group(required=True)
-    named.add_argument("net", nargs="?", metavar="NET", help="layer definition file, or a shipped net")
+    named.add_argument(
+        "net", nargs="?", metavar="NET", help="layer definition file, imported folder or shipped net"
+    )
     named.add_argument("--layer-def", metavar="FILE", help="the same")
     parser.add_argument("--layer-params", metavar="FILE", help="layer parameter file, if there is one")
     parser.add_argument(
@@ -56,7 +60,7 @@ def main(argv: Sequence[str]) -> int:
     shown.add_argument("--source", action="store_true", help="print the definition as it is, to edit a copy")
     arguments = parser.parse_args(argv)
 
-    definition = CfgFile.read(arguments.net or arguments.layer_def or "")
+    definition = CfgFile.read(catalogue.definition_in(arguments.net or arguments.layer_def or ""))
     parameters = None if arguments.layer_params is None else CfgFile.read(arguments.layer_params)
     if arguments.source:
         print("\n".join(definition.lines()), end="")
@@ -66,6 +70,8 @@ def main(argv: Sequence[str]) -> int:
         inputs = {index: InputSpec(shape=shape) for index, shape in enumerate(arguments.input_dims)}
     elif usual:
         inputs = usual.inputs
+    elif checkpoint.numbered_files(folder := Path(definition.name).parent):
+        inputs = checkpoint.load(folder).data.inputs
     else:
         parser.error("--input-dims is required, as in --input-dims=3x32x32,1")
     data = DataSpec(inputs=inputs, classes=arguments.classes or (usual.classes if usual else None))

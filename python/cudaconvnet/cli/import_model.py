@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cudaconvnet.importing import imported, pretrained
 from cudaconvnet.importing.imported import Imported
+from cudaconvnet.net.catalogue import CFG_NAME
 from cudaconvnet.net.inputs import Shape
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError
@@ -105,6 +106,6 @@ def _summary(run: Checkpoint, folder: Path) -> list[str]:
     weights = sum(layer.parameter_count() for layer in run.net.layers)
     result = f"gives {run.data.classes:,} classes" if run.data.classes else "has no softmax"
     return [
-        f"Wrote {folder}: the cfg {imported.CFG_NAME}, and a checkpoint of {weights:,} weights",
+        f"Wrote {folder}: the cfg {CFG_NAME}, and a checkpoint of {weights:,} weights",
         f"The net takes {data.shape_text()} {values}, and {result}",
     ]

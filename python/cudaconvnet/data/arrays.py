@@ -12,10 +12,11 @@ from cudaconvnet.net.inputs import DataSpec
 from cudaconvnet.net.layers import Data, LogisticCost
 from cudaconvnet.net.layers.base import is_image
 from cudaconvnet.net.net import Net
-from cudaconvnet.support.errors import ConvnetError
+from cudaconvnet.support.errors import ConvnetError, warn
 
 _CASES_PER_BATCH = 10_000
 _DLPACK_CPU = 1
+_MOST_NORMALISED = 8  # no pixel that was scaled to 1, or to a deviation of 1, is above this
 
 
 def as_array(value: Any, what: str) -> Matrix:
@@ -69,6 +70,8 @@ class Arrays:
         self.batch_range = tuple(range(1, -(-counts[0] // self._cases) + 1))
         inputs = dict(net.data.inputs)
         for index, matrix in self._matrices.items():
+            if doubt := wrong_range(net, index, matrix[: self._cases]):
+                warn(f"{doubt}; it does its own scaling, so give them as they were")
             if matrix.dtype != np.uint8:
                 inputs[index] = replace(inputs[index], element="float32")
             elif is_image(inputs[index].shape):
@@ -81,6 +84,20 @@ class Arrays:
         rows: dict[int, Any] = {index: matrix[cases] for index, matrix in self._matrices.items()}
         matrices: list[Any] = [rows.get(index) for index in range(max(rows) + 1)]
         return matrices
+
+
+def wrong_range(net: Net, index: int, matrix: Matrix) -> str:
+    """In words, if a net that takes pixels seems to be given values that have been scaled already."""
+    layers = [layer for layer in net.data_layers if layer.index == index]
+    given = [
+        value for each in layers for value in (*(each.given_means or ()), *(each.given_deviations or ()))
+    ]
+    takes_pixels = net.data.inputs[index].element == "uint8" or max(given, default=0) > _MOST_NORMALISED
+    if takes_pixels and matrix.dtype != np.uint8 and matrix.max() <= _MOST_NORMALISED and (matrix % 1).any():
+        return (
+            f"the net takes pixels from 0 to 255, and these go from {matrix.min():.2g} to {matrix.max():.2g}"
+        )
+    return ""
 
 
 def matrix_for(net: Net, layer: Data, value: Any) -> Matrix:

@@ -18,7 +18,6 @@ from cudaconvnet.net.net import Net
 from cudaconvnet.support.errors import ConvnetError, warn
 
 _CHUNK_BYTES = 32 << 20
-_MOST_NORMALISED = 8  # no pixel that was scaled to 1, or to a deviation of 1, is above this
 
 Chunk = list[Any]  # matrices of the same cases by dataIdx, with None for any that is not needed
 
@@ -132,12 +131,8 @@ class Loader:
     def _joined(self, pieces: Sequence[dict[int, Matrix]], is_first: bool) -> Chunk:
         joined = {index: np.concatenate([piece[index] for piece in pieces]) for index in self._needed}
         for index, matrix in joined.items() if is_first else ():
-            takes_pixels = self._net.data.inputs[index].element == "uint8"
-            if takes_pixels and matrix.max() <= _MOST_NORMALISED and (matrix % 1).any():
-                raise ConvnetError(
-                    f"the net takes pixels from 0 to 255, and these go from {matrix.min():.2g} to "
-                    f"{matrix.max():.2g}; give pictures, or use PILToTensor for ToTensor and Normalize"
-                )
+            if doubt := arrays.wrong_range(self._net, index, matrix):
+                raise ConvnetError(f"{doubt}; give pictures, or use PILToTensor for ToTensor and Normalize")
         return [joined.get(index) for index in range(max(joined) + 1)]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from cudaconvnet.importing.origins import Origin
 from cudaconvnet.net import freezing
+from cudaconvnet.net.catalogue import CFG_NAME
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.inputs import DataSpec
 from cudaconvnet.net.net import Net, State, increment_key
@@ -19,7 +20,6 @@ from cudaconvnet.support.atomic_files import replacing
 from cudaconvnet.support.errors import ConvnetError
 from cudaconvnet.training import start
 
-CFG_NAME = "layers.cfg"
 MINIBATCH = 32
 RATE = 0.001  # of momentum SGD, at which fine-tuning does not undo what the net has learnt
 _CHECKPOINT_NAME = "0.0"

@@ -22,7 +22,8 @@ from cudaconvnet.importing.graph.nodes import Constant, Node, Place, Unsupported
 from cudaconvnet.importing.graph.tensors import Index, Tensor
 from cudaconvnet.importing.onnx_operators import OPERATORS, Call
 from cudaconvnet.importing.origins import Binding, Origin
-from cudaconvnet.net.inputs import Shape
+from cudaconvnet.net.inputs import InputSpec, Shape
+from cudaconvnet.runs.typed_json import restore
 from cudaconvnet.support.errors import ConvnetError
 
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
@@ -60,6 +61,7 @@ _ON_CONSTANTS |= {
     "Pad",
     "Tile",
 }
+_BAD_METADATA = AttributeError, LookupError, RecursionError, TypeError, ValueError
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
 
 
@@ -160,13 +162,24 @@ class OnnxFile:
         conversion = assembly.assemble(output, Origin(source=self._path.name))
         data = conversion.model.data
         spec = replace(data.inputs[0], channels_last=self.is_channels_last)
-        spec = replace(spec, element="uint8") if self._takes_pixels else spec
+        spec = self._for_pictures(replace(spec, element="uint8")) if self._takes_pixels else spec
         data = replace(data, inputs=data.inputs | {0: spec}, label_names=self._label_names(data.classes))
         return conversion._replace(model=replace(conversion.model, data=data))
 
+    def _metadata(self, key: str) -> Any:
+        return json.loads({each.key: each.value for each in self._model.metadata_props}[key])
+
+    def _for_pictures(self, spec: InputSpec) -> InputSpec:
+        """As our own export says that they are prepared."""
+        with suppress(*_BAD_METADATA):
+            own = restore(InputSpec, self._metadata("picture") | {"shape": spec.shape})
+            if not own.framing or 0.1 <= own.framing.share <= 1:
+                return replace(spec, fit=own.fit, framing=own.framing, deep_range=own.deep_range)
+        return spec
+
     def _label_names(self, classes: int | None) -> tuple[str, ...]:
-        with suppress(LookupError, TypeError, ValueError, RecursionError):
-            names = json.loads({each.key: each.value for each in self._model.metadata_props}["label_names"])
+        with suppress(*_BAD_METADATA):
+            names = self._metadata("label_names")
             if isinstance(names, list) and len(names) == classes:
                 return tuple(map(str, names))
         return ()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cudaconvnet.importing import checking, hub, timm_config, timm_families
 from cudaconvnet.importing.graph.assembly import Conversion
 from cudaconvnet.importing.graph.sections import text_of
-from cudaconvnet.importing.imported import CFG_NAME, MINIBATCH, RATE, Imported
+from cudaconvnet.importing.imported import MINIBATCH, RATE, Imported
 from cudaconvnet.importing.origins import (
     COUNTER,
     Binding,
@@ -21,6 +21,7 @@ from cudaconvnet.importing.origins import (
     source_tensors,
     usual_bindings,
 )
+from cudaconvnet.net.catalogue import CFG_NAME
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.editing import edited
 from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape

@@ -145,7 +145,7 @@ class _Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             results = list(_tensors_in(self._module(x)))
         self.outputs = len(results)
         with at(Place("", "the module's output")):
-            output = self._value(results[0]) if results else None
+            output: Any = self._value(results[0]) if results else None
             require(isinstance(output, Tensor), "it does not depend on the input")
         origin = Origin(source=type(self._module).__name__)
         titles = {path: type(each).__name__ for each, path in self._paths.items()}

@@ -42,6 +42,8 @@ JSON_VERSION = 1
 # A shared matrix is there once.
 State = dict[str, NDArray[np.float32]]
 
+_MOST_LISTED = 50  # layers, in a message
+
 
 def increment_key(key: str) -> str:
     """Where a state holds the momentum of these weights or biases."""
@@ -232,7 +234,9 @@ class Net:
 
     def __getitem__(self, name: str) -> Layer:
         if name not in self._by_name:
-            hint = suggestion(name, self._by_name) or f"; it has {', '.join(self._by_name)}"
+            is_short = len(self._by_name) <= _MOST_LISTED
+            known = f"; it has {', '.join(self._by_name)}" if is_short else "; `convnet check` lists them"
+            hint = suggestion(name, self._by_name) or known
             raise ConvnetError(f"the net has no layer {name!r}{hint}")
         return self._by_name[name]
 

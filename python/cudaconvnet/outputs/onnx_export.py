@@ -83,9 +83,16 @@ def to_onnx(net: Net, state: Mapping[str, NDArray[np.float32]], layer: str) -> o
     graph = helper.make_graph(writer.nodes, "net", inputs, [output], writer.constants)
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model_gen_version(graph, producer_name="cudaconvnet", opset_imports=opsets)
-    if net.data.label_names:
-        helper.set_model_props(model, {"label_names": json.dumps(net.data.label_names)})
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in _metadata(net).items() if value})
     return model
+
+
+def _metadata(net: Net) -> dict[str, object]:
+    """What the graph cannot hold: the classes' names, and how pictures are brought to the input."""
+    spec, picture = net.data.inputs.get(0), {}
+    if spec and spec.element == "uint8":
+        picture = {"fit": spec.fit, "framing": spec.framing, "deep_range": spec.deep_range}
+    return {"label_names": net.data.label_names, "picture": picture}
 
 
 def _meaning(spec: InputSpec) -> str:

@@ -45,7 +45,9 @@ class Request(NamedTuple):
 
 
 def resolve(asked: Options) -> Request:
-    asked = with_save_file(asked)
+    asked = with_save_file(
+        replace(asked, layer_def=catalogue.definition_in(asked.layer_def, asked.layer_path))
+    )
     if asked.load_file:
         resumed = checkpoint.load(asked.load_file)
         if not resumed.options.test_batch_range:  # it has never had data batches
@@ -113,6 +115,7 @@ def starting_point(
     net, state = start.net, start.state
     if options.init_from:
         donor = checkpoint.load_trained(options.init_from)
+        _check_range(net, donor)
         weights, start = _matching_weights(net, donor, say), replace(start, origin=donor.origin)
         state = without_optional_parts(state, weights) | weights
     if options.conv_to_local:  # first, so that it also converts the layers that are about to be unshared
@@ -210,6 +213,7 @@ def _resumed_run(options: Options, data: DataSpec, resumed: Checkpoint) -> Check
         net = net.with_parameters_of(edited, cfg_files.get("parameters"), options.overrides)
         cfg_files["definition"] = edited
     net = net.with_data(data)
+    _check_range(net, resumed)
     return replace(
         resumed,
         net=net,
@@ -253,6 +257,17 @@ def _require_own_parameters(found: CfgFile, run: Checkpoint, flag: str = "--laye
         raise ConvnetError(
             f"the run's parameter file {found.name} may be {own} or, from this folder, "
             f"{os.path.abspath(found.name)}, and they differ; name the right one with {flag}"
+        )
+
+
+def _check_range(net: Net, source: Checkpoint) -> None:
+    """An import from ONNX or PyTorch cannot know how pixels became its source's input."""
+    ours, theirs = net.data.inputs.get(0), source.data.inputs.get(0)
+    is_unknown = source.origin and theirs and not theirs.raw_pixels
+    if is_unknown and ours and ours.raw_pixels and not any(layer.standardised for layer in net.data_layers):
+        warn(
+            f"the data has pixels from 0 to 255, and {source.path} takes what its source took; say how "
+            "pixels become that in a new run, as in --set=data.mean=123.7,116.3,103.5 --set=data.deviation=58"
         )
 
 

@@ -15,13 +15,18 @@ from cudaconvnet.importing.graph.nodes import BIASES, WEIGHTS, Node, Place, at, 
 from cudaconvnet.importing.graph.preparation import MEAN_IMAGE
 from cudaconvnet.importing.graph.sections import FILE_DEFAULTS, Section, text_of
 from cudaconvnet.importing.graph.tensors import DISORDER, Tensor
-from cudaconvnet.importing.imported import CFG_NAME, MINIBATCH, RATE, Imported
+from cudaconvnet.importing.imported import MINIBATCH, RATE, Imported
 from cudaconvnet.importing.origins import Origin, in_our_layout
+from cudaconvnet.net.catalogue import CFG_NAME
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.net.layers import LAYER_TYPES, WeightLayer
 
 _RATES = {"epsW": RATE, "epsB": RATE, "momW": 0.9, "momB": 0.9, "wc": 0}
+# Exporters fold batch norms into the filters. Without them, RATE ruins a ResNet-18 in a few steps, and a
+# hundredth of it still ruins a MobileNetV3.
+_RATE_WITHOUT_NORMS = 1e-6
+_DEEP = 8  # convolutions
 
 
 class Conversion(NamedTuple):
@@ -53,13 +58,23 @@ def assemble(
         raise Place("", origin.source).refusal("its output depends on no weights")
     layers = _Layers(nodes, result, tied)
     sections, data = list(layers.sections.values()), _data(nodes, last)
+    kinds, rates = Counter(section.type for section in sections), _RATES
+    if (
+        not tied
+        and kinds["conv"] >= _DEEP
+        and kinds.keys().isdisjoint({"batchnorm", "layernorm", "groupnorm"})
+    ):
+        rates = _RATES | dict.fromkeys(("epsW", "epsB"), _RATE_WITHOUT_NORMS)
+        head = max(n for n, each in enumerate(sections) if each.type in {"conv", "fc"})
+        own = {key: text_of(RATE) for key in ("epsW", "epsB") if key not in sections[head].keys}
+        sections[head] = replace(sections[head], keys={**sections[head].keys, **own})
     if last.pixels == 1:
         kind = "cost.logreg" if last.type == "softmax" else "cost.bce"
         sections.append(Section(LABELS, "data", (), {"dataIdx": "1"}))
         sections.append(Section(COST, kind, (LABELS, layers.names[last]), {"coeff": "1"}))
     origin = replace(origin, bindings=layers.bindings)
     cfg = CfgFile(
-        CFG_NAME, "\n".join([*_opening(origin, sections), *folded_lines(sections, titles or {}), ""])
+        CFG_NAME, "\n".join([*_opening(origin, sections, rates), *folded_lines(sections, titles or {}), ""])
     )
     model = Imported(cfg=cfg, weights=layers.weights, data=data, origin=origin)
     return Conversion(model, layers.names[result], is_logarithm)
@@ -95,9 +110,9 @@ def _data(nodes: Sequence[Node], last: Node) -> DataSpec:
     return DataSpec(inputs=inputs, classes=last.shape.size if last.type == "softmax" else None)
 
 
-def _opening(origin: Origin, sections: Sequence[Section]) -> list[str]:
+def _opening(origin: Origin, sections: Sequence[Section], rates: Mapping[str, object]) -> list[str]:
     lines = [f"# Imported from {origin.source!a}. The rates are for fine-tuning with --mini={MINIBATCH}."]
-    defaults: dict[str, Mapping[str, object]] = {"DEFAULT": _RATES}
+    defaults: dict[str, Mapping[str, object]] = {"DEFAULT": rates}
     defaults |= {
         f"DEFAULT {t}": keys for t, keys in FILE_DEFAULTS.items() if any(s.type == t for s in sections)
     }
