@@ -71,7 +71,7 @@ class Arrays:
         inputs = dict(net.data.inputs)
         for index, matrix in self._matrices.items():
             if doubt := wrong_range(net, index, matrix[: self._cases]):
-                warn(f"{doubt}; it does its own scaling, so give them as they were")
+                warn(f"{doubt}; it does its own scaling, so give it plain pixels")
             if matrix.dtype != np.uint8:
                 inputs[index] = replace(inputs[index], element="float32")
             elif is_image(inputs[index].shape):
