@@ -19,7 +19,7 @@ constexpr Index kLargeWeights = Index{192} << 10U;
 constexpr Index kTileRows = 8;
 constexpr Index kFewCases = 4;
 constexpr Index kSweptRows = 16;
-constexpr double kFlopsPerTask = 1e6;
+constexpr double kFlopsPerTask = 2e5;
 
 // What a link along one axis amounts to in each array.
 struct Pitches {
@@ -96,22 +96,23 @@ void join_depth(std::array<Axis, 3>& depth) {
   }
 }
 
-// Has `work` run describe(frame, blocks, block) for every block: all of them for each piece, or, given some
-// `parts`, each part of each block as a task.
+// Has `work` run describe(frame, blocks, block) for every block, for each piece or in so many `tasks`. Each
+// of those takes its part of every block, and so stays in one region of the image from layer to layer. A
+// local layer's blocks are all of about one size, so there a task takes whole ones.
 template <class Describe>
-Work over_blocks(Work work, Blocks blocks, Index parts, Describe describe) {
-  work.tasks = parts == 0 ? 0 : std::max<Index>(1, blocks.count() * parts);
-  work.run = [blocks = std::move(blocks), parts, describe](const Frame& frame) {
-    const Index first = parts == 0 ? 0 : frame.task / parts;
-    const Index end = parts == 0 ? blocks.count() : std::min(first + 1, blocks.count());
-    for (Index number = first; number < end; ++number) {
+Work over_blocks(Work work, Blocks blocks, Index tasks, Describe describe) {
+  work.tasks = tasks;
+  work.run = [blocks = std::move(blocks), tasks, describe](const Frame& frame) {
+    const bool takes_whole = tasks > 0 && blocks.across.position != 0 && blocks.count() >= 2 * tasks;
+    const Share own = takes_whole ? share(blocks.count(), frame.task, tasks) : Share{0, blocks.count()};
+    for (Index number = own.first; number < own.first + own.count; ++number) {
       Contraction product = describe(frame, blocks, blocks[number]);
       join_depth(product.depth);
       product.by_column = blocks.depthwise;
       if (blocks.depthwise) product.columns = blocks.across.output;
-      if (parts > 0) {
-        product.part = frame.task % parts;
-        product.parts = parts;
+      if (tasks > 0 && !takes_whole) {
+        product.part = frame.task;
+        product.parts = tasks;
       }
       frame.kernels.contract(product);
     }
@@ -195,16 +196,12 @@ Work Convolution::described(const char* name, std::vector<TensorId> reads) const
   return work;
 }
 
-// Into how many tasks to cut each block, or 0 to run in pieces. Small weights are shared out too if many
-// threads would otherwise have no case.
-Index Convolution::parts(Index equal_blocks, bool may_spread) const {
-  const auto worthwhile =
-      static_cast<Index>(described("", {}).flops * static_cast<double>(minibatch_) / kFlopsPerTask);
-  const bool spreads = may_spread && 2 * minibatch_ <= threads_ && worthwhile > 1;
-  if (!is_large_ && !spreads) return 0;
-  if (threads_ == 1) return 1;
-  const Index wanted = is_large_ && minibatch_ >= threads_ ? 2 * threads_ : threads_;
-  return ceil_div(std::min(wanted, std::max(worthwhile, is_large_ ? threads_ : 1)), equal_blocks);
+// 0 is for pieces. Small weights are shared out too if many threads would otherwise have no case.
+Index Convolution::tasks(bool may_spread) const {
+  if (is_large_) return threads_ > 1 && minibatch_ >= threads_ ? 2 * threads_ : threads_;
+  const double flops = described("", {}).flops * static_cast<double>(minibatch_);
+  const auto worthwhile = static_cast<Index>(std::min(flops / kFlopsPerTask, static_cast<double>(threads_)));
+  return may_spread && 2 * minibatch_ <= threads_ && worthwhile > 1 ? worthwhile : 0;
 }
 
 std::optional<PackedWeights> Convolution::packed_weights(Direction direction) const {
@@ -240,12 +237,11 @@ Work Convolution::convolve(Direction direction, TensorId from, const std::option
   if (uses_blas()) return through_blas(std::move(work), direction);
   if (by_winograd_ && packed) {
     return (backward ? winograd().reversed() : winograd())
-        .convolve(std::move(work), *packed, epilogue, parts(1, true));
+        .convolve(std::move(work), *packed, epilogue, tasks(true));
   }
   const auto strips = backward ? by_input : by_output;
   Blocks all(op_, in_, out_, strips(rows_of(op_, in_, out_)), strips(columns_of(op_, in_, out_)));
   if (packed) all.pack(*packed, op_, out_);
-  const Index cuts = parts(op_.local ? all.count() : 1, true);
   const auto describe = [=, weights = weights_](const Frame& frame, const Blocks& blocks,
                                                 Blocks::Block block) {
     const auto& [y, x] = block;
@@ -271,7 +267,7 @@ Work Convolution::convolve(Direction direction, TensorId from, const std::option
                        .groups = {blocks.groups, depth, packed ? packed->group_stride() : 0, columns},
                        .finish = epilogue.finish(frame).from(0, corner)};
   };
-  return over_blocks(std::move(work), std::move(all), cuts, describe);
+  return over_blocks(std::move(work), std::move(all), tasks(true), describe);
 }
 
 Work Convolution::weight_gradient(TensorId x, TensorId g, GradientSums sums) const {
@@ -290,7 +286,7 @@ Work Convolution::weight_gradient(TensorId x, TensorId g, GradientSums sums) con
     });
   }
   if (by_winograd_)
-    return winograd().weight_gradient(std::move(work), sums, op_.gradient_scale, parts(1, false));
+    return winograd().weight_gradient(std::move(work), sums, op_.gradient_scale, tasks(false));
   // Strips by tap have the longest sums, and no two write the same weights. But each tap of a few channels
   // would not fill a tile, so then all the taps go together, over the outputs that the edge clips alike. That
   // needs an image of which the edge is not the most.
@@ -301,7 +297,6 @@ Work Convolution::weight_gradient(TensorId x, TensorId g, GradientSums sums) con
     return taps_together ? with_roles_swapped(by_output(line)) : by_tap(line);
   };
   Blocks all(op_, in_, out_, strips(rows_of(op_, in_, out_)), strips(columns_of(op_, in_, out_)));
-  const Index cuts = parts(std::max<Index>(1, all.count()), false);
   const auto describe = [sums, scale = op_.gradient_scale, large = is_large_](
                             const Frame& frame, const Blocks& blocks, Blocks::Block block) {
     const auto& [y, x] = block;
@@ -322,7 +317,8 @@ Work Convolution::weight_gradient(TensorId x, TensorId g, GradientSums sums) con
                        .scale = scale,
                        .workspace = frame.workspace};
   };
-  return over_blocks(with_workspace(kContractionWorkspace, std::move(work)), std::move(all), cuts, describe);
+  return over_blocks(with_workspace(kContractionWorkspace, std::move(work)), std::move(all), tasks(false),
+                     describe);
 }
 
 }  // namespace cudaconv::cpu

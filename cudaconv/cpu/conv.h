@@ -42,7 +42,7 @@ class Convolution {
   [[nodiscard]] bool uses_blas() const { return is_large_ && is_dense(); }
   [[nodiscard]] Work described(const char* name, std::vector<TensorId> reads) const;
   [[nodiscard]] Winograd winograd() const { return {in_, out_, op_.y.start, op_.x.start, minibatch_}; }
-  [[nodiscard]] Index parts(Index equal_blocks, bool may_spread) const;
+  [[nodiscard]] Index tasks(bool may_spread) const;
   [[nodiscard]] Work through_blas(Work work, Direction direction) const;
 
   Conv op_;

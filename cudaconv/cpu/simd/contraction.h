@@ -316,7 +316,9 @@ class Multiplier {
         own_rows_{0, product.rows[0].count * product.rows[1].count * product.rows[2].count},
         own_panels_{0, panels_} {
     if (product.parts > 1) {
-      Share& cut = panels_ >= product.parts && product.columns > own_rows_.count ? own_panels_ : own_rows_;
+      // A part of few rows would read all of b for little work.
+      const bool is_low = own_rows_.count < 2 * kWholeTiles * product.parts;
+      Share& cut = is_low && panels_ >= product.parts ? own_panels_ : own_rows_;
       cut = share(cut.count, product.part, product.parts);
     }
     const auto& [outer, middle, inner] = product.depth;
