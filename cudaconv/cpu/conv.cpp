@@ -18,7 +18,7 @@ namespace {
 constexpr Index kLargeWeights = Index{192} << 10U;
 constexpr Index kTileRows = 8;
 constexpr Index kFewCases = 4;
-constexpr Index kSweptRows = 16;
+constexpr Index kSweptRows = 8;
 constexpr double kFlopsPerTask = 2e5;
 
 // What a link along one axis amounts to in each array.
@@ -122,15 +122,15 @@ Work over_blocks(Work work, Blocks blocks, Index tasks, Describe describe) {
 
 // For a few cases the BLAS would spend most of its time copying the weights. This reads them once, in order.
 void sweep(const Kernels& kernels, const nvmatrix::Product& product) {
+  const auto& [a, b] = std::pair(product.a, product.b);
+  for (Index i = 0; i < product.rows; ++i)
+    std::fill_n(product.c + i * product.c_row_stride, product.columns, 0.0F);
   for (Index first = 0; first < product.depth; first += kSweptRows) {
-    kernels.contract(
-        {.a = product.a.data + first,
-         .b = product.b.data + first * product.b.row_stride,
-         .c = product.c,
-         .rows = {{{}, {}, {product.rows, product.a.row_stride, product.c_row_stride}}},
-         .depth = {{{}, {}, {std::min(kSweptRows, product.depth - first), 1, product.b.row_stride}}},
-         .columns = product.columns,
-         .accumulate = first > 0});
+    for (Index i = 0; i < product.rows; ++i) {
+      kernels.add_up_multiples(a.data + i * a.row_stride + first, b.data + first * b.row_stride, b.row_stride,
+                               product.c + i * product.c_row_stride,
+                               std::min(kSweptRows, product.depth - first), product.columns);
+    }
   }
 }
 

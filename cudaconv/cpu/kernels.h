@@ -208,6 +208,9 @@ struct Kernels {
 
   void (*multiply_rows)(const float* x, const float* row, float* y, Index rows, Index columns);
   void (*add_up_rows)(const float* x, float* sums, Index rows, Index columns);
+  // Adds factors[r] times row r to `sums`, for rows that lie `stride` apart.
+  void (*add_up_multiples)(const float* factors, const float* x, Index stride, float* sums, Index rows,
+                           Index columns);
   // Adds a * b of each row to `sums`.
   void (*add_up_products)(const float* a, const float* b, float* sums, Index rows, Index columns);
   // Each column's mean, and its sum of squares about that.

@@ -154,7 +154,7 @@ def test_prepared_weights_never_go_stale():
 @pytest.mark.parametrize("cases", [1, 4, 5])
 def test_a_large_fc_layer_on_few_cases(cases):
     net = Builder(cases)
-    y = net.fc(net.probe(net.image((37, 4, 4))), 350, terms=20)
+    y = net.fc(net.probe(net.image((37, 3, 5))), 365, terms=20)
     net.square_cost(y)
     assert "BLAS" in verified(net, threads=2, outputs=(y,))
 

@@ -107,6 +107,24 @@ void add_up_rows(const float* x, float* sums, Index rows, Index columns) {
   }
 }
 
+// kRows at a time while it can, which is as many streams as the processor follows well.
+template <class V, int kRows = 8>
+void add_up_multiples(const float* factors, const float* x, Index stride, float* sums, Index rows,
+                      Index columns) {
+  for (; rows >= kRows; rows -= kRows, factors += kRows, x += kRows * stride) {
+    V own[kRows];  // NOLINT(*-avoid-c-arrays)
+    CUDACONV_UNROLLED for (int r = 0; r < kRows; ++r) own[r] = V::all(factors[r]);
+    for (Index i = 0; i < columns; i += V::kLanes) {
+      const Index lanes = std::min(V::kLanes, columns - i);
+      V sum = V::all(0);
+      CUDACONV_UNROLLED for (int r = 0; r < kRows; ++r) sum =
+          V::fused(own[r], V::load(x + r * stride + i), sum);
+      (sum + (lanes == V::kLanes ? V::load(sums + i) : V::load(sums + i, lanes))).store(sums + i, lanes);
+    }
+  }
+  if constexpr (kRows > 1) add_up_multiples<V, 1>(factors, x, stride, sums, rows, columns);
+}
+
 template <class V>
 V take_total(const PartialSums& sums, Index i) {
   V total = V::all(0);

@@ -29,6 +29,7 @@ constexpr Kernels table(const char* name) {
           .dropout = dropout<V>,
           .multiply_rows = multiply_rows<V>,
           .add_up_rows = add_up_rows<V>,
+          .add_up_multiples = add_up_multiples<V>,
           .add_up_products = add_up_products<V>,
           .moments = moments<V>,
           .gradient_sums = gradient_sums<V>,
