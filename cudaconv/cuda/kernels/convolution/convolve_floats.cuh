@@ -139,8 +139,9 @@ CUDACONV_INLINE void convolve_floats(const B& block) {
     const int y = down.result(modulo(over(row, Across::results), Down::results));
     const int x = across.result(modulo(row, Across::results));
     const bool valid = row < rows && column < columns && y < Shape::height && x < Shape::width;
-    at[m] = valid ? Spot{over(row, per_case), over(group * columns + column, 8), y * Shape::width + x}
-                  : Spot{0, 0, 0, 0, false};
+    // Clamped, and not chosen: ptxas 13.0 may read an address that it has zeroed before the zero has landed.
+    at[m] = {over(least(row, rows - 1), per_case), over(group * columns + least(column, columns - 1), 8),
+             least(y, Shape::height - 1) * Shape::width + least(x, Shape::width - 1), 0, valid};
   }
   S::Epilogue::apply(block, at, sums.results);
 }
