@@ -215,3 +215,16 @@ def test_graph_refuses(change, message):
     graph.add("batch_norm", "first", [x], (4, 2, 2), **options)
     with pytest.raises(ValueError, match=f"layer 'second': .*{message}"):
         graph.add("batch_norm", "second", [x], (4, 2, 2), **options | change)
+
+
+@pytest.mark.parametrize(("size", "stride", "start"), [(3, 2, -1), (2, 2, 0)])
+def test_max_pooling_after_a_norm_with_scales_of_both_signs(backend, size, stride, start):
+    """Each image has every value once, so there are no ties."""
+    net = Builder(5)
+    values = net.rng.permuted(np.tile(np.arange(48.0), (5, 11, 1)), axis=2).reshape(5, 11, 6, 8)
+    x = net.batch_norm(net.probe(net.input(values - 24)))
+    net.params[net.nodes[x].op.scale].weights *= net.signs((1, 11, 1, 1), 1).astype(np.float32)
+    net.real = True
+    y = net.pool(x, "max", size, stride, start, outputs=(3, 4))
+    net.classifier(net.neuron(y, "silu"))
+    backend.check(net, mode="train", outputs=(y,))

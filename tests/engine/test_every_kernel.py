@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import test_batch_norm_op
 import test_learning
+import test_plane_convolutions
 
 from cudaconvnet.engine import native
 from oracle import ops
@@ -64,13 +65,25 @@ def batch_norms():
     return net
 
 
+def modern_layers():
+    net = Builder(4, real=True)
+    x = net.pixels((3, 12, 12))
+    x = net.sum(net.conv(x, 16, 3, 1, 2), net.conv(x, 16, 5, 2, 2))
+    y = net.shuffle(net.group_norm(net.bias(net.conv(x, 16, 7, 3, groups=16)), per_pixel=True), 2)
+    y = net.neuron(net.dropout(net.bias(net.scale(y)), 0.25, whole_cases=True), "linear", 1.25)
+    net.classifier(net.sum(x, y))
+    return net
+
+
 STACKS = {
     "chain": "3x8x8+2 conv:16:5 relu max:2:2 dropout conv:24:3 relu local:8:3 relu fc:9 relu",
     "norms": "3x12x12 conv:16:5 max:3:2 relu pixels:3 conv:16:3 relu channels:5 average:3:2",
     "large": "3x64x64 conv:32:3 relu max:2:2 conv:128:3 relu max:2:2 conv:128:3 relu max:3:2 fc:64 relu",
     "thin": "3x32x32 conv:16:3 relu max:3:2",
 }
-NETS = {build.__name__: build for build in (neurons, rearrangements, costs, batch_norms)}
+NETS = {build.__name__: build for build in (neurons, rearrangements, costs, batch_norms, modern_layers)}
+NETS["bottleneck"] = test_plane_convolutions.inverted_bottleneck
+NETS["residual"] = lambda: test_batch_norm_op.residual_blocks(5)
 NETS |= {name: lambda words=words: stack(words, 3) for name, words in STACKS.items()}
 RULES = [
     Rule(optimiser="muon"),

@@ -79,8 +79,6 @@ def test_resnet_50_compiles(gpu, request):
     logs = compile_for(target, sorted(set(planned(resnet(RESNET_50), gpu))))
     # A spill costs only speed. A few tiled epilogues have a small one.
     spilled = max(int(size) for log in logs for size in re.findall(r"(\d+) bytes spill", log))
-    if gpu == "sm_90a" and 128 < spilled <= 236:
-        pytest.xfail(f"all kernels compile, but the worst is known to spill {spilled} bytes")
     assert spilled <= 128
 
 

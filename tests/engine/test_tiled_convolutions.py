@@ -2,6 +2,7 @@
 
 import pytest
 
+from oracle.builder import Builder
 from oracle.stacks import stack
 
 NETS = {
@@ -25,6 +26,64 @@ def test_exact_step_of_a_large_minibatch(tiled_backend, description, minibatch):
 @pytest.mark.parametrize("mode", ["train", "test"])
 def test_pooling_in_registers(tiled_backend, mode):
     net = stack("3x12x8 conv:24:3 max:2:2 relu conv:40:3 relu max:2:2", 3)
-    session = tiled_backend.open(net, 3)
-    assert session.engine.describe(session.goal(net.job)).count("+ Pool") == 2
+    assert tiled_backend.plan(net).count("+ Pool") == 2
     tiled_backend.check(net, exact=True, mode=mode)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "pad", "stride"),
+    [
+        ((24, 8, 8), 3, 1, 2),
+        ((16, 9, 7), 3, 1, 2),
+        ((40, 6, 10), 1, 0, 2),
+        ((16, 8, 7), 2, 0, 2),
+        ((8, 11, 6), (4, 3), (2, 0), (3, 1)),
+    ],
+    ids=str,
+)
+def test_a_strided_gradient_by_phases(tiled_backend, shape, size, pad, stride):
+    net = Builder(3)
+    x = net.relu(net.probe(net.image(shape)))
+    net.square_cost(net.conv(x, 64, size, pad, stride, terms=4))
+    assert "by phases" in tiled_backend.plan(net)
+    tiled_backend.check(net, exact=True)
+
+
+@pytest.mark.parametrize("channels", [40, 132])
+def test_a_residual_block_with_staged_operands_and_resident_weights(tiled_backend, channels):
+    net = Builder(4)
+    x = net.relu(net.bias(net.conv(net.image((8, 7, 7)), channels, 1, terms=2)))
+    y = net.conv(net.relu(net.conv(x, 16, 1, terms=2)), channels, 1, terms=2)
+    net.square_cost(net.sum(x, y))
+    tiled_backend.check(net, exact=True, minibatch=3)
+    if tiled_backend.tier == "hopper":
+        assert "weights resident, operands staged" in tiled_backend.plan(net, 2000)
+    tiled_backend.check_copies(net, 2000)
+
+
+@pytest.mark.parametrize("read_twice", [False, True])
+@pytest.mark.parametrize(
+    ("channels", "size", "pad", "stride"),
+    [(3, 7, 3, 2), (3, 3, 1, 2), (3, 4, 0, 4), (1, 5, 0, (3, 2)), (4, (2, 6), (0, 4), (1, 3))],
+    ids=str,
+)
+def test_a_strided_stem_is_folded(tiled_backend, channels, size, pad, stride, read_twice):
+    net = Builder(3)
+    x = net.pixels((channels, 17, 14), 2, random_crop=True, random_mirror=True)
+    net.square_cost(net.conv(x, 20, size, pad, stride, terms=6))
+    if read_twice:
+        net.square_cost(net.bias(x))
+    plan = tiled_backend.plan(net)
+    assert ": unfold" not in plan
+    assert (": fold" in plan) == read_twice
+    tiled_backend.check(net, exact=True, mode="train")
+
+
+@pytest.mark.parametrize(("shape", "stride"), [((20, 7, 9), 1), ((24, 10, 6), 2), ((16, 9, 7), 2)], ids=str)
+def test_a_relu_after_a_sum_keeps_only_signs(tiled_backend, shape, stride):
+    net = Builder(4)
+    x = net.pool(net.probe(net.image(shape)), "sum", 1, 1)
+    x = net.relu(net.sum(net.pool(net.image(shape), "sum", 1, 1), x))
+    net.square_cost(net.conv(x, 32, 3, 1, stride, terms=3))
+    tiled_backend.check(net, exact=True, minibatch=3)
+    tiled_backend.check_copies(net, 700)

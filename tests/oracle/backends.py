@@ -117,6 +117,10 @@ class Backend:
         self.skip_if_slow(graph)
         return Session(graph, self.settings(minibatch, **settings))
 
+    def plan(self, graph, minibatch=None):
+        session = self.open(graph, minibatch or graph.cases)
+        return session.engine.describe(session.goal(graph.job))
+
     def check(self, graph, *, exact=False, **job):
         """Fails unless the oracle agrees on one Pass, by default for the gradient of all cases at once."""
         __tracebackhide__ = True

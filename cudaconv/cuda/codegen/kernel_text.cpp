@@ -67,7 +67,7 @@ void KernelText::producers(const std::vector<std::string>& statements, int regis
   line(concat("take_registers<", registers, ">();"));
 }
 
-void KernelText::finish(std::string_view kind, Launch& launch) const {
+void KernelText::finish(std::string_view kind, Launch& launch, int residents) const {
   constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
   launch.name = concat(kind, "_", launch.layers.front().substr(0, 40), "_kernel");
   std::ranges::replace_if(
@@ -78,12 +78,13 @@ void KernelText::finish(std::string_view kind, Launch& launch) const {
   launch.threads = threads_;
   launch.slots = slots_;
   launch.source = {
-      entry, concat("#include \"cudaconv/cuda/kernels/all.cuh\"\n\nnamespace cudaconv::kernels {\n",
-                    declarations_, "}\n\nextern \"C\" __global__ void __launch_bounds__(", threads_, ", 1) ",
-                    entry, "(const cudaconv::kernels::Parameters<", std::max<std::size_t>(slots_.size(), 1),
-                    "> parameters) {\n  using namespace cudaconv::kernels;\n", "  const Block<",
-                    launch.by_case ? launch.blocks : 1, ", ", target_.minibatch,
-                    "> block(parameters.arguments, parameters.slots);\n", body_, "}\n")};
+      entry,
+      concat("#include \"cudaconv/cuda/kernels/all.cuh\"\n\nnamespace cudaconv::kernels {\n", declarations_,
+             "}\n\nextern \"C\" __global__ void __launch_bounds__(", threads_, ", ", residents, ") ", entry,
+             "(const cudaconv::kernels::Parameters<", std::max<std::size_t>(slots_.size(), 1),
+             "> parameters) {\n  using namespace cudaconv::kernels;\n", "  const Block<",
+             launch.by_case ? launch.blocks : 1, ", ", target_.minibatch,
+             "> block(parameters.arguments, parameters.slots);\n", body_, "}\n")};
 }
 
 std::string dims_type(const Shape& shape) {

@@ -31,7 +31,8 @@ class KernelText {
 
   [[nodiscard]] int problem_blocks() const { return problem_blocks_; }
   // Gives `launch` its source, slots and threads, and a name from `kind` and the first of its layers.
-  void finish(std::string_view kind, Launch& launch) const;
+  // It leaves registers for `residents` blocks on a multiprocessor.
+  void finish(std::string_view kind, Launch& launch, int residents = 1) const;
 
  private:
   const Target& target_;

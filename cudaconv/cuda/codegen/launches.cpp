@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <set>
+
 #include <string>
-#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "cudaconv/cuda/codegen/kernel_text.h"
 #include "cudaconv/cuda/codegen/members.h"
+#include "cudaconv/cuda/codegen/stage_structs.h"
 #include "cudaconv/cuda/kernels/common/arguments.cuh"
 #include "nvmatrix/text.h"
 
@@ -23,11 +23,6 @@ using nvmatrix::concat;
 constexpr std::int64_t kMostBlocksPerCase = 1024;
 constexpr int kProducerRegisters = 24;
 constexpr int kTiledProducerRegisters = 40;
-
-template <class Call>
-std::string_view name_in(const Call& call) {
-  return std::visit([](const auto& kind) { return name_of(kind); }, call);
-}
 
 std::string title(const Stage& stage) {
   std::string text = concat(joined(stage.layers), ": ", stage.function());
@@ -48,7 +43,8 @@ class Writer {
         group_(group),
         shared_(group.shared),
         target_(target),
-        text_(target) {}
+        text_(target),
+        structs_(program, placement, group, text_) {}
 
   Launch write() {
     for (int time = 0; time < length(); ++time) describe(stage(time), tiling(time));
@@ -66,9 +62,10 @@ class Writer {
     }
     // A kernel that starts early must not put two of its blocks on one multiprocessor and leave others idle.
     const std::int64_t blocks = std::int64_t{launch_.blocks} * (launch_.by_case ? target_.minibatch : 1);
-    if (target_.hopper && blocks <= target_.multiprocessors) {
+    if (target_.hopper && blocks <= target_.multiprocessors && stage(0).kind != Kind::per_channel) {
       launch_.shared_bytes = std::max(launch_.shared_bytes, target_.shared_bytes / 2 + 1024);
     }
+    launch_.bytes += structs_.bytes();
     return std::move(launch_);
   }
 
@@ -89,112 +86,6 @@ class Writer {
     }
   }
 
-  Array in_arena(const std::variant<Tile, SumsId>& key) {
-    const Buffer& buffer = placement_.arena.buffers.at(key);
-    if (counted_.insert(&buffer).second) launch_.bytes += static_cast<double>(buffer.size);
-    return {Memory::arena, buffer.offset};
-  }
-
-  // In shared memory a tile holds only the block's own case.
-  std::string tile_type(const Tile& tile, const Array& place, bool flattened = false) {
-    const Strides strides(program_, tile);
-    const Shape& shape = program_.values[tile.value].shape;
-    return concat("Tile<", dims_type(flattened ? Shape{shape.size()} : shape),
-                  ", Element::", name_of(tile.element), ", ", text_.type_of(place), ", ",
-                  place.memory == Memory::shared ? 0 : strides.of_case, ", ", strides.of_unit, ", ",
-                  flattened ? strides.of_case : strides.of_pixel, ">");
-  }
-
-  Members members_at(int time) {
-    const auto tile_of = [this, time](const Read& read) {
-      const Tile tile(program_, read);
-      const SharedBuffer* buffer = shared_.find(tile, time);
-      return buffer != nullptr ? tile_type(tile, {Memory::shared, buffer->offset})
-                               : tile_type(tile, in_arena(tile), read.flattened);
-    };
-    const auto array_of = [this, time](const Array& array) {
-      const bool streamed = array.memory == Memory::packed && shared_.find(Ring{}, time) != nullptr;
-      const SharedBuffer* buffer =
-          streamed ? nullptr : shared_.find(ArrayId{array.memory, array.offset}, time);
-      return buffer != nullptr ? Array{Memory::shared, buffer->offset} : array;
-    };
-    return Members(text_, {tile_of, array_of});
-  }
-
-  void add_stores(ValueId value, std::vector<std::string>& ops) {
-    for (const SharedBuffer& buffer : shared_.all) {
-      const auto* tile = std::get_if<Tile>(&buffer.content);
-      if (tile != nullptr && tile->value == value && !buffer.fetched)
-        ops.push_back("Store<" + tile_type(*tile, {Memory::shared, buffer.offset}) + ">");
-    }
-    for (const auto& [key, buffer] : placement_.arena.buffers) {
-      const auto* tile = std::get_if<Tile>(&key);
-      if (tile != nullptr && tile->value == value)
-        ops.push_back("Store<" + tile_type(*tile, in_arena(key)) + ">");
-    }
-  }
-
-  void add_epilogues(int time, Members& members) {
-    const Stage& own = stage(time);
-    std::vector<std::string> ops;
-    const auto end_list = [&](const char* name) {
-      members.type(name, "Fused<" + joined(std::exchange(ops, {})) + ">");
-    };
-    const char* list = "epilogue";
-    // Stores wait for the ops that only observe, whose loads could not overtake them.
-    ValueId unstored = own.head.result;
-    for (const EpilogueOp& op : own.epilogue) {
-      const Shape& shape = program_.values[unstored].shape;
-      if (op.result != kNoValue) add_stores(std::exchange(unstored, op.result), ops);
-      if (is_any_of<calls::Pool>(op.function)) {
-        end_list(std::exchange(list, "after_pooling"));
-      } else {
-        ops.push_back(concat(name_in(op.function), "<",
-                             members_at(time).add("shape", shape).fields(op.function).declare(), ">"));
-      }
-    }
-    add_stores(unstored, ops);
-    end_list(list);
-    if (own.winners == kNoValue) return;
-    add_stores(own.winners, ops);
-    end_list("winners");
-  }
-
-  std::string declare_stage(int time) {
-    const Stage& own = stage(time);
-    const Tiling& tiles = tiling(time);
-    Members members = members_at(time);
-    members.fields(own.head.function)
-        .fields(tiles.shape)
-        .add("splits", tiles.splits)
-        .add("blocks", tiles.blocks)
-        .add("product_warps", tiles.product_warps);
-    if (own.head.result != kNoValue) {
-      members.add("shape", program_.values[own.head.result].shape)
-          .add("unroll", own.tasks_together)
-          .add("totals", own.totals);
-      add_epilogues(time, members);
-    }
-    if (own.totals_array) members.add("totals", *own.totals_array);
-    if (scope_of(own.kind) == Scope::grouped) members.add("updates", own.update.has_value());
-    if (own.update) {
-      members.type("update", Members(text_).fields(*own.update).declare());
-      launch_.bytes += bytes_moved(*own.update);
-    }
-    for (int i = own.update ? 1 : 0; std::cmp_less(i, own.sums.size()); ++i)
-      members.add(name_of(own.sums[i].name), in_arena(SumsId{group_.stages[time], i}));
-    if (own.kind == Kind::convolve || own.kind == Kind::weight_gradient_of_case) {
-      const auto or_none = [&](const Content& content) {
-        const SharedBuffer* buffer = shared_.find(content, time);
-        return buffer != nullptr ? *buffer : SharedBuffer{};
-      };
-      const SharedBuffer ring = or_none(Ring{});
-      members.add("scratch", or_none(Scratch{}).offset).add("exchange", or_none(Exchange{}).offset);
-      members.add("ring", ring.offset).add("depth", ring.barriers).add("first_barrier", ring.first_barrier);
-    }
-    return members.declare();
-  }
-
   void start_fetch(const SharedBuffer& buffer) {
     const bool reuses_memory = std::ranges::any_of(shared_.all, [&](const SharedBuffer& gone) {
       return gone.last < buffer.first && overlap(gone, buffer);
@@ -204,7 +95,7 @@ class Writer {
     Members members(text_);
     members.add("bytes", buffer.size).add("bulk", buffer.barriers > 0).add("reuses_memory", reuses_memory);
     members.add("barrier", buffer.first_barrier).add("to", Array{Memory::shared, buffer.offset});
-    members.add("from", tile != nullptr ? in_arena(*tile) : Array{array->first, array->second});
+    members.add("from", tile != nullptr ? structs_.in_arena(*tile) : Array{array->first, array->second});
     members.add("case_stride", tile != nullptr ? buffer.size : 0);
     text_.line(concat("start_fetch<", members.declare(), ">(block);"));
     fetches_.push_back(&buffer);
@@ -275,24 +166,26 @@ class Writer {
     }
     if (shared_.bytes > 0) text_.line(concat("prepare_shared_memory<", shared_.barriers, ">(block);"));
     std::vector<std::string> names(length());
-    for (int time = 0; time < length(); ++time) names[time] = declare_stage(time);
+    for (int time = 0; time < length(); ++time) names[time] = structs_.declare(time);
     std::vector<std::string> producing;
     for (int time = 0; time < length(); ++time) {
       if (shared_.find(Ring{}, time) != nullptr)
         producing.push_back(concat("produce_weights<", names[time], ">(block);"));
     }
     text_.producers(producing, kProducerRegisters);
+    if (shared_.early_fetches) start_copies(0, names);
     for (int time = 0, since = 0; time < length(); ++time) {
       if (time == shared_.early_stages) {
         if (time > 0) text_.stamp(1 + time);
         text_.wait_for_previous_kernel();
       }
-      if (wait_for_fetches(time, 0) || (time > 0 && needs_barrier(since, time))) {
+      if (time > 0 && (wait_for_fetches(time, 0) || needs_barrier(since, time))) {
         text_.line("sync_block();");
         since = time;
       }
-      start_copies(time, names);
+      if (time > 0 || !shared_.early_fetches) start_copies(time, names);
       if (time != shared_.early_stages) text_.stamp(1 + time);
+
       text_.line(concat("cudaconv::kernels::", stage(time).function(),
                         tiling(time).product_warps > 1 ? "_in_warpgroups<" : "<", names[time], ">(block);"));
     }
@@ -302,9 +195,10 @@ class Writer {
 
   void write_alone() {
     const Stage& own = stage(0);
-    const std::string name = declare_stage(0);
+    const std::string name = structs_.declare(0);
     if (own.kind == Kind::convolve_tiled) {
-      prepare_rings(kernels::kProducerWarps);
+      prepare_rings(kernels::kProducerWarps -
+                    (std::get<TiledShape>(tiling(0).shape).operands.staged_depth > 0 ? 1 : 0));
       if (target_.warpgroups)
         text_.producers({concat("produce_tiles<", name, ">(block);")}, kTiledProducerRegisters);
     }
@@ -316,10 +210,12 @@ class Writer {
     } else {
       text_.line(concat(own.function(), "<", name, ">(block);"));
     }
+
     launch_.without_cases = own.without_cases;
     launch_.blocks = tiling(0).blocks;
     launch_.shared_bytes = tiling(0).shared_bytes;
-    text_.finish(own.direction == Direction::backward ? "backward" : own.function(), launch_);
+    text_.finish(own.direction == Direction::backward ? "backward" : own.function(), launch_,
+                 tiling(0).residents);
   }
 
   void prepare_rings(int fillers) {
@@ -335,7 +231,7 @@ class Writer {
     std::vector<std::string> names(length());
     std::vector<std::string> producing;
     for (int time = 0, first = 0; time < length(); first += tiling(time++).blocks) {
-      names[time] = declare_stage(time);
+      names[time] = structs_.declare(time);
       if (!target_.warpgroups || (!tiled && stage(time).kind != Kind::weight_gradient)) continue;
       producing.push_back(concat("if (inside(block.item - ", first, ", ", tiling(time).blocks,
                                  tiled ? ")) produce_runs<" : ")) produce_bands<", names[time],
@@ -360,11 +256,11 @@ class Writer {
         own.direction,
         own.geometry.in.size(),
         own.geometry.out.size(),
-        in_arena(input),
+        structs_.in_arena(input),
         Strides(program_, input).of_case / 4,
-        in_arena(output),
+        structs_.in_arena(output),
         Strides(program_, output).of_case / 4,
-        own.direction == Direction::weights ? in_arena(SumsId{group_.stages[0], 0}) : own.weights()};
+        own.direction == Direction::weights ? structs_.in_arena(SumsId{group_.stages[0], 0}) : own.weights()};
     launch_.name = "cuBLAS";
   }
 
@@ -375,9 +271,9 @@ class Writer {
 
   const Target& target_;
   KernelText text_;
+  StageStructs structs_;
   Launch launch_;
   std::vector<const SharedBuffer*> fetches_;  // in the order of their starts
-  std::set<const Buffer*> counted_;
 };
 
 }  // namespace

@@ -28,8 +28,9 @@ Members& Members::add(std::string_view name, float value) {
   return constant(name, concat(std::hexfloat, value, "F"));
 }
 
-Members& Members::add(std::string_view name, const Window& window) {
-  return type(name, concat("Axis<", window.size, ", ", window.stride, ", ", window.start, ">"));
+Members& Members::add(std::string_view name, const Taps& taps) {
+  return type(name,
+              concat("Axis<", taps.size, ", ", taps.stride, ", ", taps.start, ", ", taps.dilation, ">"));
 }
 
 Members& Members::add(std::string_view name, const std::vector<Read>& reads) {

@@ -3,8 +3,8 @@
 //   a number, flag or enum `max_scale`   the constant max_scale
 //   a Shape, Window, Read or Array       the type Dims, Axis, Tile or InGlobal, with the name in CamelCase
 //   an optional `mean`                   has_mean, and the value if there is one
-//   a struct with CUDACONV_FIELDS        its fields; in a list, or as Squares, a template of its name over
-//   them
+//   a struct with CUDACONV_FIELDS        its fields; in a list, or as Squares or Folding, a template of its
+//   name over them
 #pragma once
 
 #include <cstdint>
@@ -44,13 +44,15 @@ class Members {
   }
   Members& add(std::string_view name, float value);
   Members& add(std::string_view name, const Shape& shape) { return type(name, dims_type(shape)); }
-  Members& add(std::string_view name, const Window& window);
+  Members& add(std::string_view name, const Window& window) { return add(name, Taps{window}); }
+  Members& add(std::string_view name, const Taps& taps);
   Members& add(std::string_view name, const Read& read) { return type(name, places_.tile(read)); }
   Members& add(std::string_view name, const Array& array) {
     return type(name, kernel_.type_of(places_.array(array)));
   }
   Members& add(std::string_view name, const std::vector<Read>& reads);
   Members& add(std::string_view name, const calls::Squares& squares) { return type(name, instance(squares)); }
+  Members& add(std::string_view name, const calls::Folding& folding) { return type(name, instance(folding)); }
   // Such data reaches a kernel in a table.
   Members& add(std::string_view /*name*/, const std::vector<float>& /*values*/) { return *this; }
   Members& add(std::string_view /*name*/, const AxisMap& /*map*/) { return *this; }

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "cudaconv/cuda/ir/geometry.h"
 #include "cudaconv/cuda/kernels/common/arguments.cuh"
 #include "cudaconv/ir/element.cuh"
 #include "cudaconv/ir/ops.h"
@@ -17,15 +18,20 @@ namespace cudaconv::cuda {
 using ValueId = int;
 inline constexpr ValueId kNoValue = -1;
 
-// As tile.cuh describes them.
-enum class Layout : std::uint8_t { by_case, across_cases, rows, by_plane };
+// As tile.cuh and signs.cuh describe them.
+enum class Layout : std::uint8_t { by_case, across_cases, rows, by_plane, signs };
 
 struct Read {
   ValueId value = kNoValue;
   bool as_operand = false;  // in the precision of products, however the value is kept otherwise
   Layout layout = Layout::by_case;
   bool flattened = false;  // a tile across cases, seen as one pixel with the planes of all
+
+  bool operator==(const Read&) const = default;
 };
+
+// Of a tile that a tiled convolution's epilogue reads.
+inline int staged_bytes(const Read& read) { return read.layout == Layout::signs ? 1 : 16; }
 
 // With `none`, an offset is a plain number.
 enum class Memory : std::uint8_t { none, shared, arena, packed, weights, gradient, tables, muon };
@@ -41,17 +47,22 @@ constexpr Array argument(std::int64_t number) { return {Memory::none, number}; }
 
 namespace calls {
 
+CUDACONV_STRUCT(Folding, (Window, y), (Window, x), (int, channels));
+CUDACONV_STRUCT(Coefficients, (Array, coefficients), (bool, centres));
+
 // ---- Heads: the function with which a stage starts ----
 
 // The function that op_name gives, with the op's fields, and the step's inputs as In0, In1 and so on.
 CUDACONV_STRUCT(OpCall, (Operation, op), (std::vector<Read>, in), (bool, training));
 CUDACONV_STRUCT(Copy, (Read, in));
 CUDACONV_STRUCT(ReadInput, (Input, op), (int, slot), (std::uint32_t, shuffle_stream),
-                (std::optional<Array>, mean), (std::optional<Array>, channels));
+                (std::optional<Array>, mean), (std::optional<Array>, channels), (Shape, image),
+                (std::optional<Folding>, folded));
+CUDACONV_STRUCT(Fold, (Read, in), (Folding, folded));
 CUDACONV_STRUCT(Remap, (Read, in), (Array, channels), (Array, rows), (Array, columns));
 CUDACONV_STRUCT(ShiftChannels, (Read, in), (int, shift));
 CUDACONV_STRUCT(Unfold, (Read, in), (Window, x));
-CUDACONV_STRUCT(MaxWindows, (Read, in), (Window, y), (Window, x));
+CUDACONV_STRUCT(MaxWindows, (Read, in), (Window, y), (Window, x), (std::optional<Coefficients>, norm));
 CUDACONV_STRUCT(MaxabsWindows, (Read, in), (Window, y), (Window, x));
 CUDACONV_STRUCT(SumWindows, (Read, in), (Window, y), (Window, x), (bool, squares), (bool, average));
 CUDACONV_STRUCT(SpreadWindows, (Read, in), (Window, y), (Window, x), (kernels::Spread, spread),
@@ -60,16 +71,24 @@ CUDACONV_STRUCT(SumChannels, (Read, in), (int, size), (int, start), (bool, squar
 CUDACONV_STRUCT(ChannelNormGradient, (Read, in), (Read, normed), (int, size), (float, scale),
                 (float, exponent), (float, offset));
 
-CUDACONV_STRUCT(Product, (Window, y), (Window, x), (int, channels), (int, filters), (int, groups),
-                (bool, local), (bool, backward));
+CUDACONV_STRUCT(SumPixels, (Read, in), (std::optional<Read>, other), (int, ways), (float, factor));
+CUDACONV_STRUCT(Broadcast, (Read, in), (float, factor));
+CUDACONV_STRUCT(GroupMoments, (Read, in), (float, epsilon), (std::optional<Read>, gradient),
+                (std::optional<Read>, moments));
+
+CUDACONV_STRUCT(Product, (Taps, y), (Taps, x), (int, channels), (int, filters), (int, groups), (bool, local),
+                (bool, backward));
 // The stage's Kind names the function of these two.
 CUDACONV_STRUCT(Multiply, (Product, product), (Read, in), (Array, weights), (bool, by_filters),
                 (Element, rounding), (Shape, result));
 CUDACONV_STRUCT(WeightGradient, (Product, product), (Read, in), (Read, gradient), (bool, biased),
-                (std::optional<Array>, zeros));
+                (std::optional<Array>, zeros), (std::optional<Folding>, folded));
+CUDACONV_STRUCT(ConvolvePlanes, (Product, product), (Read, in), (Array, weights), (Shape, result),
+                (bool, multiplies), (std::optional<Read>, other));
 CUDACONV_STRUCT(BiasGradient, (Read, gradient), (bool, per_pixel));
 
-CUDACONV_STRUCT(Totals, (Shape, shape), (Array, totals), (int, parts));
+CUDACONV_STRUCT(Totals, (Shape, shape), (Array, totals), (int, parts), (bool, per_case));
+CUDACONV_STRUCT(TotalsOfCase, (Read, in), (std::optional<Read>, other), (std::optional<Array>, mean));
 CUDACONV_STRUCT(StoredNorm, (Array, mean), (Array, variance), (std::optional<Array>, scale),
                 (std::optional<Array>, bias), (float, epsilon));
 CUDACONV_STRUCT(MergeTotals, (Totals, from), (Array, merged));
@@ -88,24 +107,31 @@ CUDACONV_STRUCT(TimesPower, (Read, other), (float, exponent));
 CUDACONV_STRUCT(AddScaled, (Read, other), (float, factor));
 CUDACONV_STRUCT(AddShifted, (Read, other), (int, shift));
 CUDACONV_STRUCT(AddBias, (Array, weights), (bool, per_pixel));
+CUDACONV_STRUCT(TimesScale, (Array, weights));
+CUDACONV_STRUCT(TimesGate, (Read, other));
+CUDACONV_STRUCT(Standardise, (Read, moments));
+CUDACONV_STRUCT(ThroughMoments, (Read, other), (Read, moments), (Read, means));
 CUDACONV_STRUCT(Larger, (Read, other));
 CUDACONV_STRUCT(WhereEqual, (Read, other), (Read, maximum));
-CUDACONV_STRUCT(Mask, (Array, stream), (std::uint32_t, threshold));
+CUDACONV_STRUCT(Mask, (Array, stream), (Array, threshold), (bool, whole_cases));
+CUDACONV_STRUCT(TimesNumber, (Array, bits));
 CUDACONV_STRUCT(Emit, (int, column), (int, row_width));
 // Stands for 2x2 max pooling in a tiled convolution.
 CUDACONV_STRUCT(Pool);
 CUDACONV_STRUCT(AddUp, (Element, rounding));
-CUDACONV_STRUCT(AddUpGradient, (Element, rounding), (Read, other), (Array, mean));
+CUDACONV_STRUCT(AddUpGradient, (Element, rounding), (Read, other), (std::optional<Array>, mean),
+                (std::optional<Read>, moments));
 CUDACONV_STRUCT(Centre, (Array, mean));
-CUDACONV_STRUCT(Normalize, (Array, coefficients));
+CUDACONV_STRUCT(Normalize, (Coefficients, by));
 CUDACONV_STRUCT(NormalizeAsLearnt, (StoredNorm, norm), (bool, backward));
-CUDACONV_STRUCT(ThroughStatistics, (Read, other), (Array, coefficients));
-CUDACONV_STRUCT(TimesSlopeOfNormalized, (TimesSlope, slope), (Array, coefficients));
+CUDACONV_STRUCT(ThroughStatistics, (Read, other), (Coefficients, by));
+CUDACONV_STRUCT(TimesSlopeOfNormalized, (TimesSlope, slope), (Coefficients, by));
 
 // ---- Updates ----
 
 CUDACONV_STRUCT(Own, (Array, param), (Array, offset), (std::int64_t, size), (int, filters));
-CUDACONV_STRUCT(PackedCopy, (Array, to), (int, channels), (int, rows), (int, columns), (bool, by_filters));
+CUDACONV_STRUCT(PackedCopy, (Array, to), (int, channels), (int, rows), (int, columns), (bool, by_filters),
+                (std::optional<Folding>, folded));
 CUDACONV_STRUCT(Publish, (Own, own), (bool, averaged), (std::vector<PackedCopy>, copies));
 CUDACONV_STRUCT(Learn, (Publish, publish), (kernels::Action, action), (Optimiser, optimiser), (bool, gathers),
                 (int, width));
@@ -123,11 +149,13 @@ CUDACONV_STRUCT(Weigh, (Own, own), (int, width), (Array, norm));
 CUDACONV_STRUCT(MuonStep, (Publish, publish), (int, width), (Array, norm), (Squares, direction));
 
 using Head =
-    std::variant<OpCall, Copy, ReadInput, Remap, ShiftChannels, Unfold, MaxWindows, MaxabsWindows, SumWindows,
-                 SpreadWindows, SumChannels, ChannelNormGradient, Multiply, WeightGradient, BiasGradient,
+    std::variant<OpCall, Copy, ReadInput, Remap, ShiftChannels, Fold, Unfold, MaxWindows, MaxabsWindows,
+                 SumWindows, SpreadWindows, SumChannels, ChannelNormGradient, SumPixels, Broadcast,
+                 GroupMoments, Multiply, WeightGradient, ConvolvePlanes, BiasGradient, TotalsOfCase,
                  MergeTotals, SumOverRanks, BatchStatistics, GradientStatistics>;
 using EpilogueOp = std::variant<Activate, TimesSlope, RaisedTo, TimesPower, AddScaled, AddShifted, AddBias,
-                                Larger, WhereEqual, Mask, Emit, Pool, AddUp, AddUpGradient, Centre, Normalize,
+                                TimesScale, TimesNumber, TimesGate, Standardise, ThroughMoments, Larger,
+                                WhereEqual, Mask, Emit, Pool, AddUp, AddUpGradient, Centre, Normalize,
                                 NormalizeAsLearnt, ThroughStatistics, TimesSlopeOfNormalized>;
 using UpdateCall = std::variant<Update, Limit, MuonProduct, PlainMuonProduct, Weigh, MuonStep>;
 

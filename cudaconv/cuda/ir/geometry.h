@@ -13,16 +13,26 @@ inline std::int64_t vectors_of(const Shape& shape) {
   return std::int64_t{planes_of(shape.channels)} * shape.pixels();
 }
 
+constexpr int floor_div(int a, int b) { return a >= 0 ? a / b : -ceil_div(-a, b); }
+
+// A convolution's window along one axis.
+struct Taps : Window {
+  int dilation = 1;
+
+  [[nodiscard]] int reach() const { return (size - 1) * dilation; }
+};
+
 enum class Direction : std::uint8_t { forward, backward, weights };
 
 struct Geometry {
   Shape in;
   Shape out;
-  Window y;
-  Window x;
+  Taps y;
+  Taps x;
   int groups = 1;
   bool local = false;
 
+  [[nodiscard]] bool dilated() const { return y.dilation > 1 || x.dilation > 1; }
   // Both within one group.
   [[nodiscard]] int channels() const { return in.channels / groups; }
   [[nodiscard]] int filters() const { return out.channels / groups; }

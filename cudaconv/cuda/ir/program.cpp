@@ -1,6 +1,9 @@
 #include "cudaconv/cuda/ir/program.h"
 
+#include <algorithm>
+#include <cstddef>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -61,12 +64,50 @@ std::string Stage::function() const {
   return std::visit([](const auto& call) { return snake_case(name_of(call)); }, head.function);
 }
 
+std::span<const EpilogueOp> Stage::ops_up_to(ValueId value) const {
+  const auto last = std::ranges::find(epilogue, value, &EpilogueOp::result);
+  return {epilogue.begin(), value == head.result ? epilogue.begin() : last + 1};
+}
+
 ValueId Stage::last_result() const {
   ValueId last = head.result;
   for (const EpilogueOp& op : epilogue) {
     if (op.result != kNoValue) last = op.result;
   }
   return last;
+}
+
+std::vector<Read> Program::epilogue_operands(const Stage& stage) const {
+  std::vector<Read> found;
+  stage.for_each_operand([&](const Operand& operand, bool of_head) {
+    const auto* read = std::get_if<Read>(&operand);
+    if (of_head || read == nullptr || std::ranges::count(found, *read) > 0) return;
+    const Value& value = values[read->value];
+    if (value.shape == values[stage.head.result].shape && value.shape.pixels() > 1 &&
+        value.element == precision)
+      found.push_back(*read);
+  });
+  return found;
+}
+
+std::vector<Read> Program::stored_reads(const Stage& stage) const {
+  std::vector<Read> stored;
+  std::vector<Read> waiting = stage.reads();
+  for (std::size_t i = 0; i < waiting.size(); ++i) {
+    const Read read = waiting[i];
+    const Stage& source = producer_of(read.value);
+    if (!source.recomputed) {
+      stored.push_back(read);
+      continue;
+    }
+    waiting.push_back(source.input());
+    for (const EpilogueOp& op : source.ops_up_to(read.value)) {
+      walk(op.function, [&](const Operand& operand) {
+        if (const auto* other = std::get_if<Read>(&operand)) waiting.push_back(*other);
+      });
+    }
+  }
+  return stored;
 }
 
 Scope scope_of(Kind kind) {
@@ -80,6 +121,7 @@ Scope scope_of(Kind kind) {
       return Scope::of_case;
     case Kind::grid_stride:
     case Kind::convolve_tiled:
+    case Kind::convolve_planes:
     case Kind::convolve_floats:
     case Kind::multiply_across:
     case Kind::per_channel:

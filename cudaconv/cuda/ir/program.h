@@ -6,12 +6,14 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "cudaconv/cuda/ir/calls.h"
 #include "cudaconv/cuda/ir/geometry.h"
+#include "cudaconv/cuda/ir/tiling.h"
 
 namespace cudaconv::cuda {
 
@@ -44,7 +46,7 @@ inline double bytes_moved(const calls::Learn& call) {
   return 16.0 * static_cast<double>(call.publish.own.size) + bytes_moved(call.publish);
 }
 
-CUDACONV_ENUM(SumsName, partials, bias_partials, scale_partials, totals)
+CUDACONV_ENUM(SumsName, partials, bias_partials, scale_partials)
 
 // One use's share of a parameter's gradient, as `per_split` arrays for each of its stage's splits.
 struct PartialSums {
@@ -56,9 +58,9 @@ struct PartialSums {
 
 // How a stage's work is shared out. Those that multiply are named after their functions.
 CUDACONV_ENUM(Kind, vectors, one_block, convolve_plainly, multiply_dense, convolve, weight_gradient_of_case,
-              grid_stride, convolve_tiled, convolve_floats, multiply_across, per_channel, rank_sum, cublas,
-              weight_gradient, weight_gradient_tiled, weight_gradient_across, weight_gradient_floats,
-              weight_gradient_plainly)
+              grid_stride, convolve_tiled, convolve_planes, convolve_floats, multiply_across, per_channel,
+              rank_sum, cublas, weight_gradient, weight_gradient_tiled, weight_gradient_across,
+              weight_gradient_floats, weight_gradient_plainly)
 
 enum class Scope : std::uint8_t {
   of_case,    // a block, or with `vectors` and `convolve_plainly` any number of blocks, works on one case
@@ -80,14 +82,20 @@ struct Stage {
   bool can_stream = false;  // each step's weights lie together
   double flops = 0;         // for one case
   int vectors_per_task = 1;
+  int lanes_per_vector = 1;
   int tasks_together = 1;
-  int totals = 0;  // for each channel; see totals.cuh. They go to `totals_array`, or else to one of the sums.
+  int totals = 0;  // for each channel; see totals.cuh. They go to `totals_array`, or else to the sums.
   std::optional<Array> totals_array;
+  std::optional<Tiling> tiling;  // settled early, where other stages count on its splits
   // For a weight gradient that applies the first of its sums to the weights, and does not store it.
   std::optional<calls::Learn> update;
   bool without_cases = false;  // as in Launch
   // If not 0, it leaves the chain for a kernel of its own, with this many blocks for each case.
   int blocks = 0;
+  // Then it does not run, and its readers work its values out for themselves.
+  bool recomputed = false;
+  // Whether it starts with the last case, since the kernel before has left the last ones in the L2 cache.
+  bool reversed = false;
 
   [[nodiscard]] std::string function() const;
   // Those of the head come first.
@@ -96,6 +104,8 @@ struct Stage {
   // Of a stage that multiplies.
   [[nodiscard]] const Array& weights() const { return std::get<calls::Multiply>(head.function).weights; }
   [[nodiscard]] Read input() const { return reads(false).at(0); }
+  // Those that lead to one of its values.
+  [[nodiscard]] std::span<const EpilogueOp> ops_up_to(ValueId value) const;
   // What the last epilogue op that changes anything leaves.
   [[nodiscard]] ValueId last_result() const;
 };
@@ -111,6 +121,13 @@ struct Program {
   int forward_stages = 0;    // which come first
   // At the start of the arena, for small arrays that last the whole step.
   std::int64_t reserved_bytes = 0;
+
+  [[nodiscard]] const Stage& producer_of(ValueId value) const { return stages[values[value].producer]; }
+  // The tensors of its result's shape that a stage's epilogue reads as signs, or in the precision of
+  // products; each once.
+  [[nodiscard]] std::vector<Read> epilogue_operands(const Stage& stage) const;
+  // What a stage loads, with the sources of recomputed values in place of those.
+  [[nodiscard]] std::vector<Read> stored_reads(const Stage& stage) const;
 };
 
 // Independent problems that share a launch, each with a range of its blocks.

@@ -27,6 +27,12 @@ Strides::Strides(const Program& program, const Tile& tile) {
       of_unit = round_up(of_case * program.minibatch, 128);
       minibatch = units * of_unit;
       break;
+    case Layout::signs:
+      of_pixel = 1;
+      of_case = shape.pixels();
+      of_unit = round_up(of_case * program.minibatch, 128);
+      minibatch = planes_of(shape.channels) * of_unit;
+      break;
     case Layout::rows:
       of_unit = 16;
       of_pixel = units * of_unit;

@@ -20,12 +20,18 @@ CUDACONV_STRUCT(FloatShape, (int, own_rows), (int, row_threads), (int, column_th
                 (int, depth));
 CUDACONV_STRUCT(PipelineShape, (int, strips), (int, planes), (int, depth), (int, stagger), (bool, warpgroups),
                 (bool, singly), (std::int64_t, lead), (std::int64_t, length));
-CUDACONV_STRUCT(TiledShape, (PipelineShape, pipeline), (int, pairs), (int, columns), (bool, pooled));
+CUDACONV_STRUCT(StagedShape, (int, vector_bytes), (int, staged_pixels), (int, staged_planes),
+                (int, staged_depth), (int, staged_offset));
+CUDACONV_STRUCT(TiledShape, (PipelineShape, pipeline), (int, pairs), (int, columns), (bool, pooled),
+                (bool, phased), (bool, resident), (StagedShape, operands));
 CUDACONV_STRUCT(TiledGradientShape, (PipelineShape, pipeline), (int, run), (int, input_planes));
+
+CUDACONV_STRUCT(PlaneShape, (int, rows), (int, band), (int, units), (int, pitch), (int, unit_vectors),
+                (bool, parted));
 
 struct Tiling {
   std::variant<Untiled, StripShape, AcrossShape, AcrossGradientShape, FilterShape, BandShape, FloatShape,
-               TiledShape, TiledGradientShape>
+               TiledShape, TiledGradientShape, PlaneShape>
       shape;
   double cycles = 0;
   int shared_bytes = 0;
@@ -33,6 +39,7 @@ struct Tiling {
   int splits = 1;
   int product_warps = 1;  // that multiply together: one, or a warpgroup
   std::string note;       // for people
+  int residents = 1;      // blocks that must fit on a multiprocessor together
 };
 
 }  // namespace cudaconv::cuda

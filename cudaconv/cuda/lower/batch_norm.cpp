@@ -9,7 +9,8 @@
 
 namespace cudaconv::cuda {
 
-constexpr std::int64_t kCoefficientRows = 6;  // of which the mean is the first
+constexpr std::int64_t kCoefficientRows = 9;  // of which the mean is the first
+constexpr int kMostCaseTotals = 1024;
 
 calls::StoredNorm BatchNormStages::stored() const {
   const auto array = [&](ParamId id) { return Array{Memory::weights, graph_.param_offset(id) * 4}; };
@@ -19,16 +20,34 @@ calls::StoredNorm BatchNormStages::stored() const {
   return {array(op_.mean), array(op_.variance), if_any(op_.scale), if_any(op_.bias), op_.epsilon};
 }
 
+calls::Coefficients BatchNormStages::coefficients() const {
+  return {coefficients_, builder_.element(input_) == Element::fp32};
+}
+
 Stage BatchNormStages::per_channel(calls::Head head) const {
   return {.kind = Kind::per_channel, .head = {std::move(head)}, .geometry = {.out = builder_.shape(input_)}};
 }
 
-calls::Totals BatchNormStages::add_up(ValueId value, calls::EpilogueOp op) {
+calls::Totals BatchNormStages::add_up(ValueId value, std::optional<Array> mean) {
   const Shape shape = builder_.shape(input_);
+  const auto reserve = [&](int parts) { return builder_.reserve(std::int64_t{parts} * 2 * shape.channels); };
+  const Element rounding = builder_.element(value);
+  const calls::EpilogueOp op =
+      mean ? calls::EpilogueOp(calls::AddUpGradient{rounding, {normalised_}, mean}) : calls::AddUp{rounding};
+  if (!builder_.by_plane && target_.tensor_cores() && shape.pixels() > 1 &&
+      target_.minibatch <= kMostCaseTotals) {
+    const Array totals = reserve(target_.minibatch);
+    if (Stage* convolution = builder_.add_up_case(value, op)) {
+      convolution->totals_array = totals;
+    } else {
+      const calls::TotalsOfCase call{{value}, mean ? std::optional(Read{normalised_}) : std::nullopt, mean};
+      builder_.add({.kind = Kind::one_block, .head = {call}, .totals_array = totals});
+    }
+    return {shape, totals, target_.minibatch, true};
+  }
   Stage& stage = builder_.add_up(value, op, 2);
-  const int splits = tile_alone(builder_.program, stage, target_).splits;
-  return {shape, stage.totals_array.emplace(builder_.reserve(std::int64_t{splits} * 2 * shape.channels)),
-          splits};
+  const int splits = stage.tiling.emplace(tile_alone(builder_.program, stage, target_)).splits;
+  return {shape, stage.totals_array.emplace(reserve(splits)), splits};
 }
 
 calls::Totals BatchNormStages::over_ranks(const calls::Totals& totals) {
@@ -41,17 +60,15 @@ calls::Totals BatchNormStages::over_ranks(const calls::Totals& totals) {
 }
 
 void BatchNormStages::add_statistics(ValueId value, bool refines, bool moves) {
-  const calls::Totals totals = over_ranks(add_up(value, calls::AddUp{builder_.element(value)}));
+  const calls::Totals totals = over_ranks(add_up(value));
   Stage stage =
       per_channel(calls::BatchStatistics{totals, stored(), coefficients_, refines, moves, op_.keep});
   stage.without_cases = true;
   builder_.add(std::move(stage));
 }
 
-ValueId BatchNormStages::forward(ValueId input, Mode mode) {
-  input_ = input;
-  if (op_.frozen) return builder_.then(input, calls::NormalizeAsLearnt{stored(), false});
-
+void BatchNormStages::take_statistics(ValueId input, Mode mode) {
+  normalised_ = input_ = input;
   coefficients_ = builder_.reserve(kCoefficientRows * round_up(builder_.shape(input).channels, 8));
   // The mean square less the squared mean keeps the digits of bf16, but not those of float32.
   const bool twice = builder_.element(input) == Element::fp32;
@@ -62,39 +79,52 @@ ValueId BatchNormStages::forward(ValueId input, Mode mode) {
     builder_.keep_precise(centred);
     add_statistics(centred, true, mode == Mode::train);
   }
-  return builder_.then(builder_.copy({input}), calls::Normalize{coefficients_});
+}
+
+ValueId BatchNormStages::forward(ValueId input, Mode mode) {
+  normalised_ = input_ = input;
+  if (op_.frozen) return builder_.then(input, calls::NormalizeAsLearnt{stored(), false});
+  take_statistics(input, mode);
+  return builder_.then(builder_.copy({input}), calls::Normalize{coefficients()});
+}
+
+ValueId BatchNormStages::pool(const Pool& op, const Shape& result) {
+  const calls::MaxWindows call{{input_, true}, op.y, op.x, coefficients()};
+  normalised_ = builder_.add_vectors({call, 18.0 * op.y.size * op.x.size}, result);
+  builder_.add_winners();
+  return builder_.then(normalised_, calls::Normalize{coefficients()});
 }
 
 calls::EpilogueOp BatchNormStages::from_input(calls::TimesSlope slope) const {
   if (op_.frozen) return slope;
-  return calls::TimesSlopeOfNormalized{{slope.of, {input_}}, coefficients_};
+  return calls::TimesSlopeOfNormalized{{slope.of, {normalised_}}, coefficients()};
 }
 
 void BatchNormStages::sum_gradient(ValueId gradient) {
   const Array mean = op_.frozen ? stored().mean : coefficients_;
-  const calls::Totals totals =
-      add_up(gradient, calls::AddUpGradient{builder_.element(gradient), {input_}, mean});
+  const calls::Totals totals = add_up(gradient, mean);
   std::vector<PartialSums> sums;
   const auto learns = [&](SumsName name, const std::optional<ParamId>& id) {
     if (!id || !graph_.param(*id).trainable) return false;
     sums.push_back({name, *id});
     return true;
   };
-  const std::optional<Array> coefficients = op_.frozen ? std::nullopt : std::optional(coefficients_);
-  Stage stage = per_channel(calls::GradientStatistics{totals, stored(), coefficients,
+  const std::optional<Array> rows = op_.frozen ? std::nullopt : std::optional(coefficients_);
+  Stage stage = per_channel(calls::GradientStatistics{totals, stored(), rows,
                                                       learns(SumsName::scale_partials, op_.scale),
                                                       learns(SumsName::bias_partials, op_.bias)});
   stage.sums = std::move(sums);
   builder_.add(std::move(stage));
   // The Params' gradients are summed over the ranks later, with all the others.
   if (target_.ranks && !op_.frozen)
-    builder_.add(
-        per_channel(calls::GradientStatistics{over_ranks(totals), stored(), coefficients, false, false}));
+    builder_.add(per_channel(calls::GradientStatistics{over_ranks(totals), stored(), rows, false, false}));
 }
 
 ValueId BatchNormStages::backward(ValueId gradient) {
   if (op_.frozen) return builder_.then(gradient, calls::NormalizeAsLearnt{stored(), true});
-  return builder_.then(builder_.copy({gradient}), calls::ThroughStatistics{{input_}, coefficients_});
+  const ValueId whole =
+      spreading_ ? builder_.add(*spreading_, builder_.shape(input_)) : builder_.copy({gradient});
+  return builder_.then(whole, calls::ThroughStatistics{{input_}, coefficients()});
 }
 
 }  // namespace cudaconv::cuda

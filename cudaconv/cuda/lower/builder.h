@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -31,6 +32,8 @@ class ProgramBuilder {
   ValueId add(Stage stage, const Shape& result);
   // A stage that computes `together` vectors at a time in each thread.
   ValueId add_vectors(Head head, const Shape& result, int together = 1);
+  // `factor` times the sum over the pixels of `input`, or of its product with `other`.
+  ValueId sum_pixels(ValueId input, std::optional<Read> other, float factor);
   // A second result of the last stage.
   ValueId add_winners();
   ValueId copy(Read from, Kind kind = Kind::vectors);
@@ -39,6 +42,8 @@ class ProgramBuilder {
   void observe(ValueId input, calls::EpilogueOp op);
   // Observes `input` by an op that adds to `totals` totals. Returns its stage, which needs a place for them.
   Stage& add_up(ValueId input, calls::EpilogueOp op, int totals);
+  // The same in a chain's convolution, if `input` is still in its registers.
+  Stage* add_up_case(ValueId input, calls::EpilogueOp op);
   // Whether `input` is still in the registers of a tiled convolution that can pool it.
   [[nodiscard]] bool can_pool_in_registers(ValueId input, const Target& target) const;
   // Over 2x2 windows. Gives the stage its winners.
@@ -49,8 +54,9 @@ class ProgramBuilder {
 
  private:
   ValueId new_value(const Shape& shape, int producer);
+  [[nodiscard]] bool has_operands_for(ValueId input, calls::EpilogueOp op) const;
   [[nodiscard]] bool can_join(ValueId input, calls::EpilogueOp op) const;
-  EpilogueOp& append(ValueId input, EpilogueOp op);
+  Stage& host_for(ValueId input, calls::EpilogueOp& op);
 };
 
 }  // namespace cudaconv::cuda

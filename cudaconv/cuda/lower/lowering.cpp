@@ -69,6 +69,10 @@ class Lowering {
   [[nodiscard]] ValueId input(int index = 0) const { return values_[step_->inputs[index]]; }
   [[nodiscard]] const Shape& shape() const { return step_->shape; }
   [[nodiscard]] const Step& forward() const { return schedule_.steps[step_->forward]; }
+  // Of its input's value, which an op that changes nothing would pass on to others.
+  [[nodiscard]] bool is_sole_reader() const {
+    return readers_[step_->inputs[0]] != kNoStep && std::ranges::count(values_, input()) == 1;
+  }
   // For the node's gradient: a convolution's input, a pool's winners, a norm's denominator.
   ValueId& kept() { return kept_[step_->node]; }
 
@@ -94,7 +98,7 @@ class Lowering {
     std::vector<int>& sources = builder_.program.sources;
     const auto slot = static_cast<int>(std::ranges::find(sources, op.source) - sources.begin());
     if (std::cmp_equal(slot, sources.size())) sources.push_back(op.source);
-    calls::ReadInput call{op, slot, kShuffleStream};
+    calls::ReadInput call{.op = op, .slot = slot, .shuffle_stream = kShuffleStream, .image = shape()};
     if (!op.mean.empty()) call.mean = builder_.add_table(std::as_bytes(std::span(op.mean)));
     const bool normalised = !op.channel_means.empty();
     if (normalised || op.brightness > 0 || op.contrast > 0 || op.colour_noise > 0) {
@@ -132,7 +136,7 @@ class Lowering {
   ValueId lower(const Conv& op) {
     Convolution& how = convolutions_.at(step_->node);
     if (how.method == Method::tiled) how.geometry.out = pooled_part();
-    kept() = products_.prepare_input(op, how, input());
+    kept() = products_.prepare_input(op, how, input(), is_sole_reader());
     return products_.multiply(op, how, Direction::forward, kept(), kept());
   }
   ValueId lower(const Gradient<Conv>& of) {
@@ -164,9 +168,57 @@ class Lowering {
     }
   }
 
+  ValueId lower(const Scale& op) {
+    const Array scales{Memory::weights, graph_.param_offset(op.scales) * 4,
+                       round_up(graph_.param(op.scales).size(), 8) * 4};
+    return builder_.then(input(), calls::TimesScale{scales});
+  }
+  ValueId lower(const ParamGradient<Scale>& of) {
+    const auto bias = std::ranges::find(waiting_biases_, input(), &WaitingBias::gradient);
+    const bool biased = bias != waiting_biases_.end() && !bias->use.per_pixel;
+    calls::AddUpGradient call{Element::fp32, {input(1)}};
+    if (const Step& before = schedule_.steps[step_->inputs[1]]; is_any_of<GroupNorm>(before.op)) {
+      call.other = {values_[before.inputs[0]]};
+      call.moments = Read{kept_.at(before.node)};
+    }
+    products_.sum_scale_gradient(of.op.scales, call, input(),
+                                 biased ? std::optional(bias->use.param) : std::nullopt);
+    if (biased) waiting_biases_.erase(bias);
+    return kNoValue;
+  }
+
+  // ---- Norms over cases, and over groups ----
+
+  ValueId group_moments(const GroupNorm& op, const calls::GroupMoments& call) {
+    const Shape moments{2 * op.groups, op.per_pixel ? shape().height : 1, op.per_pixel ? shape().width : 1};
+    const ValueId value = builder_.add_vectors(
+        {call, 5.0 * shape().size() / static_cast<double>(vectors_of(moments))}, moments);
+    builder_.keep_precise(value);
+    return value;
+  }
+  ValueId lower(const GroupNorm& op) {
+    kept() = group_moments(op, {{input()}, op.epsilon});
+    return builder_.then(input(), calls::Standardise{{kept()}});
+  }
+  ValueId lower(const Gradient<GroupNorm>& of) {
+    const ValueId means = group_moments(of.op, {{input(1)}, of.op.epsilon, Read{input()}, Read{kept()}});
+    return builder_.then(input(), calls::ThroughMoments{{input(1)}, {kept()}, {means}}, 40);
+  }
+
   ValueId lower(const BatchNorm& op) {
-    return norms_.try_emplace(step_->node, builder_, graph_, op, target_)
-        .first->second.forward(input(), mode_);
+    BatchNormStages& norm = norms_.try_emplace(step_->node, builder_, graph_, op, target_).first->second;
+    const StepId reader = readers_[values_.size()];
+    const auto* pool = reader == kNoStep ? nullptr : std::get_if<Pool>(&schedule_.steps[reader].op);
+    if (pool == nullptr || !packs_winners(*pool) || op.frozen || step_->precise)
+      return norm.forward(input(), mode_);
+    pooled_norms_[schedule_.steps[reader].node] = &norm;
+    norm.take_statistics(input(), mode_);
+    return input();
+  }
+  // The one whose output the node's value is.
+  [[nodiscard]] const BatchNormStages* norm_of(NodeId id) const {
+    if (pooled_norms_.contains(id)) return pooled_norms_.at(id);
+    return norms_.contains(id) ? &norms_.at(id) : nullptr;
   }
   ValueId lower(const Gradient<BatchNorm>& /*op*/) { return norms_.at(step_->node).backward(input()); }
   ValueId lower(const ParamGradient<BatchNorm>& /*op*/) {
@@ -182,27 +234,40 @@ class Lowering {
                     (op.function == Function::gelu || op.function == Function::silu)};
   }
   ValueId lower(const Neuron& op) {
+    if (op.function == Function::linear) return affine(input(), op.a, op.b);
     const calls::Activate call = activation(op, *step_);
     return builder_.then(input(), call, instructions_of(call));
   }
   ValueId lower(const Gradient<Neuron>& of) {
-    const calls::TimesSlope slope{activation(of.op, forward()), {input(1)}};
+    calls::TimesSlope slope{activation(of.op, forward()), {input(1)}};
     const StepId before = forward().inputs[0];
-    const auto norm = norms_.find(schedule_.steps[before].node);
-    // A ReLU's input has the sign of its output.
-    const bool from_input =
-        step_->inputs[1] == before || (is_relu(of.op) && step_->inputs[1] == step_->forward);
-    return builder_.then(input(), norm != norms_.end() && from_input ? norm->second.from_input(slope) : slope,
+    const BatchNormStages* norm = norm_of(schedule_.steps[before].node);
+    // These pass their input unchanged wherever they have a slope.
+    const bool clips = of.op.function == Function::relu || of.op.function == Function::brelu;
+    const bool from_input = step_->inputs[1] == before || (clips && step_->inputs[1] == step_->forward);
+    if (is_relu(of.op) && builder_.by_plane && shape().pixels() > 1 &&
+        builder_.program.producer_of(input(1)).kind == Kind::grid_stride)
+      slope.other.layout = Layout::signs;
+    return builder_.then(input(), norm != nullptr && from_input ? norm->from_input(slope) : slope,
                          instructions_of(slope.of));
   }
 
   ValueId lower(const Dropout& op) {
     const auto threshold =
         static_cast<std::uint32_t>(std::clamp(std::ceil(op.probability * 0x1p24), 0.0, 0x1p24));
-    return builder_.then(input(), calls::Mask{argument(op.stream), threshold}, 150);
+    return builder_.then(input(), calls::Mask{argument(op.stream), argument(threshold), op.whole_cases},
+                         op.whole_cases ? 40 : 150);
   }
 
   ValueId affine(ValueId value, float factor, float offset = 0) {
+    // Stochastic depth has another factor in each block, which must not cost each its own kernels.
+    const auto drops_cases = [&](NodeId id) {
+      const auto* dropout = std::get_if<Dropout>(&graph_.node(id).op);
+      return dropout != nullptr && dropout->whole_cases;
+    };
+    if (offset == 0 &&
+        (drops_cases(step_->node) || std::ranges::any_of(graph_.node(step_->node).inputs, drops_cases)))
+      return builder_.then(value, calls::TimesNumber{argument(std::bit_cast<std::uint32_t>(factor))});
     return builder_.then(value, calls::Activate{{Function::linear, factor, offset}});
   }
   ValueId times(ValueId value, ValueId other, float exponent = 1) {
@@ -236,14 +301,40 @@ class Lowering {
     return builder_.then(input(), calls::WhereEqual{{input(1), true}, {input(2), true}});
   }
 
+  ValueId lower(const Gate& /*op*/) {
+    if (builder_.shape(input(1)) == shape()) return times(input(newest_input()), input(1 - newest_input()));
+    // The gate's own gradient needs the image as it is, so the product is best left to whoever reads it.
+    const bool apart = builder_.by_plane && step_->forward != kNoStep;
+    return builder_.then(apart ? builder_.copy({input()}) : input(), calls::TimesGate{{input(1)}});
+  }
+  ValueId lower(const Gradient<Gate>& /*op*/) { return builder_.sum_pixels(input(), Read{input(1)}, 1); }
+
   // ---- Windows ----
 
-  [[nodiscard]] bool has_winners(const Pool& op) const {
+  // What a pool multiplies the sum of a whole image by, if that is all it does.
+  static std::optional<float> global_factor(const Pool& op, const Shape& image, const Shape& result) {
+    if (op.picks() || result.pixels() > 1 || op.y.start != 0 || op.x.start != 0 || op.y.size < image.height ||
+        op.x.size < image.width)
+      return std::nullopt;
+    return op.pooling == Pooling::average ? 1 / static_cast<float>(image.pixels()) : 1;
+  }
+
+  [[nodiscard]] bool packs_winners(const Pool& op) const {
     return target_.rounds() && op.pooling == Pooling::max &&
            std::int64_t{op.y.size} * op.x.size <= kMostNumberedTaps;
   }
+  [[nodiscard]] bool has_winners(const Pool& op) const {
+    return packs_winners(op) || (op.pooling == Pooling::max && op.one_winner);
+  }
 
   ValueId lower(const Pool& op) {
+    if (const auto factor = global_factor(op, builder_.shape(input()), shape()))
+      return builder_.sum_pixels(input(), {}, *factor);
+    if (pooled_norms_.contains(step_->node)) {
+      const ValueId pooled = pooled_norms_.at(step_->node)->pool(op, shape());
+      kept() = builder_.program.producer_of(pooled).winners;
+      return pooled;
+    }
     constexpr Window kPairs{2, 2, 0};
     if (op.pooling == Pooling::max && op.y == kPairs && op.x == kPairs &&
         builder_.shape(input()) == Shape{shape().channels, 2 * shape().height, 2 * shape().width} &&
@@ -252,7 +343,7 @@ class Lowering {
       kept() = builder_.program.stages[builder_.producer(maxima)].winners;
       return maxima;
     }
-    const Read in{input(), has_winners(op)};
+    const Read in{input(), packs_winners(op)};
     const auto head = [&]() -> calls::Head {
       switch (op.pooling) {
         case Pooling::max:
@@ -266,30 +357,37 @@ class Lowering {
       unreachable();
     };
     const ValueId pooled = builder_.add_vectors({head(), 18.0 * op.y.size * op.x.size}, shape());
-    if (has_winners(op)) {
-      kept() = builder_.add_winners();
-    } else if (op.picks()) {
+    if (has_winners(op)) kept() = builder_.add_winners();
+    if (op.picks() && !packs_winners(op)) {
+      if (has_winners(op)) builder_.keep_precise(kept());
       builder_.keep_precise(input());
       builder_.keep_precise(pooled);
     }
     return pooled;
   }
   ValueId lower(const Gradient<Pool>& of) {
+    const Shape image = builder_.shape(values_[forward().inputs[0]]);
+    if (const auto factor = global_factor(of.op, image, forward().shape))
+      return builder_.add_vectors({calls::Broadcast{{input()}, *factor}}, image, 4);
     using kernels::Spread;
-    const auto& [pooling, y, x, one_winner] = of.op;
-    calls::SpreadWindows call{{input()}, y, x, pooling == Pooling::average ? Spread::evenly : Spread::wholly};
+    const Window& y = of.op.y;
+    const Window& x = of.op.x;
+    calls::SpreadWindows call{
+        {input()}, y, x, of.op.pooling == Pooling::average ? Spread::evenly : Spread::wholly};
     if (has_winners(of.op)) {
-      call.in = {input(), true};
+      call.in = {input(), packs_winners(of.op)};
       call.spread = Spread::to_winner;
-      call.winners = Read{kept(), true};
+      call.winners = Read{kept(), packs_winners(of.op)};
     } else if (of.op.picks()) {
       call.spread = Spread::to_ties;
       call.maxima = Read{input(2)};
       call.pooled = Read{input(1)};
     }
-    return builder_.add({.head = {call, 16.0 * ceil_div(y.size, y.stride) * ceil_div(x.size, x.stride)},
-                         .vectors_per_task = y.stride == 2 ? 2 : 1},
-                        builder_.shape(values_[forward().inputs[0]]));
+    Stage stage{.head = {call, 16.0 * ceil_div(y.size, y.stride) * ceil_div(x.size, x.stride)},
+                .vectors_per_task = y.stride == 2 ? 2 : 1};
+    if (!pooled_norms_.contains(step_->node)) return builder_.add(std::move(stage), image);
+    pooled_norms_.at(step_->node)->spread_by(std::move(stage));
+    return input();
   }
 
   // Forward, the sum of the neighbours' squares. Backward, the plain sum over those whose neighbour each is.
@@ -370,6 +468,7 @@ class Lowering {
 
   std::map<NodeId, ValueId> kept_;
   std::map<NodeId, BatchNormStages> norms_;
+  std::map<NodeId, BatchNormStages*> pooled_norms_;  // by the pool that follows
   std::vector<WaitingBias> waiting_biases_;
 };
 

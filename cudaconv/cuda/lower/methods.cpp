@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "cudaconv/cuda/model/float_tiling.h"
 #include "cudaconv/cuda/model/large_tiling.h"
+#include "cudaconv/cuda/model/plane_tiling.h"
 
 namespace cudaconv::cuda {
 namespace {
@@ -17,10 +19,12 @@ constexpr std::int64_t kLargestArray = std::int64_t{1} << 30;
 constexpr std::int64_t kMostTiledPixels = std::int64_t{1} << 26;
 // In the convolutions of one case.
 constexpr double kMostChainedFlops = 1e9;
+constexpr int kMostWavesWithNorms = 4;
 
 constexpr std::int64_t kFewestTiledWeights = 1500000;
 constexpr int kTallestWindow = 16;
 constexpr int kMostUnfoldedChannels = 128;
+constexpr int kMostFoldedChannels = 64;
 constexpr std::int64_t kFewestBlasWeights = 1 << 15;
 // Every block reads all of a dense layer's weights. Up to here that costs less than breaking the chain twice.
 constexpr std::int64_t kMostDenseBytes = 300'000;
@@ -34,12 +38,13 @@ std::int64_t packed_bytes(const Geometry& g) {
 }
 
 bool fully_connected(const Geometry& g) {
-  return g.groups == 1 && g.out.pixels() == 1 && g.y.size == g.in.height && g.y.start == 0 &&
+  return g.groups == 1 && !g.dilated() && g.out.pixels() == 1 && g.y.size == g.in.height && g.y.start == 0 &&
          g.x.size == g.in.width && g.x.start == 0;
 }
 
 bool gains_by_unfolding(const Geometry& g) {
-  return g.groups == 1 && g.in.channels < 16 && g.x.size <= kMostUnfoldedChannels / g.in.channels &&
+  return g.groups == 1 && !g.dilated() && g.in.channels < 16 &&
+         g.x.size <= kMostUnfoldedChannels / g.in.channels &&
          ceil_div(g.x.size * g.in.channels, 16) < g.x.size;
 }
 
@@ -47,6 +52,25 @@ Geometry unfolded(Geometry g) {
   g.in = {g.x.size * g.in.channels, g.in.height, g.out.width};
   g.x = {};
   return g;
+}
+
+// See kernels/common/folding.cuh.
+Geometry folded(const Geometry& g) {
+  const Taps y{{ceil_div(g.y.size, g.y.stride)}};
+  const Taps x{{ceil_div(g.x.size, g.x.stride)}};
+  return {{g.in.channels * g.y.stride * g.x.stride, g.out.height + y.size - 1, g.out.width + x.size - 1},
+          g.out,
+          y,
+          x};
+}
+
+bool gains_by_folding(const Geometry& g) {
+  const std::int64_t block = std::int64_t{g.y.stride} * g.x.stride;
+  if (!gains_by_unfolding(g) || g.local || g.out.pixels() == 1 || g.in.channels > 8 || block == 1 ||
+      block * g.in.channels > kMostFoldedChannels)
+    return false;
+  const auto steps = [](const Geometry& form) { return form.taps() * ceil_div(form.in.channels, 16); };
+  return 2 * steps(folded(g)) <= 3 * steps(unfolded(g));
 }
 
 // Worth it once moving the weights takes longer than a tiled kernel needs to get going.
@@ -59,7 +83,7 @@ bool gains_by_flattening(const Geometry& g, const Target& target) {
 Method without_tensor_cores(const Geometry& g, const Target& target) {
   const bool rows_have_no_gaps = g.in.channels % 8 == 0 || g.in.pixels() == 1;
   const bool large = g.weights() >= kFewestBlasWeights;
-  if (target.plain) return Method::plain;
+  if (target.plain || g.dilated()) return Method::plain;
   if (fully_connected(g) && rows_have_no_gaps && large) return Method::blas;
   return suits_float_tiles(g, target) ? Method::floats : Method::plain;
 }
@@ -73,19 +97,30 @@ bool can_be_tiled(const Geometry& g, bool with_backward, const Target& target) {
 }
 
 Geometry geometry_of(const Graph& graph, const Node& node, const Conv& conv) {
-  return {graph.node(node.inputs[0]).shape, node.shape, conv.y, conv.x, conv.groups, conv.local};
+  const auto taps = [](const Window& window, int dilation) {
+    return Taps{window, window.size > 1 ? dilation : 1};
+  };
+  return {graph.node(node.inputs[0]).shape, node.shape,  taps(conv.y, conv.y_dilation),
+          taps(conv.x, conv.x_dilation),    conv.groups, conv.local};
 }
 
-// Chains gain by keeping a case on chip and by their few launches. Batch norm takes both away. Large cases
-// gain little from either, and many weights over few pixels leave a chain waiting for them.
+// Batch norm ends a chain at every layer. That pays only while a case fits on chip, and the cases are not
+// many more than the multiprocessors.
+bool suits_short_chains(const Shape& shape, const Target& target) {
+  return target.waves() <= kMostWavesWithNorms && vectors_of(shape) * 16 <= target.shared_bytes;
+}
+
+// Chains gain by keeping a case on chip and by their few launches. Large cases gain little from either, and
+// many weights over few pixels leave a chain waiting for them.
 bool prefers_tiles(const Graph& graph, const Target& target) {
   double flops = 0;
   double cycles_saved = 0;
   for (const Node& node : graph.nodes()) {
-    if (std::holds_alternative<BatchNorm>(node.op)) return true;
+    if (is_any_of<BatchNorm>(node.op) && !suits_short_chains(node.shape, target)) return true;
     const auto* conv = std::get_if<Conv>(&node.op);
     if (conv == nullptr || conv->local || node.shape.pixels() == 1) continue;
     const Geometry g = geometry_of(graph, node, *conv);
+    if (g.dilated() || suits_plane_tiles(g, target)) return true;
     const double waiting =
         static_cast<double>(packed_bytes(g)) / kGlobalBytesPerCycle - g.flops() / kFlopsPerCycle;
     flops += g.flops();
@@ -95,9 +130,14 @@ bool prefers_tiles(const Graph& graph, const Target& target) {
 }
 
 Method with_tensor_cores(const Geometry& g, bool tiles, bool with_backward, const Target& target) {
+  if (suits_plane_tiles(g, target)) return Method::planes;
   const std::int64_t bytes = packed_bytes(g);
   const bool whole_groups = g.groups == 1 || (g.channels() % 16 == 0 && g.filters() % 16 == 0);
   if (!whole_groups || bytes > kLargestArray) return Method::plain;
+  if (g.dilated()) {
+    return !g.local && g.out.pixels() > 1 && can_be_tiled(g, with_backward, target) ? Method::tiled
+                                                                                    : Method::plain;
+  }
   if (g.local || g.out.pixels() == 1) {
     const std::int64_t vectors = std::max(vectors_of(g.in), vectors_of(g.out));
     if (vectors * round_up(target.minibatch, 8) * 16 > kLargestArray) return Method::plain;
@@ -111,15 +151,16 @@ Method with_tensor_cores(const Geometry& g, bool tiles, bool with_backward, cons
                                                                                    : Method::plain;
 }
 
-PackedWeights pack(Methods& methods, ParamId param, const Geometry& g, Method method, bool by_filters) {
+PackedWeights pack(Methods& methods, ParamId param, const Geometry& g, Method method, bool by_filters,
+                   const std::optional<calls::Folding>& folding = {}) {
   const int rows = method == Method::spatial || method == Method::tiled ? g.y.size : 1;
   const auto found = std::ranges::find_if(methods.packed, [&](const PackedWeights& copy) {
     return copy.param == param && copy.channels == g.channels() && copy.rows == rows &&
-           copy.by_filters == by_filters;
+           copy.by_filters == by_filters && !copy.folded && !folding;
   });
   if (found != methods.packed.end()) return *found;
   methods.packed.push_back(
-      {param, g.channels(), rows, g.x.size, by_filters, methods.packed_bytes, packed_bytes(g)});
+      {param, g.channels(), rows, g.x.size, by_filters, methods.packed_bytes, packed_bytes(g), folding});
   methods.packed_bytes += methods.packed.back().bytes;
   return methods.packed.back();
 }
@@ -142,6 +183,14 @@ Methods choose_methods(const Graph& graph, const Target& target) {
       if (chosen.method == Method::floats) chosen.geometry = for_float_tiles(given);
       continue;
     }
+    if (tiles && !learns[node.inputs[0]] && gains_by_folding(given) &&
+        can_be_tiled(folded(given), false, target)) {
+      const PackedWeights packed = pack(methods, conv->weights, folded(given), Method::tiled, false,
+                                        calls::Folding{given.y, given.x, given.in.channels});
+      chosen = {Method::tiled, folded(given), false, false, packed, packed};
+      methods.tiled = true;
+      continue;
+    }
     const bool unfold = !learns[node.inputs[0]] && gains_by_unfolding(given);
     const Geometry geometry = unfold ? unfolded(given) : given;
     if (gains_by_flattening(geometry, target)) {
@@ -151,8 +200,9 @@ Methods choose_methods(const Graph& graph, const Target& target) {
       continue;
     }
     const Method method = with_tensor_cores(geometry, tiles, learns[node.inputs[0]], target);
-    methods.tiled |= method == Method::tiled;
-    if (method == Method::plain) continue;
+    methods.tiled |= method == Method::tiled || method == Method::planes;
+    if (method == Method::planes) chosen.method = method;
+    if (method == Method::plain || method == Method::planes) continue;
     const bool streams =
         method == Method::tiled || (target.warpgroups && method == Method::spatial && conv->groups == 1 &&
                                     packed_bytes(geometry) > kMostReusedBytes);

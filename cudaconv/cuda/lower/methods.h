@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <vector>
 
+#include "cudaconv/cuda/ir/calls.h"
 #include "cudaconv/cuda/model/target.h"
 #include "cudaconv/ir/graph.h"
 
@@ -18,6 +20,7 @@ enum class Method : std::uint8_t {
   across_cases,  // across_cases.cuh
   spatial,       // convolve.cuh and weight_gradient.cuh
   tiled,         // convolve_tiled.cuh and weight_gradient_tiled.cuh
+  planes,        // convolve_planes.cuh
 };
 
 struct PackedWeights {
@@ -29,11 +32,12 @@ struct PackedWeights {
   bool by_filters = false;
   std::int64_t offset = 0;
   std::int64_t bytes = 0;
+  std::optional<calls::Folding> folded;
 };
 
 struct Convolution {
   Method method = Method::plain;
-  Geometry geometry;  // after unfolding
+  Geometry geometry;  // after folding or unfolding
   bool unfolded = false;
   // Then `geometry` takes the input for one pixel with many channels, and tiles lie across cases.
   bool flattened = false;
@@ -45,7 +49,7 @@ struct Methods {
   std::map<NodeId, Convolution> convolutions;
   std::vector<PackedWeights> packed;
   std::int64_t packed_bytes = 0;
-  bool tiled = false;  // whether any convolution of images is
+  bool tiled = false;  // whether any convolution of images is, or goes by planes
 };
 
 Methods choose_methods(const Graph& graph, const Target& target);

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "cudaconv/cuda/model/large_tiling.h"
@@ -40,6 +42,8 @@ Kernels kernels_of(const Convolution& how) {
     case Method::tiled:
       return {Kind::convolve_tiled, Kind::weight_gradient_tiled,
               how.flattened ? Layout::across_cases : Layout::by_plane, true};
+    case Method::planes:
+      return {Kind::convolve_planes, Kind::convolve_planes, Layout::by_plane, false};
   }
   unreachable();
 }
@@ -56,19 +60,36 @@ bool can_sum_bias(const Convolution& how, const BiasUse& bias) {
       return true;
     case Method::spatial:
     case Method::tiled:
+    case Method::planes:
       return !bias.per_pixel;
   }
   unreachable();
 }
 
-// Then a partial sum for each case is less to write and read back than the case's operands.
+constexpr std::int64_t kMostHeldOperandBytes = 200'000;
+
+// Then a partial sum for each case is less to write and read back than the case's operands, which fit on
+// chip.
 bool has_few_weights(const Geometry& g) {
-  return g.weights() * 4 * 4 <= (vectors_of(g.in) + vectors_of(g.out)) * 16;
+  const std::int64_t operands = (vectors_of(g.in) + vectors_of(g.out)) * 16;
+  return g.weights() * 4 * 4 <= operands && operands <= kMostHeldOperandBytes;
 }
 
 }  // namespace
 
-ValueId Products::prepare_input(const Conv& op, const Convolution& how, ValueId value) {
+ValueId Products::prepare_input(const Conv& op, const Convolution& how, ValueId value, bool sole_reader) {
+  if (const auto& folding = how.packed.folded) {
+    const int planes = planes_of(how.geometry.in.channels);
+    Stage& made = builder_.program.stages[builder_.producer(value)];
+    auto* reading = std::get_if<calls::ReadInput>(&made.head.function);
+    if (reading == nullptr || !made.epilogue.empty() || !sole_reader)
+      return builder_.add({.head = {calls::Fold{{value, true}, *folding}}, .vectors_per_task = planes},
+                          how.geometry.in);
+    reading->folded = folding;
+    made.vectors_per_task = planes;
+    builder_.program.values[value].shape = how.geometry.in;
+    return value;
+  }
   if (!how.unfolded) return value;
   const Shape given = builder_.shape(value);
   const Shape unfolded{op.x.size * given.channels, given.height, how.geometry.out.width};
@@ -82,6 +103,11 @@ ValueId Products::multiply(const Conv& op, const Convolution& how, Direction dir
   const Geometry& g = how.geometry;
   const bool forward = direction == Direction::forward;
   const Shape result = forward ? g.out : builder_.shape(input);
+  if (how.method == Method::planes) {
+    const ValueId product = builder_.add(planes_stage(op, how, direction, from), result);
+    if (!forward) planes_gradients_[&how] = builder_.producer(product);
+    return product;
+  }
   const Kernels kernels = kernels_of(how);
   const PackedWeights& packed = forward ? how.packed : how.for_backward;
   const Read in{from, true, how.method == Method::dense ? Layout::by_case : kernels.layout, how.flattened};
@@ -97,6 +123,33 @@ ValueId Products::multiply(const Conv& op, const Convolution& how, Direction dir
   if (how.method == Method::dense && forward) return multiply_dense(std::move(stage), result);
   const ValueId product = builder_.add(std::move(stage), result);
   return how.method == Method::blas ? builder_.copy({product, true, Layout::rows}) : product;
+}
+
+Stage Products::planes_stage(const Conv& op, const Convolution& how, Direction direction,
+                             ValueId from) const {
+  const Geometry& g = how.geometry;
+  const calls::ConvolvePlanes call{product_of(g, direction),
+                                   {from, true, Layout::by_plane},
+                                   {Memory::weights, graph_.param_offset(op.weights) * 4},
+                                   direction == Direction::forward ? g.out : g.in,
+                                   true};
+  return {.kind = Kind::convolve_planes,
+          .head = {call},
+          .geometry = g,
+          .direction = direction,
+          .flops = g.flops()};
+}
+
+// Both gradients come from one read of the tensors.
+void Products::sum_planes_gradient(const Conv& op, const Convolution& how, ValueId input, ValueId gradient) {
+  const bool alone = !planes_gradients_.contains(&how);
+  if (alone) builder_.add(planes_stage(op, how, Direction::backward, gradient));
+  Stage& stage = alone ? builder_.program.stages.back() : builder_.program.stages[planes_gradients_.at(&how)];
+  auto& call = std::get<calls::ConvolvePlanes>(stage.head.function);
+  call.multiplies = !alone;
+  call.other = Read{input, true, Layout::by_plane};
+  stage.sums.push_back({SumsName::partials, op.weights, op.gradient_scale});
+  if (!alone) stage.flops *= 2;
 }
 
 ValueId Products::multiply_dense(Stage stage, const Shape& result) {
@@ -115,6 +168,11 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
   const Geometry& g = how.geometry;
   const Kernels kernels = kernels_of(how);
   const bool biased = bias && can_sum_bias(how, *bias);
+  if (how.method == Method::planes) {
+    sum_planes_gradient(op, how, input, gradient);
+    if (bias && biased) add_up_bias(bias->param, gradient);
+    return biased;
+  }
   calls::WeightGradient call{product_of(g, Direction::weights),
                              {input, true, kernels.layout, how.flattened},
                              {gradient, true, kernels.layout, how.flattened},
@@ -127,6 +185,7 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
   if (how.method == Method::tiled) {
     call.zeros = builder_.add_table(std::vector<std::byte>(std::size_t{kLongestRun} * 16));
     call.biased = false;
+    call.folded = how.packed.folded;
     if (bias && biased) add_up_bias(bias->param, gradient);
   } else if (bias && biased) {
     const bool by_pixel = stage.kind == Kind::weight_gradient_across && !bias->per_pixel;
@@ -140,7 +199,14 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
 }
 
 void Products::add_up_bias(ParamId bias, ValueId gradient) {
-  builder_.add_up(gradient, calls::AddUp{Element::fp32}, 1).sums.push_back({SumsName::totals, bias});
+  builder_.add_up(gradient, calls::AddUp{Element::fp32}, 1).sums.push_back({SumsName::bias_partials, bias});
+}
+
+void Products::sum_scale_gradient(ParamId scales, const calls::AddUpGradient& op, ValueId gradient,
+                                  std::optional<ParamId> bias) {
+  Stage& stage = builder_.add_up(gradient, op, 2);
+  stage.sums.push_back({SumsName::scale_partials, scales});
+  if (bias) stage.sums.push_back({SumsName::bias_partials, *bias});
 }
 
 void Products::sum_bias_gradient(const BiasUse& bias, ValueId gradient) {

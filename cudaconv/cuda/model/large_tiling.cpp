@@ -6,8 +6,10 @@
 #include <iterator>
 #include <numeric>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "cudaconv/cuda/model/plane_tiling.h"
 #include "nvmatrix/text.h"
 
 namespace cudaconv::cuda {
@@ -18,10 +20,14 @@ using kernels::kFirstBuffer;
 
 constexpr int kMostPlanes = 32;
 constexpr int kMostUnrolledSteps = 18;
+constexpr int kMostPhasedStrips = 8;
 constexpr double kTileBytesPerCycle = 32;
 constexpr double kTurnCycles = 120;
-constexpr double kPieceCycles = 55;
+constexpr double kPieceCycles = 25;
 constexpr double kCopyLatency = 1500;
+// What each tensor that an epilogue reads adds to each of a warp's fragments.
+constexpr double kOperandCycles = 220;
+constexpr double kStagedOperandCycles = 35;
 // Of 8x8 sums in each warp. The rest of the registers serve the operands and the epilogue.
 constexpr int kMostResultFragments = 36;
 constexpr int kMostMmaFragments = 32;
@@ -34,16 +40,32 @@ constexpr int kTotallingGridStrideBlocks = 8;
 
 // Of Taps in footprint.cuh.
 struct Axis {
-  Window window;
+  Taps taps;
   bool backward;
+  bool phased;
 
-  [[nodiscard]] int span() const { return backward ? ceil_div(window.size, window.stride) : window.size; }
+  [[nodiscard]] int last() const { return floor_div(taps.start + taps.reach(), taps.stride); }
+  [[nodiscard]] int span() const {
+    if (phased) return last() - floor_div(taps.start, taps.stride) + 1;
+    return taps.reach() / (backward ? taps.stride : 1) + 1;
+  }
   [[nodiscard]] std::int64_t first(int place) const {
-    if (!backward) return std::int64_t{place} * window.stride + window.start;
-    return static_cast<std::int64_t>(std::floor(static_cast<double>(place - window.start) / window.stride)) -
-           (span() - 1);
+    if (phased) return place - last();
+    if (backward) return floor_div(place - taps.start, taps.stride) - (span() - 1);
+    return std::int64_t{place} * taps.stride + taps.start;
   }
 };
+
+// The phases along one axis that some tap reaches.
+int used_phases(const Taps& taps) {
+  return std::min(taps.size, taps.stride / std::gcd(taps.stride, taps.dilation));
+}
+
+// What a tiled kernel numbers its tiles by.
+Shape positions_of(const Geometry& g, bool backward, bool phased) {
+  if (phased) return {g.in.channels, ceil_div(g.in.height, g.y.stride), ceil_div(g.in.width, g.x.stride)};
+  return backward ? g.in : g.out;
+}
 
 // The constants of Footprint in footprint.cuh, for runs of any length.
 class Footprints {
@@ -55,9 +77,12 @@ class Footprints {
     std::int64_t plane_bytes;
   };
 
-  Footprints(const Geometry& g, bool backward, bool pooled)
-      : operand_(backward ? g.out : g.in), y_{g.y, backward}, x_{g.x, backward}, side_(pooled ? 2 : 1) {
-    const Shape& result = backward ? g.in : g.out;
+  Footprints(const Geometry& g, bool backward, bool pooled, bool phased = false)
+      : operand_(backward ? g.out : g.in),
+        y_{g.y, backward, phased},
+        x_{g.x, backward, phased},
+        side_(pooled ? 2 : 1) {
+    const Shape result = positions_of(g, backward, phased);
     for (int y = 0; y < result.height; y += side_) {
       for (int x = 0; x < result.width; x += side_)
         numbers_.push_back(y_.first(y) * operand_.width + x_.first(x));
@@ -86,7 +111,7 @@ class Footprints {
     }
     const std::int64_t length =
         lead + reach + x_.span() +
-        (side_ - 1) * (std::int64_t{y_.window.stride} * operand_.width + x_.window.stride);
+        (side_ - 1) * (std::int64_t{y_.taps.stride} * operand_.width + x_.taps.stride);
     const std::int64_t vectors = (y_.span() - 1) * std::min<std::int64_t>(length, operand_.width) + length;
     return {lead, length, length < operand_.width ? y_.span() : 1, round_up(vectors, 8) * 16};
   }
@@ -142,70 +167,135 @@ struct Turn {
 
 int bank_conflicts(int stride) { return std::gcd(stride, 8); }
 
-}  // namespace
+// What a tiled convolution holds in shared memory, beside the buffers of its turns.
+struct Holding {
+  bool resident;
+  int staged_depth;
+};
 
-Tiling tile_over_minibatch(const Geometry& g, Direction direction, bool pooled, const Target& target) {
-  const bool backward = direction == Direction::backward;
-  const Shape& result = backward ? g.in : g.out;
+Tiling tile_product(const Geometry& g, bool backward, bool pooled, bool phased, int operand_bytes,
+                    const Target& target) {
+  const Shape result = positions_of(g, backward, phased);
+  const int phases = phased ? g.y.stride * g.x.stride : 1;
+  const int summed_phases = phased ? used_phases(g.y) * used_phases(g.x) : 1;
   const int all_pairs = ceil_div(backward ? g.filters() : g.channels(), 16);
-  const Footprints footprints(g, backward, pooled);
+  const Footprints footprints(g, backward, pooled, phased);
   Tiling best{.cycles = kNever};
 
-  const auto offer = [&](int strips, int planes, int pairs, int columns, const Footprints::Size& footprint) {
+  const auto offer = [&](int strips, int planes, int pairs, int columns, const Footprints::Size& footprint,
+                         Holding holding) {
     const int parts = g.x.size / columns;
     const int steps = columns * pairs * g.y.size;
     const std::int64_t weight_bytes = std::int64_t{steps} * planes * 256;
     const std::int64_t input_bytes = 2 * footprint.plane_bytes * pairs;
+    const int turns = all_pairs / pairs * parts;
+    const int staged = holding.staged_depth > 0 ? operand_bytes : 0;
+    const int staged_planes = std::min(std::max(4 / strips / phases, 1), planes);
+    const int places = kWarps * 16 * strips;
+    const int staged_pixels =
+        phased ? round_up((ceil_div(places - 1, result.width) + 1) * g.y.stride * g.in.width + 15, 16)
+               : places;
+    const std::int64_t staged_bytes =
+        std::int64_t{holding.staged_depth} * staged * staged_planes * staged_pixels;
     const auto bytes_at = [&](int depth) {
-      return kFirstBuffer + depth * weight_bytes + (ceil_div(depth - 1, parts) + 1) * input_bytes;
+      return kFirstBuffer + (holding.resident ? turns : depth) * weight_bytes +
+             (ceil_div(depth - 1, parts) + 1) * input_bytes + staged_bytes;
     };
-    int depth = kDeepestRing;
+    int depth = kDeepestRing - holding.staged_depth;
     while (depth >= 2 && bytes_at(depth) > target.shared_bytes) --depth;
     if (depth < 2 || steps > kMostUnrolledSteps) return;
 
     const bool flat = g.in.pixels() * g.out.pixels() * g.taps() == 1;
-    const double weight_pieces = flat && backward ? planes : 2 * pairs * columns;
+    const double weight_pieces = holding.resident ? 0 : flat && backward ? planes : 2 * pairs * columns;
     const double input_pieces = flat && round_up(target.minibatch, 8) == kWarps * 16 * strips
                                     ? 1
                                     : 2.0 * pairs * footprint.segments / parts;
-    const Turn turn{strips,
-                    planes,
-                    steps,
-                    static_cast<double>(weight_bytes) + static_cast<double>(input_bytes) / parts,
-                    weight_pieces + input_pieces,
-                    depth,
-                    backward ? 1 : bank_conflicts(g.x.stride)};
+    const Turn turn{
+        strips,
+        planes,
+        steps,
+        static_cast<double>(holding.resident ? 0 : weight_bytes) + static_cast<double>(input_bytes) / parts,
+        (weight_pieces + input_pieces) * (staged > 0 ? 4.0 / 3 : 1),
+        depth,
+        backward ? 1 : bank_conflicts(g.x.stride)};
     const int plane_tiles = ceil_div(planes_of(result.channels), planes);
     const int tiles = ceil_div(target.minibatch * result.pixels(), kWarps * 16 * strips);
     const int splits = std::clamp(target.multiprocessors / plane_tiles, 1, tiles);
     const int rounds = ceil_div(tiles, splits) * ceil_div(plane_tiles, target.multiprocessors);
-    const int turns = all_pairs / pairs * parts;
-    const double cycles = turn.bytes / kTileBytesPerCycle +
-                          rounds * (turns * turn.cycles(target) + 600 + 60.0 * strips * planes);
+    if (holding.resident && ceil_div(tiles, splits) < 2) return;
+    const int fragments = strips * planes * phases;
+    double finishing = 600 + fragments * (60.0 + ceil_div(operand_bytes, 16) *
+                                                     (staged > 0 ? kStagedOperandCycles : kOperandCycles));
+    if (staged > 0) {
+      // What the ring could not hold while the tile was multiplied arrives no faster than it goes round.
+      const double rate =
+          std::min(kTileBytesPerCycle * 0.75,
+                   static_cast<double>(staged_bytes) * (1 - 1.0 / holding.staged_depth) / kCopyLatency);
+      finishing =
+          std::max(finishing,
+                   600 + static_cast<double>(std::int64_t{planes} * staged_pixels * staged - staged_bytes) /
+                             rate) +
+          0.02 * finishing / holding.staged_depth;
+    }
+    const double first_weights = holding.resident ? static_cast<double>(weight_bytes) * (1 + turns / 4.0) : 0;
+    const double cycles = (turn.bytes + first_weights) / kTileBytesPerCycle +
+                          rounds * (turns * turn.cycles(target) + finishing);
     if (cycles >= best.cycles) return;
     const int totals_bytes = kFirstBuffer + kWarps * 2 * round_up(planes, 2) * 8 * 4;
     const int stagger = rounds > 1 && depth > 2 ? static_cast<int>(turn.cycles(target) * 0.5) : 150;
-    best = {TiledShape{turn.shape(footprint, stagger, target), pairs, columns, pooled},
+
+    best = {TiledShape{turn.shape(footprint, stagger, target),
+                       pairs,
+                       columns,
+                       pooled,
+                       phased,
+                       holding.resident,
+                       {staged, staged_pixels, staged_planes, holding.staged_depth,
+                        static_cast<int>(bytes_at(depth) - staged_bytes)}},
             cycles,
             std::max(static_cast<int>(bytes_at(depth)), totals_bytes),
             plane_tiles * splits,
             splits,
             1,
-            turn.note(kWarps * 16 * strips)};
+            turn.note(kWarps * 16 * strips) + (phased ? ", by phases" : "") +
+                (holding.resident ? ", weights resident" : "") + (staged > 0 ? ", operands staged" : "")};
   };
 
-  for (int strips = 1; strips <= 4; ++strips) {
+  std::vector<Holding> holdings;
+  for (const int staged_depth : {0, 2, 3, 4, 5}) {
+    if (staged_depth > 0 && (operand_bytes == 0 || pooled || !target.warpgroups)) break;
+    holdings.push_back({false, staged_depth});
+    holdings.push_back({true, staged_depth});
+  }
+  for (int strips = 1; strips <= 4 && strips * phases <= kMostPhasedStrips; ++strips) {
     const Footprints::Size footprint = footprints.of_run(kWarps * 16 * strips);
     for (const int planes : plane_counts(result.channels, g.groups)) {
-      if (strips * planes > (target.warpgroups ? kMostResultFragments : kMostMmaFragments)) continue;
-      for (int pairs = 1; pairs <= 8; ++pairs) {
+      if (strips * planes * summed_phases >
+          (target.warpgroups && !phased ? kMostResultFragments : kMostMmaFragments))
+        continue;
+      // The widest tiles have no registers for the operands of a long turn.
+      for (int pairs = 1; pairs <= (planes > 24 ? 4 : 8); ++pairs) {
         if (all_pairs % pairs != 0) continue;
-        offer(strips, planes, pairs, g.x.size, footprint);
-        offer(strips, planes, pairs, 1, footprint);
+        for (const Holding holding : holdings) {
+          offer(strips, planes, pairs, g.x.size, footprint, holding);
+          if (!phased && g.x.size > 1) offer(strips, planes, pairs, 1, footprint, holding);
+        }
       }
     }
   }
   return best;
+}
+
+}  // namespace
+
+Tiling tile_over_minibatch(const Geometry& g, Direction direction, bool pooled, const Target& target,
+                           int operand_bytes) {
+  const bool backward = direction == Direction::backward;
+  if (backward && g.y.stride * g.x.stride > 1) {
+    if (Tiling phased = tile_product(g, true, false, true, operand_bytes, target); phased.cycles < kNever)
+      return phased;
+  }
+  return tile_product(g, backward, pooled, false, operand_bytes, target);
 }
 
 std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target) {
@@ -252,8 +342,17 @@ std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target
 }
 
 Tiling tile_alone(const Program& program, const Stage& stage, const Target& target) {
-  if (stage.kind == Kind::convolve_tiled)
-    return tile_over_minibatch(stage.geometry, stage.direction, stage.winners != kNoValue, target);
+  if (stage.tiling) return *stage.tiling;
+  if (stage.kind == Kind::convolve_tiled) {
+    int operand_bytes = 0;
+    // A fully connected layer's tensors lie across the cases.
+    for (const Read& read : program.epilogue_operands(stage))
+      operand_bytes += stage.input().flattened ? 0 : staged_bytes(read);
+    return tile_over_minibatch(stage.geometry, stage.direction, stage.winners != kNoValue, target,
+                               operand_bytes);
+  }
+  if (const auto* call = std::get_if<calls::ConvolvePlanes>(&stage.head.function))
+    return tile_planes(stage.geometry, stage.direction, call->other.has_value(), target);
   if (stage.kind == Kind::per_channel)
     return {.shared_bytes = kThreads * static_cast<int>(sizeof(double)),
             .blocks = planes_of(stage.geometry.out.channels)};
@@ -262,10 +361,13 @@ Tiling tile_alone(const Program& program, const Stage& stage, const Target& targ
   const int planes = planes_of(shape.channels);
   const int blocks =
       target.multiprocessors * (stage.totals > 0 ? kTotallingGridStrideBlocks : kGridStrideBlocks);
-  const int rounds =
-      ceil_div(target.minibatch * shape.pixels(), kThreads * stage.vectors_per_task * stage.tasks_together);
+  const int rounds = ceil_div(target.minibatch * shape.pixels() * stage.lanes_per_vector,
+                              kThreads * stage.vectors_per_task * stage.tasks_together);
   const int splits = ceil_div(rounds, ceil_div(rounds, std::max(blocks / planes, 1)));
-  return {.shared_bytes = stage.totals > 0 ? kWarps * 64 : 0, .blocks = planes * splits, .splits = splits};
+  return {.shared_bytes = stage.totals > 0 ? kWarps * 64 : 0,
+          .blocks = planes * splits,
+          .splits = splits,
+          .residents = stage.vectors_per_task > 1 ? 4 : 2};
 }
 
 }  // namespace cudaconv::cuda

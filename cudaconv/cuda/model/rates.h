@@ -12,6 +12,7 @@ inline constexpr double kInstructionsPerCycle = 64;
 inline constexpr double kMatrixCycles = 1;            // an 8x8 matrix from shared memory
 inline constexpr double kGlobalBytesPerCycle = 28;    // from L2, while all multiprocessors ask
 inline constexpr double kStreamedBytesPerCycle = 18;  // of whole tensors, which may not fit L2
+inline constexpr double kMemoryBytesPerCycle = 12;    // of tensors that surely do not
 inline constexpr double kGlobalLatency = 800;
 inline constexpr double kLaunchCycles = 3500;
 inline constexpr double kTiledLayerCycles = 15000;  // what the kernels of its own cost a layer

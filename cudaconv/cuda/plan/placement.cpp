@@ -20,10 +20,11 @@ namespace {
 
 // Longer kernels compile slowly, and one after the other.
 constexpr std::size_t kLongestChain = 64;
+constexpr int kMostChainedConvolutions = 12;
 // In one case's forward pass. Beyond this a launch matters little, and two halves compile side by side, and
 // to better code.
 constexpr double kMostUnpartedFlops = 4e7;
-constexpr std::size_t kMostGradients = 12;
+constexpr std::size_t kMostGradients = 16;
 // A gradient that updates cannot split the minibatch, so it needs enough weights to share out.
 constexpr std::int64_t kFewestUpdatedWeightsPerCase = 4000;
 // Tiled gradients that share a kernel leave fewer partial sums, but their operands stay in memory until it
@@ -34,6 +35,10 @@ constexpr double kMostWaitingFlops = 1.5e11;
 // Plain products need many blocks for a case, to hide the latency of their loads.
 bool joins_chains(const Stage& stage) {
   return scope_of(stage.kind) == Scope::of_case && stage.kind != Kind::convolve_plainly && stage.blocks == 0;
+}
+
+auto convolutions_in(const Program& program, const std::vector<int>& chain) {
+  return std::ranges::count(chain, Kind::convolve, [&](int id) { return program.stages[id].kind; });
 }
 
 // Whether a whole step's chain should end with the forward pass.
@@ -60,6 +65,7 @@ std::vector<Group> group_stages(const Graph& graph, const Program& program, cons
   BucketGauge bucket(graph);
   for (int id = 0; std::cmp_less(id, program.stages.size()); ++id) {
     const Stage& stage = program.stages[id];
+    if (stage.recomputed) continue;
     if (target.ranks && bucket.is_full_before(stage)) run_gradients();
     if (stage.kind == Kind::weight_gradient_tiled) {
       // Fully connected layers have many short blocks, which would hold up the long ones.
@@ -79,7 +85,8 @@ std::vector<Group> group_stages(const Graph& graph, const Program& program, cons
     } else if (joins) {
       const std::vector<int>& chain = list.back().stages;
       joins = joins_chains(stage) && joins_chains(program.stages[chain.back()]) &&
-              chain.size() < kLongestChain && !parts_before(program, chain, id);
+              chain.size() < kLongestChain && convolutions_in(program, chain) < kMostChainedConvolutions &&
+              !parts_before(program, chain, id);
     }
     if (!joins) list.emplace_back();
     list.back().stages.push_back(id);
@@ -114,6 +121,15 @@ bool gains_by_updating(const Graph& graph, const Stage& stage, const Target& tar
   const bool large = param.size() >= kFewestUpdatedWeightsPerCase * std::max(target.minibatch, 128);
   return (large || target.always_tiled) && uses == 1 && sums.scale == 1 && param.filters % 4 == 0 &&
          stage.geometry.groups == 1 && param.learning.elementwise();
+}
+
+void alternate_directions(Program& program) {
+  bool reversed = false;
+  for (Stage& stage : program.stages) {
+    const bool sweeps = stage.kind == Kind::grid_stride || stage.kind == Kind::convolve_tiled ||
+                        stage.kind == Kind::convolve_planes;
+    if (sweeps && !stage.recomputed) stage.reversed = reversed = !reversed;
+  }
 }
 
 class Placer {
@@ -169,6 +185,7 @@ class Placer {
           break;
         case Kind::grid_stride:
         case Kind::convolve_tiled:
+        case Kind::convolve_planes:
         case Kind::per_channel:
           tiling = tile_alone(program_, stage, target_);
           break;
@@ -196,7 +213,7 @@ class Placer {
     for (int time = 0; std::cmp_less(time, group.stages.size()); ++time) {
       const int id = group.stages[time];
       const Stage& stage = program_.stages[id];
-      for (const Read& read : stage.reads()) {
+      for (const Read& read : program_.stored_reads(stage)) {
         const Tile tile(program_, read);
         const SharedBuffer* buffer = group.shared.find(tile, time);
         if (buffer != nullptr && !buffer->fetched) continue;
@@ -236,6 +253,7 @@ Placement place(const Graph& graph, const Methods& methods, Program& program, Mo
     if (target.chained && joins_chains(program.stages[group.stages[0]]))
       spread_stages(program, group.stages, target);
   }
+  alternate_directions(program);
   return Placer(graph, program, mode, target).place();
 }
 

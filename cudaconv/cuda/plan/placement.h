@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+
 #include <utility>
 #include <variant>
 #include <vector>

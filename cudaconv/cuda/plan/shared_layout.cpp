@@ -40,6 +40,8 @@ class Placer {
   Placer(const Program& program, std::span<const int> chain, int early_stages, const Target& target)
       : program_(program), chain_(chain), target_(target) {
     shared_.early_stages = early_stages;
+    shared_.early_fetches =
+        target.hopper && chain[0] > 0 && program.stages[chain[0] - 1].kind == Kind::per_channel;
   }
 
   SharedLayout place() {
@@ -83,6 +85,11 @@ class Placer {
                             .value_or(Tiling{})
                             .shared_bytes;
       shared_.all.push_back({{bytes, time, time}, Scratch{}, false, time});
+    }
+    if (stage.totals_array) {
+      const int planes =
+          stage.kind == Kind::convolve ? planes_of(program_.values[stage.head.result].shape.channels) : 1;
+      shared_.all.push_back({{std::int64_t{kWarps} * 64 * planes, time, time}, Scratch{}, false, time});
     }
     const bool multiplies = stage.kind == Kind::convolve || stage.kind == Kind::weight_gradient_of_case;
     const auto add = [&](const Content& content, std::int64_t bytes, int made, bool of_head,
@@ -167,7 +174,8 @@ class Placer {
     const int left = held != nullptr ? held->last : use.made;
     if ((use.need == Need::tiny || left + 1 >= start) && keep(use)) return;
     // A fetch that nothing overlaps is no better than one direct read.
-    const int latest_start = use.need == Need::read_once ? use.time - 1 : use.time;
+    const int latest_start =
+        use.need == Need::read_once && (use.time > 0 || !shared_.early_fetches) ? use.time - 1 : use.time;
     for (; start <= latest_start; ++start) {
       const SharedBuffer fetch{
           {use.bytes, start, use.time}, use.content, true, use.time, target_.hopper && use.made < 0 ? 1 : 0};

@@ -47,6 +47,8 @@ struct SharedLayout {
   int bytes = 0;
   // The first stages may need nothing that the kernel before writes, and run beside it.
   int early_stages = 0;
+  // If the kernel before writes no tile, the first fetches need not wait for it.
+  bool early_fetches = false;
 
   [[nodiscard]] const SharedBuffer* find(const Content& content, int time) const;
   // The best tiling for a convolution with what it finds here, and `room` bytes for an exchange.

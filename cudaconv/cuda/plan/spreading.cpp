@@ -54,6 +54,7 @@ class Estimator {
 
   [[nodiscard]] Option spread(int time) const {
     const Stage& stage = stage_at(time);
+    if (stage.totals_array) return {};
     double bytes = result_bytes(stage);
     for (const Read& read : stage.reads()) bytes += bytes_of(read);
     const double cases = static_cast<double>(target_.minibatch) / target_.multiprocessors;

@@ -16,7 +16,7 @@
 namespace cudaconv::cuda {
 namespace {
 
-constexpr std::size_t kMostParams = 48;
+constexpr std::size_t kMostParams = 72;
 
 bool is_packed(const Methods& methods, ParamId id) {
   return std::ranges::count(methods.packed, id, &PackedWeights::param) > 0;
@@ -117,8 +117,12 @@ calls::Publish UpdatePlanner::publish(ParamId id, bool last) const {
   calls::Publish call{own(id), last && graph.param(id).learning.averaged};
   for (const PackedWeights& packed : methods.packed) {
     if (packed.param != id || !last) continue;
-    call.copies.push_back(
-        {{Memory::packed, packed.offset}, packed.channels, packed.rows, packed.columns, packed.by_filters});
+    call.copies.push_back({{Memory::packed, packed.offset},
+                           packed.channels,
+                           packed.rows,
+                           packed.columns,
+                           packed.by_filters,
+                           packed.folded});
   }
   return call;
 }

@@ -36,6 +36,14 @@ struct Choice<false, A, B> {
   using Type = B;
 };
 
+template <class... Items>
+struct Each {
+  template <class F>
+  CUDACONV_INLINE static void visit([[maybe_unused]] F function) {
+    (function(Items{}), ...);
+  }
+};
+
 CUDACONV_INLINE int lane_index() { return modulo(thread_index(), 32); }
 CUDACONV_INLINE int warp_index() { return over(thread_index(), 32); }
 
@@ -55,18 +63,19 @@ CUDACONV_INLINE float max_over_warp(float value) {
   return value;
 }
 
-// Along one axis, output o covers inputs [start + o * stride, start + o * stride + size).
-template <int Size, int Stride, int Start>
+// Along one axis, tap t of output o reads input start + o * stride + t * dilation.
+template <int Size, int Stride, int Start, int Dilation>
 struct Axis {
   static constexpr int size = Size;
   static constexpr int stride = Stride;
   static constexpr int start = Start;
+  static constexpr int dilation = Dilation;
 
-  CUDACONV_INLINE static int input(int output, int tap) { return output * Stride + Start + tap; }
+  CUDACONV_INLINE static int input(int output, int tap) { return output * Stride + Start + tap * Dilation; }
 
   // The output that reads `input` at `tap`, or a negative number.
   CUDACONV_INLINE static int output(int input, int tap) {
-    const int scaled = input - Start - tap;
+    const int scaled = input - Start - tap * Dilation;
     if constexpr (Stride == 1) return scaled;
     return scaled >= 0 && modulo(scaled, Stride) == 0 ? over(scaled, Stride) : -1;
   }

@@ -40,9 +40,7 @@ struct Store {
   template <int M, int N, class B>
   CUDACONV_INLINE static void apply(const B& block, const Spot (&at)[M], float (&values)[M][N]) {
 #pragma unroll
-    for (int m = 0; m < M; ++m) {
-      if (at[m].valid) To::store(block, at[m], values[m]);
-    }
+    for (int m = 0; m < M; ++m) To::store(block, at[m], values[m]);
   }
 
   template <int N, class B>
@@ -83,7 +81,7 @@ struct Combining : EpilogueOp<Combining<Self, S>> {
 
   template <class B>
   CUDACONV_INLINE static void prefetch(const B& block, const Spot& at) {
-    kernels::prefetch(S::Other::address(block, at));
+    S::Other::prefetch(block, at);
   }
 };
 
@@ -148,6 +146,26 @@ struct AddBias : EpilogueOp<AddBias<S>> {
   }
 };
 
+template <class S>
+struct TimesScale : EpilogueOp<TimesScale<S>> {
+  template <int N, class B>
+  CUDACONV_INLINE static void map(const B& block, const Spot& at, float (&values)[N]) {
+    float scales[N];
+    load_floats<N>(S::Weights::template as<float>(block) + at.channel(), scales);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] *= scales[i];
+  }
+};
+
+template <class S>
+struct TimesNumber : EpilogueOp<TimesNumber<S>> {
+  template <int N, class B>
+  CUDACONV_INLINE static void map(const B& block, const Spot&, float (&values)[N]) {
+#pragma unroll
+    for (float& value : values) value *= as_float(static_cast<Word>(S::Bits::number(block)));
+  }
+};
+
 // Serves the gradient too: drawing the mask again is cheaper than keeping it.
 template <class S>
 struct Mask : EpilogueOp<Mask<S>> {
@@ -157,7 +175,8 @@ struct Mask : EpilogueOp<Mask<S>> {
         block.seed, block.step, static_cast<unsigned>(S::Stream::number(block)), block.draw_item(at.item));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const bool kept = draws.bits((at.channel() + i) * S::Shape::pixels + at.pixel) >> 8U >= S::threshold;
+      const int index = S::whole_cases ? 0 : (at.channel() + i) * S::Shape::pixels + at.pixel;
+      const bool kept = draws.bits(index) >> 8U >= static_cast<Word>(S::Threshold::number(block));
       values[i] = kept ? values[i] : 0.0F;
     }
   }
@@ -194,9 +213,10 @@ struct Tasks {
 
   CUDACONV_INLINE explicit Tasks(const B& given) : block(given) {
     if constexpr (B::grid_stride) {
-      first += block.split() * step;
-      end = block.arguments.cases * PerPlane;
-      step *= B::splits;
+      constexpr int run = ceil_div(ceil_div(B::minibatch * PerPlane, together * B::workers), B::splits) *
+                          together * B::workers;
+      first += block.split() * run;
+      end = least((block.split() + 1) * run, block.arguments.cases * PerPlane);
     }
   }
 
@@ -233,8 +253,27 @@ CUDACONV_INLINE void for_each_vector(const B& block, F value_of) {
 // Starts an epilogue that could not join the stage that made its input.
 template <class S, class B>
 CUDACONV_INLINE void copy(const B& block) {
-  for_each_vector<S>(block,
-                     [&](const Spot& at, int, int, float (&values)[8]) { S::In::load(block, at, values); });
+  using Shape = typename S::Shape;
+  // A thread's vectors lie in one plane, so that they share the loads of a norm's coefficients.
+  constexpr int together = least(S::unroll, ceil_div(Shape::vectors, B::workers));
+  if constexpr (!B::grid_stride && together > 1 && Shape::pixels % (8 * together) == 0) {
+    const Tasks<B, Shape::planes, Shape::pixels / together, false> tasks(block);
+#pragma unroll 1
+    for (int task = tasks.first; task < tasks.end; task += tasks.step) {
+      Spot at[together];
+      float values[together][8];
+#pragma unroll
+      for (int m = 0; m < together; ++m) {
+        at[m] = tasks.spot(task);
+        at[m].pixel += m * (Shape::pixels / together);
+        S::In::load(block, at[m], values[m]);
+      }
+      S::Epilogue::apply(block, at, values);
+    }
+  } else {
+    for_each_vector<S>(block,
+                       [&](const Spot& at, int, int, float (&values)[8]) { S::In::load(block, at, values); });
+  }
 }
 
 }  // namespace cudaconv::kernels

@@ -2,8 +2,8 @@
 // at a time. With S::warpgroups, producer warps fill those by bulk copies and wgmma multiplies; otherwise all
 // warps copy, and multiply by mma.sync.
 //
-// `Loads` has `turns`, and for_each_piece(turn, first, step, copy), which calls copy(to, from, bytes) for
-// every step-th piece of a turn.
+// `Loads` has `turns`, and for_each_piece<Step>(turn, first, copy), which calls copy(to, from, bytes) for
+// every Step-th piece of a turn.
 #pragma once
 
 #include "cudaconv/cuda/kernels/common/fetch.cuh"
@@ -11,33 +11,60 @@
 
 namespace cudaconv::kernels {
 
+// Pieces of one size at even distances, which cost a producer only a few instructions each.
+struct Pieces {
+  int count;
+  int to;
+  int to_stride;
+  const char* from;
+  long long from_stride;
+  int bytes;
+
+  template <int Step, class Copy>
+  CUDACONV_INLINE void copy_share(int first, Copy copy) const {
+    int own_to = to + first * to_stride;
+    const char* own_from = from + first * from_stride;
+#pragma unroll 1
+    for (int piece = first; piece < count; piece += Step) {
+      copy(own_to, own_from, bytes);
+      own_to += Step * to_stride;
+      own_from += Step * from_stride;
+    }
+  }
+};
+
+CUDACONV_INLINE int producer_index() { return uniform(warp_index()) - kThreads / 32; }
+
 template <class S, class Loads>
 struct Pipeline {
   using Buffers = Ring<0, S::depth>;
 
   const Loads& loads;
 
-  CUDACONV_INLINE void produce() const {
-    if (lane_index() != 0) return;
+  // As the `producer`-th of `Producers` warps.
+  template <int Producers>
+  CUDACONV_INLINE void produce(int producer) const {
+    if (!is_elected()) return;
 #pragma unroll 1
     for (int turn = 0; turn < loads.turns; ++turn) {
       const int barrier = Buffers::reclaim(turn);
       int announced = 0;
-      loads.for_each_piece(turn, warp_index() - kThreads / 32, kProducerWarps,
-                           [&](int to, const char* from, int bytes) {
-                             copy_bulk(to, from, bytes, barrier);
-                             announced += bytes;
-                           });
+      loads.template for_each_piece<Producers>(turn, producer, [&](int to, const char* from, int bytes) {
+        copy_bulk(to, from, bytes, barrier);
+        announced += bytes;
+      });
       arrive_announcing(barrier, announced);
     }
   }
 
   CUDACONV_INLINE void fetch(int turn) const {
     if (turn < loads.turns) {
-      loads.for_each_piece(turn, warp_index(), kThreads / 32, [](int to, const char* from, int bytes) {
+      loads.template for_each_piece<kThreads / 32>(turn, warp_index(),
+                                                   [](int to, const char* from, int bytes) {
 #pragma unroll 4
-        for (int i = lane_index() * 16; i < bytes; i += 32 * 16) copy_async(to + i, from + i);
-      });
+                                                     for (int i = lane_index() * 16; i < bytes; i += 32 * 16)
+                                                       copy_async(to + i, from + i);
+                                                   });
     }
     commit_copies();
   }
@@ -76,8 +103,8 @@ struct Pipeline {
   // Adds the products of each of a warp's S::strips operands, at `rows`, with S::planes planes at `buffer`.
   // A warpgroup returns while its last products still run, so the next step's loads run beside them.
   template <bool TransposedRows, bool Transposed>
-  CUDACONV_INLINE static void multiply(float (&sums)[S::strips * S::planes][4], const int (&rows)[S::strips],
-                                       int buffer, int offset, int k_stride, int n_stride) {
+  CUDACONV_INLINE static void multiply(float (*sums)[4], const int (&rows)[S::strips], int buffer, int offset,
+                                       int k_stride, int n_stride) {
     Words<4> a[S::strips];
     if constexpr (S::warpgroups) {
       const SharedOperand b = SharedOperand{buffer, k_stride, n_stride}.moved_by(offset);

@@ -34,7 +34,7 @@ __device__ __forceinline__ float hyperbolic_tangent(float x) { return tanhf(x); 
 __device__ __forceinline__ float cosine_of_turns(float x) { return cospif(2 * x); }
 __device__ __forceinline__ float square_root(float x) { return sqrtf(x); }
 __device__ __forceinline__ float error_complement(float x) { return erfcf(x); }
-// These three hold to a few units in the last place, away from denormal numbers. A base must be positive.
+// These four hold to a few units in the last place, away from denormal numbers. A base must be positive.
 __device__ __forceinline__ float power_of_two(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -44,6 +44,11 @@ __device__ __forceinline__ float power(float x, float exponent) {
   float y;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return power_of_two(y * exponent);
+}
+__device__ __forceinline__ float inverse_root(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
 }
 __device__ __forceinline__ float quotient(float a, float b) {
   float inverse;
@@ -82,6 +87,12 @@ __device__ __forceinline__ Word larger_bf16(Word a, Word b) {
   return most;
 }
 
+__device__ __forceinline__ Word smaller_bf16(Word a, Word b) {
+  Word least;
+  asm("min.NaN.bf16x2 %0, %1, %2;" : "=r"(least) : "r"(a), "r"(b));
+  return least;
+}
+
 // ---- Threads ----
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -92,8 +103,14 @@ template <int Threads>
 __device__ __forceinline__ void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
+__device__ __forceinline__ void sync_warp() { __syncwarp(); }
 // For a value that all lanes share. The compiler then knows that they do.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+// What follows from the result is not moved out of a loop, where it would take registers.
+__device__ __forceinline__ int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 __device__ __forceinline__ float from_lane_xor(float value, int mask) {
   return __shfl_xor_sync(0xFFFFFFFF, value, mask);
 }
@@ -118,6 +135,14 @@ __device__ __forceinline__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - Kept) / 2));
 }
 
+// True in one lane of a whole warp. What that lane then works out can stay in uniform registers, where bulk
+// copies want their operands. Capability 9.0.
+__device__ __forceinline__ bool is_elected() {
+  Word elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 // Programmatic dependent launch; capability 9.0.
 __device__ __forceinline__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ __forceinline__ void wait_for_previous_kernel() {
@@ -126,6 +151,12 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 
 __device__ __forceinline__ void prefetch(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// To global memory. The compiler would branch around each such store, and work its address out afresh.
+__device__ __forceinline__ void store_if(bool wanted, void* to, Word word) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(wanted ? 1 : 0),
+               "l"(__cvta_generic_to_global(to)), "r"(word));
 }
 
 // ---- Shared memory ----

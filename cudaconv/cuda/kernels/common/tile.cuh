@@ -16,6 +16,8 @@
 
 namespace cudaconv::kernels {
 
+inline constexpr int kPrefetchedVectors = 8;  // a line of the cache
+
 template <int Channels, int Height, int Width>
 struct Dims {
   static constexpr int channels = Channels;
@@ -128,6 +130,7 @@ struct Spot {
   int pixel;
   int within = 0;
   bool valid = true;
+  int staged = 0;  // its vector in the ring of a Staged tile
 
   [[nodiscard]] CUDACONV_INLINE int channel() const { return plane * 8 + within; }
 };
@@ -136,7 +139,11 @@ template <class Shape, Element E, class Place, long long CaseStride, long long U
 struct Tile : Shape, Place {
   static constexpr Element type = E;
   static constexpr bool wide = bytes_of(E) == 4;
+  static constexpr bool by_plane =
+      !Place::shared && CaseStride == Shape::pixels * PixelStride && UnitStride > CaseStride;
+  static constexpr int vector_bytes = 8 * bytes_of(E);
   static constexpr long long case_stride = CaseStride;
+  static constexpr long long unit_stride = UnitStride;
 
   template <class B>
   CUDACONV_INLINE static char* of_case(const B& block, int item) {
@@ -151,15 +158,30 @@ struct Tile : Shape, Place {
 
   template <class B>
   CUDACONV_INLINE static char* address(const B& block, const Spot& at) {
+    // Spots share pixels or planes, and in this form their addresses are single sums of shared parts.
+    if constexpr (by_plane && !wide)
+      return of_case(block, at.item) + (at.pixel * PixelStride + at.within * 2) + at.plane * UnitStride;
     return of_case(block, at.item) +
            (wide ? unit(2 * at.plane + over(at.within, 4), at.pixel) + modulo(at.within, 4) * 4
                  : unit(at.plane, at.pixel) + at.within * 2);
+  }
+
+  // Asks the L2 cache for kPrefetchedVectors vectors.
+  template <class B>
+  CUDACONV_INLINE static void prefetch(const B& block, const Spot& at) {
+    if constexpr (!Place::shared) kernels::prefetch(address(block, at));
   }
 
   template <int N = 4, class B>
   CUDACONV_INLINE static Words<N>& words(const B& block, const Spot& at) {
     static_assert(!wide);
     return *reinterpret_cast<Words<N>*>(address(block, at));
+  }
+
+  // From a copy of a vector.
+  template <int N>
+  CUDACONV_INLINE static void read(const char* vector, int within, float (&values)[N]) {
+    unpack<E>(*reinterpret_cast<const Words<N / 2>*>(vector + within * 2), values);
   }
 
   // Zeros unless `present`. In shared memory that is a choice of address, which needs no branch.
@@ -205,7 +227,11 @@ struct Tile : Shape, Place {
       values[i] = Shape::channels % 8 == 0 || at.channel() + i < Shape::channels ? given[i] : 0.0F;
     }
     char* to = address(block, at);
-    if constexpr (wide) {
+    if constexpr (by_plane && !wide && N == 2) {
+      store_if(at.valid, to, Pair<E>::pack(values[0], values[1]));
+    } else if (!at.valid) {
+      return;
+    } else if constexpr (wide) {
       store_floats<least(N, 4)>(to, values);
       if constexpr (N == 8) store_floats<4>(to + UnitStride, values + 4);
     } else {

@@ -1,11 +1,18 @@
 // Sums over the minibatch for each channel, taken while a stage's results are in registers: batch norm's
-// statistics, and the gradients of biases. Each block leaves S::totals (1 or 2) rows in S::Totals.
+// statistics, and the gradients of biases. Each block leaves S::totals (1 or 2) rows: both in S::Totals, or
+// else the first in S::BiasPartials and the second in S::ScalePartials, if the stage has those.
 // Also the grid-stride kernel, in which a block takes one plane of many cases.
 #pragma once
 
 #include "cudaconv/cuda/kernels/common/epilogue.cuh"
 
 namespace cudaconv::kernels {
+
+// Of `count` pieces of the minibatch, the one that a kernel takes as its `turn`-th.
+template <class S, class B>
+CUDACONV_INLINE int in_order(const B& block, int turn, int count) {
+  return S::Reversed::number(block) != 0 ? count - 1 - turn : turn;
+}
 
 // A block whose epilogue may add to totals. The spots of one call lie in `Planes` planes, one after the
 // other.
@@ -55,30 +62,66 @@ struct AddUp : Adding<AddUp<S>, S> {
   }
 };
 
+// Of a plane's totals as the tensor cores leave them, all but the last step of the sum over the rows. Lane
+// bits 4 and 3 then choose among the two totals of a lane's two channels.
+CUDACONV_INLINE float halve_over_rows(const float (&totals)[2][2]) {
+  const auto halve = [](float low, float high, int bit) {
+    const bool upper = (lane_index() & bit) != 0;
+    return (upper ? high : low) + from_lane_xor(upper ? low : high, bit);
+  };
+  return halve(halve(totals[0][0], totals[1][0], 16), halve(totals[0][1], totals[1][1], 16), 8);
+}
+
+// Sums each of 16 values over the warp, and leaves sum i with lanes 2i and 2i + 1.
+CUDACONV_INLINE float scatter_sums(float (&values)[16]) {
+#pragma unroll
+  for (int half = 8; half > 0; half /= 2) {
+    const bool upper = (lane_index() & 2 * half) != 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < half)
+        values[i] = (upper ? values[i + half] : values[i]) +
+                    from_lane_xor(upper ? values[i] : values[i + half], 2 * half);
+    }
+  }
+  return values[0] + from_lane_xor(values[0], 1);
+}
+
 // Adds up `parts`, which is [warp][2][Channels] in shared memory, for `count` channels.
 template <class S, int Channels, class B>
 CUDACONV_INLINE void store_totals(const B& block, const float* parts, int split, int first_channel,
                                   int count) {
   sync_block();
+#pragma unroll 1
   for (int i = thread_index(); i < S::totals * Channels; i += B::threads) {
     float total = 0;
 #pragma unroll
     for (int warp = 0; warp < B::warps; ++warp) total += parts[warp * 2 * Channels + i];
     const int channel = first_channel + modulo(i, Channels);
-    if (modulo(i, Channels) < count && channel < S::Shape::channels)
-      S::Totals::template as<float>(
-          block)[(split * S::totals + over(i, Channels)) * S::Shape::channels + channel] = total;
+    if (modulo(i, Channels) >= count || channel >= S::Shape::channels) continue;
+    const int index = split * S::Shape::channels + channel;
+    if constexpr (requires { typename S::Totals; })
+      S::Totals::template as<float>(block)[index + (split + over(i, Channels)) * S::Shape::channels] = total;
+    if constexpr (requires { typename S::BiasPartials; }) {
+      if (i < Channels) S::BiasPartials::template as<float>(block)[index] = total;
+    }
+    if constexpr (requires { typename S::ScalePartials; }) {
+      if (i >= Channels) S::ScalePartials::template as<float>(block)[index] = total;
+    }
   }
 }
 
-// S::splits blocks share each plane. Neighbouring blocks take neighbouring planes, which norms read too.
+// S::splits blocks share each plane, each with a run of its pixels. Neighbouring blocks take neighbouring
+// planes, which norms read too.
 template <class S, class B>
 struct GridStriding : B {
   static constexpr bool grid_stride = true;
   static constexpr int splits = S::splits;
 
   [[nodiscard]] CUDACONV_INLINE int plane() const { return modulo(this->item, S::Shape::planes); }
-  [[nodiscard]] CUDACONV_INLINE int split() const { return over(this->item, S::Shape::planes); }
+  [[nodiscard]] CUDACONV_INLINE int split() const {
+    return in_order<S>(*this, over(this->item, S::Shape::planes), splits);
+  }
 };
 
 template <class S, class B>
@@ -90,11 +133,11 @@ template <class S, class B>
 CUDACONV_INLINE void end_grid_stride(const B& block) {
   if constexpr (S::totals > 0) {
     float* parts = reinterpret_cast<float*>(shared_memory());
+    float sums[16];
 #pragma unroll
-    for (int i = 0; i < S::totals * 8; ++i) {
-      const float total = sum_over_warp(block.totals[0][i / 8][i % 8]);
-      if (lane_index() == 0) parts[warp_index() * 16 + i] = total;
-    }
+    for (int i = 0; i < 16; ++i) sums[i] = block.totals[0][i / 8][i % 8];
+    const float total = scatter_sums(sums);
+    if (modulo(lane_index(), 2) == 0) parts[warp_index() * 16 + over(lane_index(), 2)] = total;
     store_totals<S, 8>(block, parts, block.split(), block.plane() * 8, 8);
   }
 }

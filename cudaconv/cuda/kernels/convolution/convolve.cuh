@@ -16,6 +16,7 @@ CUDACONV_INLINE void convolve(const B& block) {
   constexpr int planes = S::planes;
   // Global memory is far away, so its weights are asked for a step early.
   constexpr bool ahead = !S::Weights::shared;
+  T::begin_totals();
 
 #pragma unroll 1
   for (int task = warp_index(); task < ceil_div(T::columns, 16) * T::plane_tiles; task += B::warps) {
@@ -60,6 +61,7 @@ CUDACONV_INLINE void convolve(const B& block) {
     }
     T::finish(block, first_column, tile, sums);
   }
+  T::end_totals(block);
 }
 
 }  // namespace cudaconv::kernels

@@ -98,6 +98,7 @@ CUDACONV_INLINE void convolve_in_warpgroups(const B& block) {
   constexpr int own_steps = T::steps / S::ways;
   const int warp = uniform(warp_index());
   const int way = modulo(over(warp, 4), S::ways);
+  T::begin_totals();
 
 #pragma unroll 1
   for (int round = 0; round < ceil_div(W::tasks, W::warpgroups); ++round) {
@@ -109,7 +110,7 @@ CUDACONV_INLINE void convolve_in_warpgroups(const B& block) {
         W::Buffers::acquire(turn);
         W::Buffers::release(turn);
       }
-      return;
+      break;
     }
 
     const int first_column = over(task, T::plane_tiles) * 64 + modulo(warp, 4) * 16;
@@ -162,6 +163,7 @@ CUDACONV_INLINE void convolve_in_warpgroups(const B& block) {
       finish_halves<S>(block, way, first_column, tile, sums);
     }
   }
+  T::end_totals(block);
 }
 
 }  // namespace cudaconv::kernels

@@ -8,7 +8,9 @@
 //                                                  +------------------+
 //
 // A turn brings the weights of S::pairs pairs of planes and S::columns columns of taps. The first turn of
-// those pairs also brings their pixels; see footprint.cuh. Needs: S::In laid out by plane, and planes that
+// those pairs also brings their pixels; see footprint.cuh. With S::phased, a strided gradient keeps sums for
+// each phase of the stride, so that no product is with zeros. S::resident weights come with the first tile,
+// and stay. Needs: S::In laid out by plane, and planes that
 // lie within one group.
 #pragma once
 
@@ -21,8 +23,8 @@ namespace cudaconv::kernels {
 
 template <class S, class B>
 struct TileLoads {
-  using Shape = typename S::Result;
-  using F = Footprint<S, Shape, S::pooled>;
+  using Shape = typename Places<S>::Shape;
+  using F = Footprint<S, Shape, S::pooled, S::phased>;
   using P = Product<S, S::Y::size>;
   static constexpr int tile_pixels = B::warps * S::strips * 16;
   static constexpr int plane_tiles = ceil_div(Shape::planes, S::planes);
@@ -37,66 +39,65 @@ struct TileLoads {
   static constexpr int plane_stride = (by_planes ? halves : S::Y::size) * 128;
   static constexpr int input_buffers = ceil_div(S::depth - 1, parts) + 1;
 
+  static constexpr int weight_buffers = S::resident ? chunks * parts : S::depth;
+
   const B& block;
   int first_plane;
   int split;
+  int tiles;
   int turns;
 
   CUDACONV_INLINE explicit TileLoads(const B& given)
       : block(given),
         first_plane(modulo(given.item, plane_tiles) * S::planes),
         split(over(given.item, plane_tiles)),
-        turns(ceil_div(ceil_div(given.arguments.cases * Shape::pixels, tile_pixels) - split, S::splits) *
-              chunks * parts) {}
+        tiles(ceil_div(given.arguments.cases * Shape::pixels, tile_pixels)),
+        turns(ceil_div(tiles - split, S::splits) * chunks * parts) {}
 
   [[nodiscard]] CUDACONV_INLINE int first_pixel(int turn) const {
-    return (split + over(turn, chunks * parts) * S::splits) * tile_pixels;
+    return in_order<S>(block, split + over(turn, chunks * parts) * S::splits, tiles) * tile_pixels;
   }
   CUDACONV_INLINE static int weights(int turn) {
-    return kFirstBuffer + modulo(turn, S::depth) * weight_bytes;
+    return kFirstBuffer + modulo(turn, weight_buffers) * weight_bytes;
   }
   CUDACONV_INLINE static int inputs(int turn) {
-    return kFirstBuffer + S::depth * weight_bytes +
+    return kFirstBuffer + weight_buffers * weight_bytes +
            modulo(over(turn, parts), input_buffers) * halves * F::plane_bytes;
   }
 
-  template <class Copy>
-  CUDACONV_INLINE void for_each_piece(int turn, int first, int step, Copy copy) const {
-    constexpr int input_pieces = halves * F::segments;
+  template <int Step, class Copy>
+  CUDACONV_INLINE void for_each_piece(int turn, int first, Copy copy) const {
     const int first_pair = modulo(over(turn, parts), chunks) * S::pairs;
     const int group = P::group_of(first_plane);
-    int piece = first;
+    const int plane = P::input_plane(group, first_pair, 0);
     // Where one tile takes the whole minibatch of a vector, a chunk's planes need only one copy.
     if constexpr (S::In::pixels == 1 && Shape::pixels == 1 && P::taps == 1 && S::Y::start == 0 &&
                   S::X::start == 0 && ceil_div(B::minibatch, 8) * 8 == tile_pixels) {
-      const int plane = P::input_plane(group, first_pair, 0);
-      if (piece-- == 0) {
+      if (first == 0) {
         copy(inputs(turn), S::In::base(block) + S::In::unit(plane, 0),
              least(halves, S::In::planes - plane) * F::plane_bytes);
-        piece += step;
       }
     } else if (modulo(turn, parts) == 0) {
-      const int start = F::start(first_pixel(turn));
-#pragma unroll 1
-      for (; piece < input_pieces; piece += step) {
-        const int half = over(piece, F::segments);
-        F::copy_segment(block, start, P::input_plane(group, first_pair, half), modulo(piece, F::segments),
-                        inputs(turn) + half * F::plane_bytes, copy);
+      F::template copy_planes<Step>(block, F::start(first_pixel(turn)), plane, halves, inputs(turn), first,
+                                    copy);
+    }
+    if (S::resident && turn >= weight_buffers) return;
+    const int planes = least(S::planes, Shape::planes - first_plane);
+    const char* from = S::Weights::base(block) + P::matrix(group, first_plane, first_pair, 0);
+    if constexpr (by_planes) {
+      const Pieces pieces{planes, weights(turn), plane_stride, from, P::matrix(0, 1, 0, 0), plane_stride};
+      pieces.copy_share<Step>(Step - 1 - first, copy);
+    } else {
+#pragma unroll
+      for (int column = 0; column < S::columns; ++column) {
+        const Pieces pieces{halves,
+                            weights(turn) + column * halves * half_bytes,
+                            half_bytes,
+                            from + (modulo(turn, parts) * S::columns + column) * P::Packed::tap_bytes,
+                            P::matrix(0, 0, 0, 1),
+                            planes * S::Y::size * 128};
+        pieces.copy_share<Step>(modulo(Step - 1 - first + column * (Step - halves % Step), Step), copy);
       }
-      piece -= input_pieces;
-    }
-#pragma unroll 1
-    for (; by_planes && piece < least(S::planes, Shape::planes - first_plane); piece += step) {
-      copy(weights(turn) + piece * plane_stride,
-           S::Weights::base(block) + P::matrix(0, first_plane + piece, first_pair, 0), plane_stride);
-    }
-#pragma unroll 1
-    for (; !by_planes && piece < S::columns * halves; piece += step) {
-      const int column = modulo(turn, parts) * S::columns + over(piece, halves);
-      copy(weights(turn) + piece * half_bytes,
-           S::Weights::base(block) + column * P::Packed::tap_bytes +
-               P::matrix(group, first_plane, first_pair, modulo(piece, halves)),
-           least(S::planes, Shape::planes - first_plane) * S::Y::size * 128);
     }
   }
 };
@@ -104,7 +105,18 @@ struct TileLoads {
 // A producer warp's part.
 template <class S, class B>
 CUDACONV_INLINE void produce_tiles(const B& block) {
-  Pipeline<S, TileLoads<S, B>>{TileLoads<S, B>(block)}.produce();
+  using L = TileLoads<S, B>;
+  constexpr int producers = kProducerWarps - (S::staged_depth > 0 ? 1 : 0);
+  const L loads(block);
+  const int producer = producer_index();
+  if (producer < producers) {
+    Pipeline<S, L>{loads}.template produce<producers>(producer);
+  } else if constexpr (S::staged_depth > 0) {
+    if (!is_elected()) return;
+#pragma unroll 1
+    for (int turn = 0, staged_turn = 0; turn < loads.turns; turn += L::chunks * L::parts)
+      StagedOperands<S>::produce(block, loads.first_plane, loads.first_pixel(turn), staged_turn);
+  }
 }
 
 template <class S, class B>
@@ -116,6 +128,7 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
   const Pipeline<S, L> pipeline{loads};
   TileResults<S, B> results{block, loads.first_plane};
   const int half = over(lane_index(), 16);
+  if constexpr (S::staged_depth > 0) StagedOperands<S>::Buffers::open();
   pipeline.open();
 
 #pragma unroll 1
@@ -137,8 +150,17 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
     }
     results.prefetch(first_pixel);
 
-    float sums[S::strips * S::planes][4] = {};
-    if constexpr (S::warpgroups) pin(sums);
+    float sums[Places<S>::phases][S::strips * S::planes][4] = {};
+    // A phase without taps keeps its zeros, which then need no registers.
+    const auto pin_sums = [&] {
+#pragma unroll
+      for (int phase = 0; phase < Places<S>::phases; ++phase) {
+        if (S::warpgroups && F::Y::has_taps(phase / Places<S>::across) &&
+            F::X::has_taps(phase % Places<S>::across))
+          pin(sums[phase]);
+      }
+    };
+    pin_sums();
 #pragma unroll 1
     for (int own = 0; own < L::chunks * L::parts; ++own, ++turn) {
       pipeline.acquire(turn);
@@ -154,13 +176,14 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
 #pragma unroll
         for (int strip = 0; strip < S::strips; ++strip)
           offsets[strip] = or_zeros(windows[strip] + shift, exists && (reached[strip] & tap) == tap);
-        pipeline.template multiply<false, !S::backward>(sums, offsets, L::weights(turn),
+        const int phase = F::Y::phase(ky) * Places<S>::across + F::X::phase(step / rows / S::pairs);
+        pipeline.template multiply<false, !S::backward>(sums[phase], offsets, L::weights(turn),
                                                         step / rows * 2 * L::half_stride + ky * 128,
                                                         L::half_stride, L::plane_stride);
       }
       pipeline.release(turn);
     }
-    if constexpr (S::warpgroups) pin(sums);
+    pin_sums();
     results.finish(first_pixel, sums);
   }
   results.write_totals(loads.split);

@@ -9,26 +9,55 @@
 // row of taps gets a segment of its own instead.
 #pragma once
 
-#include "cudaconv/cuda/kernels/common/tile.cuh"
+#include "cudaconv/cuda/kernels/common/pipeline.cuh"
 
 namespace cudaconv::kernels {
 
 // Along one axis, the result at `place` reads the operand at first(place) + shift(tap), if it reaches that.
-template <class A, int Extent, bool Backward>
+// A strided gradient reaches it at few taps. If `Phased`, a place is instead a run of A::stride results, and
+// each tap belongs to one of those.
+template <class A, int Extent, bool Backward, bool Phased>
 struct Taps {
-  static constexpr int span = Backward ? ceil_div(A::size, A::stride) : A::size;
+  static constexpr int reach = (A::size - 1) * A::dilation;
+  static constexpr int last = floor_div(A::start + reach, A::stride);
+  static constexpr int span =
+      Phased ? last - floor_div(A::start, A::stride) + 1 : reach / (Backward ? A::stride : 1) + 1;
   // Whole strides, added so that the divisions see no negative number.
   static constexpr int lift = ceil_div(most(A::start, 0), A::stride);
 
   CUDACONV_INLINE static int lifted(int place) { return place - A::start + lift * A::stride; }
   CUDACONV_INLINE static int first(int place) {
+    if constexpr (Phased) return place - last;
     return Backward ? over(lifted(place), A::stride) - lift - (span - 1) : A::input(place, 0);
   }
-  CUDACONV_INLINE static int shift(int tap) { return Backward ? span - 1 - over(tap, A::stride) : tap; }
+  CUDACONV_INLINE static int shift(int tap) {
+    if constexpr (Phased) return last - floor_div(A::input(0, tap), A::stride);
+    return Backward ? span - 1 - over(tap * A::dilation, A::stride) : tap * A::dilation;
+  }
+  CUDACONV_INLINE static constexpr int phase(int tap) {
+    const int place = A::start + tap * A::dilation;
+    return Phased ? place - floor_div(place, A::stride) * A::stride : 0;
+  }
+  CUDACONV_INLINE static constexpr bool has_taps(int wanted) {
+    bool found = false;
+#pragma unroll
+    for (int tap = 0; tap < A::size; ++tap) found = found || phase(tap) == wanted;
+    return found;
+  }
   CUDACONV_INLINE static bool reaches(int place, int tap) {
     return inside(first(place) + shift(tap), Extent) &&
-           (!Backward || modulo(lifted(place), A::stride) == modulo(tap, A::stride));
+           (!Backward || Phased || modulo(lifted(place), A::stride) == modulo(tap * A::dilation, A::stride));
   }
+};
+
+// The places of a tiled convolution's results, each of which has `down` by `across` phases.
+template <class S>
+struct Places {
+  static constexpr int down = S::phased ? S::Y::stride : 1;
+  static constexpr int across = S::phased ? S::X::stride : 1;
+  static constexpr int phases = down * across;
+  using Shape =
+      Dims<S::Result::channels, ceil_div(S::Result::height, down), ceil_div(S::Result::width, across)>;
 };
 
 // The pixel with this number. If `Pooled`, 16 numbers are four 2x2 windows: their tops, then their bottoms.
@@ -48,11 +77,11 @@ struct Position {
   }
 };
 
-template <class S, class Shape, bool Pooled>
+template <class S, class Shape, bool Pooled, bool Phased = false>
 struct Footprint {
   using In = typename S::In;
-  using Y = Taps<typename S::Y, In::height, S::backward>;
-  using X = Taps<typename S::X, In::width, S::backward>;
+  using Y = Taps<typename S::Y, In::height, S::backward, Phased>;
+  using X = Taps<typename S::X, In::width, S::backward, Phased>;
   using At = Position<Shape, Pooled>;
   static constexpr int segments = S::length < In::width ? Y::span : 1;
   static constexpr int pitch = least(S::length, In::width);
@@ -66,16 +95,24 @@ struct Footprint {
   CUDACONV_INLINE static int start(int first_result) { return number(At(first_result)) - S::lead; }
   CUDACONV_INLINE static int tap_bytes(int ky, int kx) { return (Y::shift(ky) * pitch + X::shift(kx)) * 16; }
 
-  // Calls copy(to, from, bytes) for as much of a segment as the minibatch has.
-  template <class B, class F>
-  CUDACONV_INLINE static void copy_segment(const B& block, int start, int plane, int segment, int to,
-                                           F copy) {
-    const int wanted = start + segment * In::width;
-    const int begin = most(wanted, 0);
-    const int end = least(wanted + (segments == 1 ? vectors : pitch), block.arguments.cases * In::pixels);
-    if (plane < In::planes && begin < end)
-      copy(to + (segment * pitch + begin - wanted) * 16, In::base(block) + In::unit(plane, begin),
-           (end - begin) * 16);
+  // Copies a share of `count` planes, as far as the tensor and the minibatch have them.
+  template <int Step, class B, class F>
+  CUDACONV_INLINE static void copy_planes(const B& block, int start, int first_plane, int count, int to,
+                                          int first, F copy) {
+#pragma unroll 1
+    for (int segment = 0; segment < segments; ++segment) {
+      const int wanted = start + segment * In::width;
+      const int begin = most(wanted, 0);
+      const int end = least(wanted + (segments == 1 ? vectors : pitch), block.arguments.cases * In::pixels);
+      if (begin >= end) continue;
+      const Pieces planes{least(count, In::planes - first_plane),
+                          to + (segment * pitch + begin - wanted) * 16,
+                          plane_bytes,
+                          In::base(block) + In::unit(first_plane, begin),
+                          In::unit_stride,
+                          (end - begin) * 16};
+      planes.copy_share<Step>(segments == 1 ? first : modulo(first + segment * count, Step), copy);
+    }
   }
 };
 

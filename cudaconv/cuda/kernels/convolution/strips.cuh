@@ -14,8 +14,8 @@
 // S::input_rows rows that it needs to S::scratch.
 #pragma once
 
-#include "cudaconv/cuda/kernels/common/epilogue.cuh"
 #include "cudaconv/cuda/kernels/common/fragments.cuh"
+#include "cudaconv/cuda/kernels/common/totals.cuh"
 
 namespace cudaconv::kernels {
 
@@ -78,6 +78,24 @@ struct Strips {
                                           : least(tile * S::planes, Shape::planes - S::planes);
   }
 
+  // With S::totals, each warp adds up its own in S::scratch, and the block leaves those of its case.
+  CUDACONV_INLINE static float* own_totals() {
+    return reinterpret_cast<float*>(shared_memory() + S::scratch) + warp_index() * 16 * Shape::planes;
+  }
+  CUDACONV_INLINE static void begin_totals() {
+    if constexpr (S::totals > 0) {
+#pragma unroll
+      for (int i = lane_index(); i < 16 * Shape::planes; i += 32) own_totals()[i] = 0;
+      sync_warp();
+    }
+  }
+  template <class B>
+  CUDACONV_INLINE static void end_totals(const B& block) {
+    if constexpr (S::totals > 0)
+      store_totals<S, Shape::planes * 8>(block, reinterpret_cast<float*>(shared_memory() + S::scratch),
+                                         block.item, 0, Shape::planes * 8);
+  }
+
   // `sums` is [row][plane], for the tile's planes from `skipped`. Several planes go at once, so that the
   // epilogue's loads are in flight together.
   template <int First = 0, int N, class B>
@@ -102,7 +120,19 @@ struct Strips {
       values[m][0] = sums[row * planes + n][m % 2 * 2];
       values[m][1] = sums[row * planes + n][m % 2 * 2 + 1];
     }
-    S::Epilogue::apply(block, at, values);
+    const Totalling<B, together, 2> totalling{block};
+    S::Epilogue::apply(totalling, at, values);
+    if constexpr (S::totals > 0) {
+#pragma unroll
+      for (int n = 0; n < together; ++n) {
+        float total = halve_over_rows(totalling.totals[n]);
+        total += from_lane_xor(total, 4);
+        const int channel = (first_plane(tile) + skipped + First + n) * 8 + modulo(lane_index(), 4) * 2 +
+                            modulo(over(lane_index(), 8), 2);
+        if ((lane_index() & 4) == 0)
+          own_totals()[over(lane_index(), 16) * Shape::planes * 8 + channel] += total;
+      }
+    }
     if constexpr (First + together < planes)
       finish<First + together>(block, first_column, tile, sums, skipped);
   }

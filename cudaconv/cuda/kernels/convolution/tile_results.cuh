@@ -5,22 +5,26 @@
 #include "cudaconv/cuda/kernels/common/epilogue.cuh"
 #include "cudaconv/cuda/kernels/common/totals.cuh"
 #include "cudaconv/cuda/kernels/convolution/footprint.cuh"
+#include "cudaconv/cuda/kernels/convolution/staged_operands.cuh"
 
 namespace cudaconv::kernels {
 
 template <class S, class B>
 struct TileResults {
   using Shape = typename S::Result;
-  using At = Position<Shape, S::pooled>;
-  static constexpr int rows = 2 * S::strips;  // in each thread
+  using At = Position<typename Places<S>::Shape, S::pooled>;
+  static constexpr int phases = Places<S>::phases;
+  static constexpr int rows = 2 * S::strips * phases;  // in each thread
   // Pooling leaves each of two neighbouring lanes with one of two planes.
   static constexpr int pairing = S::pooled ? 2 : 1;
   // Planes whose loads are in flight together.
-  static constexpr int together = most(16 / rows / pairing, 1) * pairing;
+  static constexpr int together =
+      S::staged_depth > 0 ? S::staged_planes : most(16 / rows / pairing, 1) * pairing;
 
   const B& block;
   int first_plane;
-  // Lane bits 4 and 3 choose among the two totals of a lane's two channels.
+  int staged_turn = 0;
+  // As halve_over_rows leaves them.
   float totals[ceil_div(S::planes, pairing)] = {};
 
   [[nodiscard]] CUDACONV_INLINE Spot spot(const At& at, int plane, int pixel) const {
@@ -36,12 +40,30 @@ struct TileResults {
     return found;
   }
 
+  // Before any pooling.
+  [[nodiscard]] CUDACONV_INLINE Spot result_at(int number, int phase, int plane) const {
+    const At at(number);
+    const int y = at.y * Places<S>::down + over(phase, Places<S>::across);
+    const int x = at.x * Places<S>::across + modulo(phase, Places<S>::across);
+    constexpr bool whole = Shape::height % Places<S>::down == 0 && Shape::width % Places<S>::across == 0;
+    const int pixel = whole ? y * Shape::width + x
+                            : least(y, Shape::height - 1) * Shape::width + least(x, Shape::width - 1);
+    Spot found = spot(at, plane, pixel);
+    found.valid = found.valid && (whole || (y < Shape::height && x < Shape::width));
+    found.staged = plane * S::staged_pixels + (S::phased ? at.item * Shape::pixels + pixel : number);
+    return found;
+  }
+
   CUDACONV_INLINE void prefetch(int first_pixel) const {
+    constexpr int spacing = most(kPrefetchedVectors / Places<S>::across, 1);
+    constexpr int runs = S::strips * 16 / spacing;
+    constexpr int lines = runs * Places<S>::down * S::planes;
 #pragma unroll
-    for (int done = 0; done < rows * S::planes; done += 32) {
-      const int line = least(done + lane_index(), rows * S::planes - 1);
-      const At at(first_pixel + modulo(line, rows) * 8 + 7);
-      S::Epilogue::prefetch(block, spot(at, over(line, rows), at.y * Shape::width + at.x));
+    for (int done = 0; done < lines; done += 32) {
+      const int line = least(done + lane_index(), lines - 1);
+      const int phase = modulo(over(line, runs), Places<S>::down) * Places<S>::across;
+      S::Epilogue::prefetch(block, result_at(first_pixel + (modulo(line, runs) + 1) * spacing - 1, phase,
+                                             over(line, runs * Places<S>::down)));
     }
   }
 
@@ -51,31 +73,29 @@ struct TileResults {
     const Totalling<B, Count, 2> totalling{block};
     Ops::apply(totalling, at, values);
     if constexpr (S::totals > 0) {
-      const auto halve = [](float low, float high, int bit) {
-        const bool upper = (lane_index() & bit) != 0;
-        return (upper ? high : low) + from_lane_xor(upper ? low : high, bit);
-      };
 #pragma unroll
-      for (int n = 0; n < Count; ++n) {
-        const auto& own = totalling.totals[n];
-        totals[first_total + n] += halve(halve(own[0][0], own[1][0], 16), halve(own[0][1], own[1][1], 16), 8);
-      }
+      for (int n = 0; n < Count; ++n) totals[first_total + n] += halve_over_rows(totalling.totals[n]);
     }
   }
 
   template <int First = 0>
-  CUDACONV_INLINE void finish(int first_pixel, const float (&sums)[S::strips * S::planes][4]) {
+  CUDACONV_INLINE void finish(int first_pixel, const float (&sums)[phases][S::strips * S::planes][4]) {
     constexpr int count = least(together, S::planes - First);
+    first_plane = afresh(first_plane);
     Spot at[count * rows];
     float values[count * rows][2];
+    using Operands = StagedOperands<S>;
+    const int staged = Operands::first_vector(staged_turn) - First * S::staged_pixels -
+                       Operands::first_pixel(first_pixel - warp_index() * S::strips * 16);
+    if constexpr (S::staged_depth > 0) Operands::Buffers::acquire(staged_turn);
 #pragma unroll
     for (int m = 0; m < count * rows; ++m) {
-      const int row = m % rows;
-      const At position(first_pixel + row * 8 + over(lane_index(), 4));
-      at[m] = spot(position, First + m / rows, position.y * Shape::width + position.x);
+      const int row = m % rows / phases;
+      at[m] = result_at(first_pixel + row * 8 + over(lane_index(), 4), m % phases, First + m / rows);
+      at[m].staged += staged;
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        values[m][i] = sums[row / 2 * S::planes + First + m / rows][row % 2 * 2 + i];
+        values[m][i] = sums[m % phases][row / 2 * S::planes + First + m / rows][row % 2 * 2 + i];
     }
     if constexpr (S::pooled) {
       S::Epilogue::apply(block, at, values);
@@ -83,6 +103,7 @@ struct TileResults {
     } else {
       apply<typename S::Epilogue, count>(First, at, values);
     }
+    if constexpr (S::staged_depth > 0) Operands::Buffers::release(staged_turn++);
     if constexpr (First + count < S::planes) finish<First + count>(first_pixel, sums);
   }
 

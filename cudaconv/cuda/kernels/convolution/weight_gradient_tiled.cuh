@@ -51,34 +51,34 @@ struct RunLoads {
     return kFirstBuffer + modulo(turn, S::depth) * (gradient_bytes + S::input_planes * F::plane_bytes);
   }
 
-  template <class Copy>
-  CUDACONV_INLINE void for_each_piece(int turn, int first, int step, Copy copy) const {
+  template <int Step, class Copy>
+  CUDACONV_INLINE void for_each_piece(int turn, int first, Copy copy) const {
     const int pixel = first_pixel(turn);
     const int bytes = least(S::run, block.arguments.cases * G::pixels - pixel) * 16;
+    const int planes = least(S::planes, G::planes - first_plane);
+    const Pieces gradients{planes,         buffer(turn),
+                           S::run * 16,    G::base(block) + G::unit(first_plane, pixel),
+                           G::unit_stride, bytes};
+    gradients.copy_share<Step>(first, copy);
+    // What lay there before might not be finite, and so not vanish when multiplied by zeros.
+    if (bytes < S::run * 16) {
 #pragma unroll 1
-    for (int plane = first; plane < least(S::planes, G::planes - first_plane); plane += step) {
-      const int to = buffer(turn) + plane * S::run * 16;
-      copy(to, G::base(block) + G::unit(first_plane + plane, pixel), bytes);
-      // What lay there before might not be finite, and so not vanish when multiplied by zeros.
-      if (bytes < S::run * 16) copy(to + bytes, S::Zeros::base(block), S::run * 16 - bytes);
+      for (int plane = first; plane < planes; plane += Step)
+        copy(buffer(turn) + plane * S::run * 16 + bytes, S::Zeros::base(block), S::run * 16 - bytes);
     }
     const int group = S::groups == 1 ? 0 : over(first_plane * 8, S::filters / S::groups);
     const int first_input = over(first_unit, taps);
     const int inputs = over(least(first_unit + block_units, units) - 1, taps) + 1 - first_input;
-    const int start = F::start(pixel);
-#pragma unroll 1
-    for (int piece = step - 1 - first; piece < inputs * F::segments; piece += step) {
-      const int plane = over(piece, F::segments);
-      F::copy_segment(block, start, group * (channels / 8) + first_input + plane, modulo(piece, F::segments),
-                      buffer(turn) + gradient_bytes + plane * F::plane_bytes, copy);
-    }
+    F::template copy_planes<Step>(block, F::start(pixel), group * (channels / 8) + first_input, inputs,
+                                  buffer(turn) + gradient_bytes, Step - 1 - first, copy);
   }
 };
 
 // A producer warp's part.
 template <class S, class B>
 CUDACONV_INLINE void produce_runs(const B& block, int own_block) {
-  Pipeline<S, RunLoads<S, B>>{RunLoads<S, B>(block, own_block)}.produce();
+  Pipeline<S, RunLoads<S, B>>{RunLoads<S, B>(block, own_block)}.template produce<kProducerWarps>(
+      producer_index());
 }
 
 template <class S, class B>
@@ -142,6 +142,16 @@ CUDACONV_INLINE void weight_gradient_tiled(const B& block, int own_block) {
     if constexpr (S::updates) {
       update_rows<typename S::Update, 1, S::planes>(block, first, L::channels - channel, loads.first_plane,
                                                     [&](int, int n) { return pair_of(n); });
+    } else if constexpr (S::has_folded) {
+      const int row = S::Folded::own_row(modulo(unit, L::taps), channel + over(lane_index(), 4));
+      float* partials = S::Partials::template as<float>(block) +
+                        (loads.split * S::Folded::own_rows + most(row, 0)) * S::filters;
+#pragma unroll
+      for (int n = 0; n < S::planes; ++n) {
+        if (row >= 0)
+          store_filter_pair<S::filters>(partials, (loads.first_plane + n) * 8 + modulo(lane_index(), 4) * 2,
+                                        pair_of(n));
+      }
     } else {
       float* partials = S::Partials::template as<float>(block) +
                         static_cast<long long>(loads.split) * L::taps * L::channels * S::filters;

@@ -57,7 +57,7 @@ class Crop {
   }
 
  private:
-  using Shape = typename S::Shape;
+  using Shape = typename S::Image;
   using Stored = typename S::Stored;
 
   CUDACONV_INLINE static int offset(const nvmatrix::RandomSequence& draws, unsigned index, int slack) {
@@ -108,9 +108,9 @@ struct Tint {
     const float brightness = S::brightness > 0 ? S::brightness * (2 * draws.uniform(6) - 1) : 0.0F;
     const float contrast = S::contrast > 0 ? 1 + S::contrast * (2 * draws.uniform(7) - 1) : 1.0F;
 #pragma unroll
-    for (int i = 0; i < least(8, S::Shape::channels); ++i) {
+    for (int i = 0; i < least(8, S::Image::channels); ++i) {
       const float* row =
-          S::Channels::template as<float>(block) + 5 * least(first_channel + i, S::Shape::channels - 1);
+          S::Channels::template as<float>(block) + 5 * least(first_channel + i, S::Image::channels - 1);
       const float gain = row[1] * (1 / (1 + S::colour_noise));
       shift[i] = -row[0];
       if constexpr (S::colour_noise > 0)
@@ -123,7 +123,7 @@ struct Tint {
 
 template <class S, class B>
 CUDACONV_INLINE void read_input(const B& block) {
-  using Shape = typename S::Shape;
+  using Shape = typename S::Image;
   using Stored = typename S::Stored;
   const PassState& pass = *block.arguments.pass;
 
@@ -148,7 +148,7 @@ CUDACONV_INLINE void read_input(const B& block) {
   Tint<S> tint;
   if constexpr (S::has_channels && Shape::planes == 1) tint.set(block, draws, 0);
 
-  for_each_vector<S>(block, [&](const Spot& at, int y, int x, float (&values)[8]) {
+  const auto vector_at = [&](const Spot& at, int y, int x, float (&values)[8]) {
     if constexpr (S::has_channels && Shape::planes > 1) tint.set(block, draws, at.channel());
     const int from = crop.stored_pixel(y, x);
     const bool blank = crop.is_blank(y, x);
@@ -163,7 +163,14 @@ CUDACONV_INLINE void read_input(const B& block) {
       value = S::has_channels ? (value + tint.shift[i]) * tint.factor[i] : value * S::scale;
       values[i] = blank ? 0.0F : value;
     }
-  });
+  };
+  if constexpr (S::has_folded) {
+    S::Folded::template fold<S, Shape>(block, [&](int y, int x, float (&values)[8]) {
+      vector_at(Spot{block.item, 0, y * Shape::width + x}, y, x, values);
+    });
+  } else {
+    for_each_vector<S>(block, vector_at);
+  }
 }
 
 }  // namespace cudaconv::kernels

@@ -38,6 +38,12 @@ struct Activate : EpilogueOp<Activate<S>> {
     return Formula<S::function, Number<S::quick>>::value(x, S::a, S::b).v;
   }
 
+  // Clipping commutes with rounding. Only for relu and brelu.
+  CUDACONV_INLINE static Word of_pair(Word x) {
+    const Word positive = larger_bf16(x, 0);
+    return S::function == Function::relu ? positive : smaller_bf16(positive, pack_bf16(S::a, S::a));
+  }
+
   template <int N, class B>
   CUDACONV_INLINE static void map(const B&, const Spot&, float (&values)[N]) {
 #pragma unroll

@@ -20,6 +20,19 @@ CUDACONV_INLINE void reshape(const B& block) {
   });
 }
 
+template <class S, class B>
+CUDACONV_INLINE void channel_shuffle(const B& block) {
+  using In = typename S::In0;
+  for_each_vector<S>(block, [&](const Spot& at, int, int, float (&values)[8]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int c = least(at.channel() + i, In::channels - 1);
+      const int source = c % S::groups * (In::channels / S::groups) + c / S::groups;
+      values[i] = In::element(block, at.item, source, at.pixel);
+    }
+  });
+}
+
 // Gives channel c the value of In's channel c + Shift, or 0 where there is none.
 template <class In, int Shift, class B>
 CUDACONV_INLINE void load_shifted(const B& block, const Spot& at, float (&values)[8]) {

@@ -1,7 +1,7 @@
 // Sums and maxima over clipped windows, and their gradients: pooling, and the heart of the norms.
 #pragma once
 
-#include "cudaconv/cuda/kernels/common/epilogue.cuh"
+#include "cudaconv/cuda/kernels/layers/batch_norm.cuh"
 
 namespace cudaconv::kernels {
 
@@ -58,29 +58,52 @@ CUDACONV_INLINE void sum_windows(const B& block) {
   });
 }
 
-// In bf16 also gives S::Winners the number of the tap that won, in the bits of each element.
+// Also gives S::Winners the number of the tap that won, in the bits of each element. In float32 there may be
+// none, and otherwise the first of equals wins. With S::has_norm the winner is the value that will be largest
+// once it is normalised.
 template <class S, class B>
 CUDACONV_INLINE void max_windows(const B& block) {
   using In = typename S::In;
   for_each_vector<S, S::X::stride == 2>(block, [&](const Spot& at, int y, int x, float (&maxima)[8]) {
     if constexpr (In::wide) {
-      for_each_tap<S>(at, y, x, [&](const Spot& from, int tap, bool) {
+      const Spot spots[1] = {at};
+      float winners[1][8] = {};
+      bool first = true;
+      for_each_tap<S>(at, y, x, [&](const Spot& from, int tap, bool is_inside) {
         float values[8];
         In::load(block, from, values);
+        if (!is_inside) return;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) maxima[i] = tap == 0 ? values[i] : larger(maxima[i], values[i]);
+        for (int i = 0; i < 8; ++i) {
+          if (first || values[i] > maxima[i]) winners[0][i] = as_float(tap);
+          maxima[i] = first ? values[i] : larger(maxima[i], values[i]);
+        }
+        first = false;
       });
+      if constexpr (requires { typename S::Winners; }) S::Winners::apply(block, spots, winners);
     } else {
+      Words<4> flips{};
+      if constexpr (S::has_norm) {
+        const CoefficientsAt<S, 8> factor(block, Coefficient::factor, at);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          flips.at[i] = pack_bf16(factor.at[2 * i], factor.at[2 * i + 1]) & 0x80008000U;
+      }
+      const auto flipped = [&](Words<4> vector) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) vector.at[i] ^= flips.at[i];
+        return vector;
+      };
       Words<4> best{};
       for_each_tap<S>(at, y, x, [&](const Spot& from, int tap, bool) {
-        const Words<4> vector = In::words(block, from);
+        const Words<4> vector = flipped(In::words(block, from));
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           best.at[i] = tap == 0 ? vector.at[i] : larger_bf16(best.at[i], vector.at[i]);
       });
       Words<4> winners{};
       for_each_tap<S>(at, y, x, [&](const Spot& from, int tap, bool is_inside) {
-        const Words<4> vector = In::words(block, from);
+        const Words<4> vector = flipped(In::words(block, from));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const Word won = equal_halves(vector.at[i], best.at[i]);
@@ -89,7 +112,7 @@ CUDACONV_INLINE void max_windows(const B& block) {
         }
       });
       S::Winners::words(block, at, winners);
-      unpack<In::type>(best, maxima);
+      unpack<In::type>(flipped(best), maxima);
     }
   });
 }
@@ -111,6 +134,9 @@ CUDACONV_INLINE void maxabs_windows(const B& block) {
   });
 }
 
+template <class S>
+inline constexpr bool packs_winners = requires { requires !S::Winners::wide; };
+
 // The gradient of pooling, as a gather: S::In is the gradient at the windows. With a stride of 2 a thread
 // takes 2 x 2 pixels, which share their windows and whose taps are known at compile time; or 2 x 1, so that
 // a warp's stores to global memory leave no gaps.
@@ -120,6 +146,7 @@ CUDACONV_INLINE void spread_windows(const B& block) {
   using Shape = typename S::Shape;
   using Y = typename S::Y;
   using X = typename S::X;
+  constexpr bool in_bf16 = packs_winners<S>;
   constexpr int tall = Y::stride == 2 ? 2 : 1;
   constexpr int wide = X::stride == 2 && !S::Epilogue::stores_globally ? 2 : 1;
   constexpr int top = tall == 1 ? 0 : Y::start + floor_div(-Y::start, 2) * 2;
@@ -168,13 +195,14 @@ CUDACONV_INLINE void spread_windows(const B& block) {
         float maxima[8] = {};
         Words<4> packed{};
         Words<4> winners{};
-        if constexpr (S::spread == Spread::to_winner) {
+        if constexpr (in_bf16) {
           packed = In::template words_at<4>(In::address(block, window), exists);
           winners = S::Winners::words(block, window);
         } else {
           In::load(block, window, g, exists);
         }
         if constexpr (S::spread == Spread::to_ties) S::Maxima::load(block, window, maxima);
+        if constexpr (S::spread == Spread::to_winner && !in_bf16) S::Winners::load(block, window, maxima);
         if constexpr (S::spread == Spread::evenly) {
           const int count = clipped_size<Y>(row, Shape::height) * clipped_size<X>(column, Shape::width);
           weight = quotient(1, static_cast<float>(exists ? count : 1));
@@ -185,12 +213,16 @@ CUDACONV_INLINE void spread_windows(const B& block) {
           const int ky = (tall == 2 ? m / wide : modulo(lifted_y, Y::stride)) + j * Y::stride;
           const int kx = (wide == 2 ? m % wide : modulo(lifted_x, X::stride)) + k * X::stride;
           if (ky >= Y::size || (wide == 2 && kx >= X::size)) continue;
-          if constexpr (S::spread == Spread::to_winner) {
+          if constexpr (in_bf16) {
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
               const Word share = packed.at[i] & equal_halves(winners.at[i], (ky * X::size + kx) * 0x10001U);
               pairs[m].at[i] = j + k == 0 ? share : add_bf16(pairs[m].at[i], share);
             }
+          } else if constexpr (S::spread == Spread::to_winner) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i)
+              sums[m][i] += as_word(maxima[i]) == static_cast<Word>(ky * X::size + kx) ? g[i] : 0.0F;
           } else {
             float values[8] = {};
             if constexpr (S::spread == Spread::to_ties) S::Pooled::load(block, at[m], values);
@@ -201,11 +233,11 @@ CUDACONV_INLINE void spread_windows(const B& block) {
       }
     }
 
-    if constexpr (S::spread == Spread::to_winner && S::Epilogue::only_stores_bf16) {
+    if constexpr (in_bf16 && S::Epilogue::only_stores_bf16) {
 #pragma unroll
       for (int m = 0; m < tall * wide; ++m) S::Epilogue::words(block, at[m], pairs[m]);
     } else {
-      if constexpr (S::spread == Spread::to_winner) {
+      if constexpr (in_bf16) {
 #pragma unroll
         for (int m = 0; m < tall * wide; ++m) unpack<In::type>(pairs[m], sums[m]);
       }

@@ -5,14 +5,6 @@
 
 namespace cudaconv::kernels {
 
-template <class... Items>
-struct Each {
-  template <class F>
-  CUDACONV_INLINE static void visit([[maybe_unused]] F function) {
-    (function(Items{}), ...);
-  }
-};
-
 template <class S, class B>
 CUDACONV_INLINE const StepRule* rule_of(const B& block) {
   return block.arguments.rules + block.arguments.minibatch * block.arguments.params +

@@ -38,8 +38,10 @@ struct PackedCopy {
   CUDACONV_INLINE static void write(const B& block, int index, const float (&weights)[N]) {
     using Packed = Packing<S::channels, Filters, S::rows, S::by_filters>;
     const int filter = modulo(index, Filters);
-    const int channel = modulo(over(index, Filters), S::channels);
-    const int tap = over(index, Filters * S::channels);
+    int row = over(index, Filters);
+    if constexpr (S::has_folded) row = S::Folded::folded_row(row);
+    const int channel = modulo(row, S::channels);
+    const int tap = over(row, S::channels);
     const int start = S::rows == 1
                           ? tap * Packed::tap_bytes
                           : modulo(tap, S::columns) * Packed::tap_bytes + over(tap, S::columns) * 128;

@@ -28,6 +28,7 @@ inline float square_root(float x) { return sqrtf(x); }
 inline float error_complement(float x) { return __builtin_erfcf(x); }
 inline float power_of_two(float x) { return __builtin_exp2f(x); }
 inline float power(float x, float exponent) { return x < 0 ? __builtin_nanf("") : powf(x, exponent); }
+inline float inverse_root(float x) { return 1 / square_root(x); }
 inline float quotient(float a, float b) { return a / b; }
 
 inline Word pick_bytes(Word a, Word b, Word selector) {
@@ -70,6 +71,10 @@ inline Word equal_halves(Word a, Word b) { return halves::each<halves::equal>(a,
 inline Word pack_bf16(float low, float high) { return halves::rounded(low) | halves::rounded(high) << 16; }
 inline Word add_bf16(Word a, Word b) { return halves::each<halves::sum>(a, b); }
 inline Word larger_bf16(Word a, Word b) { return halves::each<halves::most>(a, b); }
+inline Word smaller_bf16(Word a, Word b) {
+  constexpr Word kSigns = 0x80008000U;
+  return larger_bf16(a ^ kSigns, b ^ kSigns) ^ kSigns;
+}
 
 // ---- Threads ----
 
@@ -81,6 +86,12 @@ template <int Threads>
 void sync_first_threads() {
   emulator::sync_threads(Threads);
 }
+inline void store_if(bool wanted, void* to, Word word) {
+  if (wanted) *static_cast<Word*>(to) = word;
+}
+inline int afresh(int value) { return value; }
+inline void sync_warp() { emulator::from_lane(0, 0); }
+inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline int uniform(int value) { return static_cast<int>(emulator::from_lane(value, 0)); }
 inline float from_lane_xor(float value, int mask) {
   return as_float(emulator::from_lane(as_word(value), (thread_index() ^ mask) & 31));
