@@ -1,7 +1,7 @@
 """What gets timed: a net, the shape of its random data, and how it is run."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +17,22 @@ LABELS = Shape(1, 1, 1)
 ONE_VIEW = ("*.testShifts=0", "*.testWeights=1", "*.testFlip=0")
 
 
+class Peer(NamedTuple):
+    """A module that native.py can make."""
+
+    name: str
+    options: tuple[tuple[str, Any], ...] = ()
+    adamw: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
     name: str
     definition: CfgFile
-    parameters: CfgFile
+    parameters: CfgFile | None
+    overrides: tuple[str, ...] = ()
+    classes: int | None = None
+    native: Peer | None = None  # without one, PyTorch runs a twin of the cfg
     inputs: tuple[Shape, ...] = (Shape(3, 32, 32), LABELS)  # by dataIdx, as the net sees them
     border: int = 0  # images are stored this much larger on each side, and cropped and mirrored at random
     minibatch: int = 128
@@ -63,8 +74,8 @@ class Case:
         )
 
     def net(self) -> Net:
-        data = DataSpec(inputs=dict(enumerate(map(self._input_spec, self.inputs))))
-        net = Net.from_cfg(self.definition, self.parameters, data, overrides=ONE_VIEW)
+        data = DataSpec(inputs=dict(enumerate(map(self._input_spec, self.inputs))), classes=self.classes)
+        net = Net.from_cfg(self.definition, self.parameters, data, overrides=ONE_VIEW + self.overrides)
         statistics = {
             name: normalisation.measure([[random_matrices(net, 4)[index]]], 0, channels)
             for name, (index, channels) in normalisation.unmeasured(net).items()

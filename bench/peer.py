@@ -2,11 +2,13 @@
 
 On a GPU: bf16 autocast, channels last, cuDNN's benchmark mode, torch.compile of the loss and of the update,
 and the whole step replayed as one CUDA graph. On the CPU: eager float32 through oneDNN, channels last.
+A native module has a fused optimiser in place of the compiled update.
 """
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ import torch._dynamo
 import torch._functorch.config
 
 from .cases import Case, random_matrices
+from .native import Native
 from .timing import microseconds_per_step
 from .twin import Twin
 
@@ -40,7 +43,7 @@ def eager_step(twin: Twin, objective: Step | None = None, update: Callable[..., 
     return step
 
 
-def compiled_step(twin: Twin, compiled: Callable[[], None]) -> Step:
+def _compiled(objective: Step, compiled: Callable[[], None]) -> Step:
     """Calls `compiled` between compiling the loss and first running it.
 
     That first run is when cuDNN and Triton choose kernels by timing them, for which they need the GPU alone.
@@ -53,12 +56,15 @@ def compiled_step(twin: Twin, compiled: Callable[[], None]) -> Step:
 
     with suppress(AttributeError):  # Older releases compile the backward pass when it first runs.
         torch._functorch.config.force_non_lazy_backward_lowering = True
+    step: Step = torch.compile(objective, backend=inductor, dynamic=False, fullgraph=True)
+    return step
+
+
+def compiled_step(twin: Twin, compiled: Callable[[], None]) -> Step:
     update = torch.compile(twin.update, dynamic=False)
     if twin.weights:
         update(tuple(map(torch.zeros_like, twin.weights)))
-    return eager_step(
-        twin, torch.compile(twin.objective, backend=inductor, dynamic=False, fullgraph=True), update
-    )
+    return eager_step(twin, _compiled(twin.objective, compiled), update)
 
 
 def _captured(step: Step) -> Step:
@@ -90,12 +96,22 @@ def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
     if case.threads:
         torch.set_num_threads(case.threads)
     torch.backends.cudnn.benchmark = True
-    net, device = case.net(), torch.device(case.device)
-    twin = Twin(net, net.initial_state(0), random_matrices(net, case.minibatch), device, case.mode == "train")
-    if device.type == "cuda":
-        step, name = _captured(compiled_step(twin, ready)), torch.cuda.get_device_name()
+    device = torch.device(case.device)
+    on_gpu = device.type == "cuda"
+    step: Step
+    if case.native:
+        native = Native(case, device)
+        step = partial(native.step, _compiled(native.objective, ready) if on_gpu else native.objective)
     else:
-        step, name = eager_step(twin), f"CPU, {torch.get_num_threads()} threads"
+        net = case.net()
+        twin = Twin(
+            net, net.initial_state(0), random_matrices(net, case.minibatch), device, case.mode == "train"
+        )
+        step = compiled_step(twin, ready) if on_gpu else eager_step(twin)
+    if on_gpu:
+        step, name = _captured(step), torch.cuda.get_device_name()
+    else:
+        name = f"CPU, {torch.get_num_threads()} threads"
         ready()
     losses = []
 
@@ -105,7 +121,7 @@ def measure(case: Case, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
         losses.append(loss.cpu())  # waits for the GPU
 
     times = microseconds_per_step(run)
-    if device.type == "cuda":
+    if on_gpu:
         times["gpu_bytes"] = torch.cuda.max_memory_allocated()
     return times | {
         "device": name,

@@ -7,7 +7,7 @@ from typing import Any
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.inputs import Shape
 
-from . import ROOT
+from . import ROOT, modern
 from .cases import LABELS, Case
 
 EXAMPLES = ("19pct", "80sec", "18pct", "conv-local-13pct", "conv-local-11pct")
@@ -107,4 +107,4 @@ def named() -> dict[str, list[Case]]:
     large = [replace(nets[name], target=target) for name, target in LARGE.items()]
     suites = {"classic": classic, "edited": changed, "large": large, "hard": hard, "cpu": cpu}
     suites["targets"] = classic + changed + large + cpu
-    return suites | {name: [case] for name, case in nets.items()}
+    return suites | {name: [case] for name, case in nets.items()} | modern.named()

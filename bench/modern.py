@@ -1,0 +1,75 @@
+"""Today's nets: the shipped cfgs and two more small ones, each with the native module that is its peer."""
+
+from dataclasses import replace
+from typing import Any
+
+from cudaconvnet.net.cfg import CfgFile
+from cudaconvnet.net.inputs import Shape
+
+from . import ROOT
+from .cases import LABELS, Case, Peer
+
+# With the ratio to reach.
+SMALL = {"resnet20": 5, "plain6": 3.5, "densenet40": 3.5}
+LARGE = {
+    "resnet18": 1.9,
+    "resnet50": 1.5,
+    "resnext50_32x4d": 1.5,
+    "mobilenetv2_100": 2,
+    "mobilenetv3_large_100": 2,
+    "efficientnet_b0": 2,
+    "convnext_tiny": 1.3,
+}
+# A timing has no length for a schedule to span.
+STEADY = ("*.schedW=constant", "*.schedB=constant", "*.epsW=0.0001", "*.epsB=0.0001")
+
+
+def case_of(name: str, side: int = 0, changes: tuple[str, ...] = (), **options: Any) -> Case:
+    """`changes` are ours, and `options` the same for the peer."""
+    own = ROOT / "bench" / "nets" / f"{name}.cfg"
+    side = side or (32 if name in SMALL else 224)
+    return Case(
+        name=f"{name} on {side}x{side}",
+        definition=CfgFile.read(own if own.exists() else name),
+        parameters=None,
+        overrides=STEADY + changes,
+        inputs=(Shape(3, side, side), LABELS),
+        classes=10 if name in SMALL else 1000,
+        native=Peer(name, tuple(options.items()), adamw=name.startswith("convnext")),
+    )
+
+
+def _widths(*widths: int) -> tuple[str, ...]:
+    return tuple(f"layer{stage}.width={width}" for stage, width in enumerate(widths, 1))
+
+
+def named() -> dict[str, list[Case]]:
+    nets = {name: replace(case_of(name), target=target) for name, target in (SMALL | LARGE).items()}
+    wide = case_of("resnet20", changes=("conv1.filters=32", *_widths(32, 64, 128)), width=32)
+    narrow = case_of("resnet50", 192, _widths(48, 96, 192, 384), channels=(48, 96, 192, 384))
+    variants = [
+        *(replace(case, minibatch=32) for case in nets.values()),
+        replace(wide, name=f"{wide.name}, twice as wide"),
+        replace(narrow, name=f"{narrow.name}, 3/4 as wide"),
+        case_of("efficientnet_b0", 160),
+        case_of("mobilenetv3_small_100"),
+        case_of("convnext_atto"),
+    ]
+    inference = [
+        replace(nets[name], mode="test", minibatch=minibatch, target=target)
+        for minibatch, target in [(128, 1.3), (1, 1.5)]
+        for name in LARGE
+    ]
+    on_cpu = [
+        replace(nets[name], device="cpu", minibatch=128 if name in SMALL else 32, target=1.5)
+        for name in ("resnet20", "resnet18", "mobilenetv2_100")
+    ]
+    suites = {
+        "modern": list(nets.values()),
+        "modern-variants": [replace(case, target=1.2) for case in variants],
+        "modern-inference": inference,
+        "modern-cpu": on_cpu,
+    }
+    # The example of that name is for 32x32 pictures.
+    nets["resnet18-224"] = nets.pop("resnet18")
+    return suites | {name: [case] for name, case in nets.items()}
