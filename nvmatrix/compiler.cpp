@@ -1,11 +1,19 @@
 #include "nvmatrix/compiler.h"
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <filesystem>
+#include <functional>
+#include <future>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -15,6 +23,7 @@
 #include "nvmatrix/embedded_headers.h"
 #include "nvmatrix/error.h"
 #include "nvmatrix/kernel_cache.h"
+#include "nvmatrix/ptx_text.h"
 #include "nvmatrix/text.h"
 #include "nvmatrix/thread_pool.h"
 
@@ -40,32 +49,35 @@ void check(int status, std::string_view doing) {
   if (status != 0) throw DeviceError(concat(nvrtc().nvrtcGetErrorString(status), " while ", doing));
 }
 
+// What NVRTC is asked for.
 struct Target {
-  bool cubin = true;
-  std::vector<std::string> flags;
+  // With `specific`, it has the instructions that later GPUs lack.
+  Target(int capability, bool specific, bool to_cubin, bool line_info) : cubin(to_cubin) {
+    flags.push_back(concat("--gpu-architecture=", cubin ? "sm_" : "compute_", capability, specific ? "a" : ""));
+    if (cubin) flags.emplace_back("--ptxas-options=-v");
+    if (line_info) flags.emplace_back("-lineinfo");
+    // NVRTC's own cache would start the driver, and its hits come without ptxas's report.
+    if (nvrtc_version() >= 12090) flags.emplace_back("--no-cache");
+    digest.add(kCacheFormat).add(nvrtc().path).add(concat(nvrtc_version()));
+    for (const std::string& flag : flags) digest.add(flag);
+    for (const EmbeddedHeader& header : embedded_headers()) digest.add(header.path).add(header.text);
+  }
+
+  bool cubin;
+  std::vector<std::string> flags = {"-std=c++20", "-default-device"};
+  Digest digest;  // of everything but the source that the result depends on
 };
 
-Target choose_target(const CompileOptions& options) {
+int nearest_known(int capability) {
   int nearest = 0;
   for (const int known : nvrtc_capabilities()) {
-    if (known <= options.capability) nearest = std::max(nearest, known);
+    if (known <= capability) nearest = std::max(nearest, known);
   }
   if (nearest == 0) {
     throw DeviceError(concat("NVRTC ", nvrtc_version() / 1000, " cannot compile for compute capability ",
-                             options.capability / 10, ".", options.capability % 10));
+                             capability / 10, ".", capability % 10));
   }
-  Target target{.cubin = nearest == options.capability && !options.portable,
-                .flags = {"-std=c++20", "-default-device"}};
-  if (target.cubin) {
-    target.flags.push_back(concat("--gpu-architecture=sm_", nearest, nearest == 90 ? "a" : ""));
-    target.flags.emplace_back("--ptxas-options=-v");
-  } else {
-    target.flags.push_back(concat("--gpu-architecture=compute_", nearest));
-  }
-  if (options.line_info) target.flags.emplace_back("-lineinfo");
-  // NVRTC's own cache would start the driver, and its hits come without ptxas's report.
-  if (nvrtc_version() >= 12090) target.flags.emplace_back("--no-cache");
-  return target;
+  return nearest;
 }
 
 std::vector<char> fetch(void* program, int (*measure)(void*, std::size_t*), int (*read)(void*, char*)) {
@@ -99,13 +111,14 @@ Binary run_nvrtc(const Source& source, const Target& target) {
           .log = std::move(log)};
 }
 
-// Of everything but the source that a binary depends on.
-Digest digest_of(const Target& target) {
-  Digest digest;
-  digest.add(kCacheFormat).add(nvrtc().path).add(concat(nvrtc_version()));
-  for (const std::string& flag : target.flags) digest.add(flag);
-  for (const EmbeddedHeader& header : embedded_headers()) digest.add(header.path).add(header.text);
-  return digest;
+std::vector<std::string> parts_of(std::string_view text) {
+  std::vector<std::string> parts;
+  for (std::size_t end = 0; (end = text.find(kNextPart)) != std::string_view::npos;) {
+    parts.emplace_back(text.substr(0, end));
+    text.remove_prefix(end + kNextPart.size());
+  }
+  parts.emplace_back(text);
+  return parts;
 }
 
 }  // namespace
@@ -129,32 +142,129 @@ std::vector<int> nvrtc_capabilities() {
   return capabilities;
 }
 
-std::vector<Binary> compile(const std::vector<Source>& sources, const CompileOptions& options) {
-  const Target target = choose_target(options);
-  const Digest setting = digest_of(target);
-  const std::filesystem::path folder = cache().folder;
-  const auto file_of = [&](const Source& source) {
-    return folder / Digest(setting).add(source.name).add(source.text).hex();
-  };
+// A kernel, or a part of one. Whichever thread first asks for it makes it.
+struct Compilation::Unit {
+  // The same one for as long as it is held. `through` compiles its parts, unless NVRTC is to take it whole.
+  static std::shared_ptr<Unit> of(const Source& source, const Target& target, const Target* through) {
+    Digest digest = target.digest;
+    if (through != nullptr) digest.add(through->digest.hex());
+    const std::string key = digest.add(source.name).add(source.text).hex();
+    const std::filesystem::path file = cache().folder.empty() ? "" : cache().folder / key;
 
-  std::vector<Binary> binaries(sources.size());
-  std::vector<std::size_t> missing;
-  for (std::size_t index = 0; index < sources.size(); ++index) {
-    std::optional<Binary> cached = folder.empty() ? std::nullopt : read_cached(file_of(sources[index]));
-    if (cached) {
-      binaries[index] = std::move(*cached);
-    } else {
-      missing.push_back(index);
-    }
+    static std::recursive_mutex registry;
+    static std::map<std::pair<std::string, std::filesystem::path>, std::weak_ptr<Unit>> held;
+    const std::scoped_lock lock(registry);
+    std::erase_if(held, [](const auto& entry) { return entry.second.expired(); });
+    std::weak_ptr<Unit>& entry = held[{key, file}];
+    std::shared_ptr<Unit> unit = entry.lock();
+    if (unit) return unit;
+    entry = unit = std::make_shared<Unit>(source, target, file);
+    if (unit->is_made || through == nullptr) return unit;
+    for (std::string& text : parts_of(source.text))
+      unit->parts.push_back(of({source.name, std::move(text)}, *through, nullptr));
+    return unit;
   }
-  const auto count = static_cast<int>(missing.size());
-  ThreadPool(std::min(count, available_cores())).for_each(count, [&](std::int64_t turn, int) {
-    const std::size_t index = missing[turn];
-    binaries[index] = run_nvrtc(sources[index], target);
-    if (!folder.empty()) write_cached(file_of(sources[index]), binaries[index]);
-  });
-  if (count > 0 && !folder.empty()) trim_cache(folder, cache().most_bytes);
-  return binaries;
+
+  Unit(Source given, Target wanted, std::filesystem::path path)
+      : source(std::move(given)),
+        target(std::move(wanted)),
+        file(std::move(path)),
+        binary(file.empty() ? std::nullopt : read_cached(file)),
+        is_made(binary.has_value()) {}
+
+  const Binary& made() {
+    const std::scoped_lock lock(making);
+    if (!binary) {
+      binary = parts.empty() ? run_nvrtc(source, target) : assembled();
+      if (!file.empty()) write_cached(file, *binary);
+      is_made = true;
+    }
+    return *binary;
+  }
+
+  [[nodiscard]] Binary assembled() const {
+    std::vector<std::string_view> modules;
+    std::string log;
+    for (const std::shared_ptr<Unit>& part : parts) {
+      modules.emplace_back(part->made().image.data());
+      log += part->made().log;
+    }
+    const std::string ptx = join_kernels(modules);
+    Binary whole = target.cubin ? run_nvrtc({source.name, as_inline_assembly(ptx)}, target)
+                                : Binary{.image = {ptx.c_str(), ptx.c_str() + ptx.size() + 1}};
+    whole.log.insert(0, log);
+    return whole;
+  }
+
+  Source source;
+  Target target;
+  std::filesystem::path file;
+  std::vector<std::shared_ptr<Unit>> parts;
+  std::mutex making;
+  std::optional<Binary> binary;
+  std::atomic<bool> is_made;
+};
+
+Compilation::Compilation(const std::vector<Source>& sources, const CompileOptions& options) {
+  const int own = nearest_known(options.capability);
+  const int oldest = nearest_known(options.oldest_capability);
+  const bool cubin = own == options.capability;
+  const Target target(own, cubin && own == 90, cubin, options.line_info);
+  const Target to_ptx(oldest, cubin && oldest == 90, false, options.line_info);
+  const auto add_once = [](auto& units, const std::shared_ptr<Unit>& unit) {
+    if (!unit->is_made && std::ranges::find(units, unit) == units.end()) units.push_back(unit);
+  };
+  std::vector<std::shared_ptr<Unit>> missing;
+  for (const Source& source : sources) {
+    const bool is_whole = oldest == own && source.text.find(kNextPart) == std::string::npos;
+    add_once(missing, wanted_.emplace_back(Unit::of(source, target, is_whole ? nullptr : &to_ptx)));
+  }
+  // The longest first, so that no core is left alone with one.
+  std::ranges::stable_sort(missing, std::greater(), [](const auto& unit) { return unit->source.text.size(); });
+  for (const std::shared_ptr<Unit>& kernel : missing) {
+    for (const std::shared_ptr<Unit>& part : kernel->parts) add_once(queue_, part);
+  }
+  first_kernel_ = queue_.size();
+  queue_.insert(queue_.end(), missing.begin(), missing.end());
+  const int threads = std::min(static_cast<int>(queue_.size()), available_cores());
+  for (busy_ = threads; std::ssize(workers_) < threads;)
+    workers_.push_back(std::async(std::launch::async, [this, in = cache()] { work(in.folder, in.most_bytes); }));
+}
+
+// A failure ends the work. `binaries` meets it again, and so throws it.
+void Compilation::work(const std::filesystem::path& folder, std::uintmax_t most_bytes) {
+  try {
+    for (std::size_t turn = 0; (turn = next_++) < queue_.size();) queue_[turn]->made();
+    if (--busy_ == 0 && !folder.empty()) trim_cache(folder, most_bytes);
+  } catch (const std::exception&) {
+    next_ = queue_.size();
+  }
+}
+
+int Compilation::kernels() const { return static_cast<int>(queue_.size() - first_kernel_); }
+
+int Compilation::finished_kernels() const {
+  return static_cast<int>(std::ranges::count_if(std::span(queue_).subspan(first_kernel_),
+                                                [](const auto& unit) { return unit->is_made.load(); }));
+}
+
+bool Compilation::wait_for(double seconds) const {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  return std::ranges::all_of(
+      workers_, [&](const auto& worker) { return worker.wait_until(end) == std::future_status::ready; });
+}
+
+std::vector<Binary> Compilation::binaries() const {
+  for (const std::future<void>& worker : workers_) worker.wait();
+  std::vector<Binary> all;
+  all.reserve(wanted_.size());
+  for (const std::shared_ptr<Unit>& unit : wanted_) all.push_back(unit->made());
+  return all;
+}
+
+void Compilation::cancel() {
+  next_ = queue_.size();
+  for (const std::future<void>& worker : workers_) worker.wait();
 }
 
 }  // namespace nvmatrix

@@ -1,24 +1,35 @@
 // Run-time compilation with NVRTC, behind a disk cache. Needs no GPU and no driver.
 #pragma once
 
+#include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <future>
+#include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace nvmatrix {
 
 // C++20 source. It may include any .cuh file of the project by its path from the repository's root, since
 // the build embeds them all.
+//
+// A long kernel comes in parts, with kNextPart between them. Each is a whole source with a kernel of that name,
+// and their bodies run in turn. They are optimised side by side and cached one by one, and then assembled as
+// one kernel, which is declared as the last part is.
 struct Source {
   std::string name;
   std::string text;
 };
 
+inline constexpr std::string_view kNextPart = "\n// ---- The next part ----\n\n";
+
 struct CompileOptions {
   int capability = 0;  // 90 compiles for sm_90a
   bool line_info = false;
-  bool portable = false;  // to PTX, which later GPUs can run too
+  int oldest_capability = capability;  // whose instructions it may use
 };
 
 // A cubin, or PTX for a GPU newer than NVRTC.
@@ -36,7 +47,39 @@ std::vector<int> nvrtc_capabilities();
 // `most_bytes` that were used last.
 void set_kernel_cache(std::filesystem::path folder, std::uintmax_t most_bytes);
 
-// Compiles in parallel whatever the cache lacks.
-std::vector<Binary> compile(const std::vector<Source>& sources, const CompileOptions& options);
+// Compiles whatever the cache lacks, in the background and on every core. While it lives, others share its
+// work and its results.
+class Compilation {
+ public:
+  Compilation(const std::vector<Source>& sources, const CompileOptions& options);
+  ~Compilation() { cancel(); }
+  Compilation(const Compilation&) = delete;
+  Compilation& operator=(const Compilation&) = delete;
+
+  // Of the distinct kernels that the cache lacked.
+  [[nodiscard]] int kernels() const;
+  [[nodiscard]] int finished_kernels() const;
+  // Returns whether `binaries` will not have to wait.
+  [[nodiscard]] bool wait_for(double seconds) const;
+  // Waits, and throws if a kernel does not compile.
+  [[nodiscard]] std::vector<Binary> binaries() const;
+  // Waits only for what the threads have begun.
+  void cancel();
+
+ private:
+  struct Unit;
+  void work(const std::filesystem::path& folder, std::uintmax_t most_bytes);
+
+  std::vector<std::shared_ptr<Unit>> wanted_;
+  std::vector<std::shared_ptr<Unit>> queue_;  // parts, and from `first_kernel_` on kernels
+  std::size_t first_kernel_ = 0;
+  std::atomic<std::size_t> next_ = 0;
+  std::atomic<int> busy_ = 0;
+  std::vector<std::future<void>> workers_;
+};
+
+inline std::vector<Binary> compile(const std::vector<Source>& sources, const CompileOptions& options) {
+  return Compilation(sources, options).binaries();
+}
 
 }  // namespace nvmatrix

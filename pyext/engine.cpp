@@ -361,5 +361,11 @@ void bind_engine(py::module_& module) {
         return cuda::describe_plan(graph, settings, goal, gpu);
       },
       "graph"_a, "settings"_a, "goal"_a, "gpu"_a, WithoutGil());
+  module.def(
+      "compile_ahead",
+      [](const Graph& graph, const Settings& settings, const std::vector<Goal>& goals, bool learns) {
+        return cuda::compile_ahead(graph, settings, goals, learns);
+      },
+      "graph"_a, "settings"_a, "goals"_a, "learns"_a, WithoutGil());
   module.def("planned_kernels", &planned_kernels, "graph"_a, "settings"_a, "goal"_a, "gpu"_a, WithoutGil());
 }

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -41,12 +42,14 @@ void set_python_finder(py::function function) {
 }
 
 std::vector<std::string> compile_kernels(const std::vector<std::pair<std::string, std::string>>& named_texts,
-                                         int capability) {
+                                         int capability, std::optional<int> oldest_capability) {
   std::vector<Source> sources;
   sources.reserve(named_texts.size());
   for (const auto& [name, text] : named_texts) sources.push_back({name, text});
   std::vector<std::string> logs;
-  for (Binary& binary : compile(sources, {.capability = capability})) logs.push_back(std::move(binary.log));
+  const CompileOptions options{.capability = capability,
+                               .oldest_capability = oldest_capability.value_or(capability)};
+  for (Binary& binary : compile(sources, options)) logs.push_back(std::move(binary.log));
   return logs;
 }
 
@@ -69,7 +72,12 @@ void bind_devices(py::module_& module) {
       "folder"_a, "most_bytes"_a = 256 << 20);
   module.def("list_gpus", list_gpus, Unlocked());
   module.def("free_gpu_bytes", [](int gpu) { return Gpu::open(gpu).free_bytes(); }, "gpu"_a, Unlocked());
-  module.def("compile_kernels", compile_kernels, "sources"_a, "capability"_a, Unlocked());
+  module.def("compile_kernels", compile_kernels, "sources"_a, "capability"_a, "oldest_capability"_a = py::none(), Unlocked());
+  py::class_<Compilation>(module, "Compilation")
+      .def_property_readonly("kernels", &Compilation::kernels)
+      .def_property_readonly("finished_kernels", &Compilation::finished_kernels)
+      .def("wait_for", &Compilation::wait_for, "seconds"_a, Unlocked())
+      .def("cancel", &Compilation::cancel, Unlocked());
   module.def("driver_version", driver_version, Unlocked());
   module.def("nvrtc_version", nvrtc_version, Unlocked());
   module.def("nvrtc_capabilities", nvrtc_capabilities, Unlocked());

@@ -128,7 +128,7 @@ class Backend {
 
   // May be called while passes run.
   virtual std::shared_ptr<void> upload(const HostMatrix& matrix) = 0;
-  // Plans, compiles and allocates, unless it has already.
+  // Plans and allocates, unless it has already. Kernels are compiled when a pass first needs them.
   virtual void prepare(std::span<const Goal> goals) = 0;
   // Returns at once; passes run in order. Holds the batch until its pass is finished.
   virtual void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) = 0;
@@ -169,7 +169,7 @@ class Engine {
   // With `share_of`, they hold only this rank's share of that many cases, and suit only the same share.
   std::shared_ptr<Batch> upload(std::span<const std::optional<HostMatrix>> matrices,
                                 std::optional<std::int64_t> share_of = {});
-  // Optional: compiles several goals side by side, and finds a lack of memory before any work is done.
+  // Optional: finds a lack of memory before any work is done.
   void prepare(std::span<const Goal> goals);
   void submit(std::shared_ptr<const Batch> batch, const Pass& pass);
   // Optional: records the pass's graphs, and takes the memory for `queued` such passes at once, so that the

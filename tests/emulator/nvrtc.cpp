@@ -51,13 +51,51 @@ std::string entries_of(std::string_view text) {
   return entries;
 }
 
-int capability_in(const char* const* options, int count) {
+// Such as sm_90a or compute_75.
+std::string architecture_in(const char* const* options, int count) {
   for (int i = 0; i < count; ++i) {
-    if (std::string_view(options[i]).starts_with("--gpu-architecture")) {
-      return std::stoi(std::strchr(options[i], '_') + 1);
+    if (std::string_view(options[i]).starts_with("--gpu-architecture")) return std::strchr(options[i], '=') + 1;
+  }
+  return "sm_75";
+}
+
+constexpr std::string_view kQuoted = "\t//: ";
+constexpr std::string_view kPartFor = "part for ";
+
+// Its one kernel only quotes the source.
+std::string as_ptx(const std::string& source, int capability) {
+  std::string ptx = ".address_size 64\n.visible .entry quoting()\n{\n";
+  std::istringstream lines(concat(kPartFor, capability, "\n", source));
+  for (std::string line; std::getline(lines, line);) ptx += concat(kQuoted, line, "\n");
+  return ptx + "\tret;\n\n}\n";
+}
+
+// The parts that `text` quotes, as blocks of one kernel. Each sees only its own structs and variables.
+std::string unquoted(const std::string& text, int& capability) {
+  std::string declarations;
+  std::string signature;
+  std::string blocks;
+  std::string* section = nullptr;
+  std::string own_names;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    if (!line.starts_with(kQuoted)) continue;
+    line.erase(0, kQuoted.size());
+    if (line.starts_with(kPartFor)) {
+      capability = std::stoi(line.substr(kPartFor.size()));
+      own_names = concat("cudaconv::kernels::part_", blocks.size());
+      section = &declarations;
+    } else if (line.starts_with("namespace")) {
+      declarations += concat("namespace ", own_names, " {\n");
+    } else if (line.starts_with("extern")) {
+      signature = line;
+      blocks += concat("{\nusing namespace ", own_names, ";\n");
+      section = &blocks;
+    } else if (section != nullptr) {
+      *section += line + "\n";
     }
   }
-  return kCapabilities[0];
+  return section == nullptr ? text : concat(declarations, signature, "\n", blocks, "}\n");
 }
 
 bool compile_in(const fs::path& folder, Program& program, int capability) {
@@ -108,10 +146,15 @@ int nvrtcCreateProgram(void** handle, const char* text, const char*, int headers
 
 int nvrtcDestroyProgram(void** program) { return delete &as_program(*program), 0; }
 
-int nvrtcCompileProgram(void* program, int count, const char* const* options) {
+int nvrtcCompileProgram(void* handle, int count, const char* const* options) {
+  Program& program = as_program(handle);
+  const std::string architecture = architecture_in(options, count);
+  int capability = std::stoi(architecture.substr(architecture.find('_') + 1));
+  if (architecture.starts_with("compute")) return program.image = as_ptx(program.text, capability), 0;
+  program.text = unquoted(program.text, capability);
   std::string folder = fs::temp_directory_path() / "emulated-kernel-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return kCompilationFailed;
-  const bool succeeded = compile_in(folder, as_program(program), capability_in(options, count));
+  const bool succeeded = compile_in(folder, program, capability);
   fs::remove_all(folder);
   return succeeded ? 0 : kCompilationFailed;
 }

@@ -61,7 +61,7 @@ def planned(graph, gpu="sm_90a", mode="train"):
 def test_a_deeper_resnet_with_other_names_needs_no_other_kernel(mode):
     def of_layers(graph):
         """Without the grouped kernels, which each take whichever layers come together."""
-        return {text for _, text in planned(graph, mode=mode) if "block.item <" not in text}
+        return {text for _, text in planned(graph, mode=mode) if "find_problem<" not in text}
 
     assert of_layers(resnet((3, 8, 12, 3), "other")) == of_layers(resnet(RESNET_50))
 

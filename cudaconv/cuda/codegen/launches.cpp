@@ -31,6 +31,8 @@ std::string title(const Stage& stage) {
   return text;
 }
 
+Effort effort_of(const Stage& stage) { return stage.flops > 0 ? Effort::product : Effort::slight; }
+
 bool overlap(const Buffer& a, const Buffer& b) {
   return a.offset < b.offset + b.size && b.offset < a.offset + a.size;
 }
@@ -202,6 +204,7 @@ class Writer {
 
       text_.line(concat("cudaconv::kernels::", stage(time).function(),
                         tiling(time).product_warps > 1 ? "_in_warpgroups<" : "<", names[time], ">(block);"));
+      text_.end_stage(effort_of(stage(time)));
     }
     text_.stamp(1 + length());
     text_.finish(length() > 1 ? "chain" : stage(0).function(), launch_);
@@ -242,21 +245,17 @@ class Writer {
     for (int time = 0; time < length(); ++time)
       launch_.shared_bytes = std::max(launch_.shared_bytes, tiling(time).shared_bytes);
     if (launch_.shared_bytes > 0) prepare_rings(tiled ? kernels::kProducerWarps : 1);
-    std::vector<std::string> names(length());
-    std::vector<std::string> producing;
-    for (int time = 0, first = 0; time < length(); first += tiling(time++).blocks) {
-      names[time] = structs_.declare(time);
-      if (!target_.warpgroups || (!tiled && stage(time).kind != Kind::weight_gradient)) continue;
-      producing.push_back(concat("if (inside(block.item - ", first, ", ", tiling(time).blocks,
-                                 tiled ? ")) produce_runs<" : ")) produce_bands<", names[time],
-                                 ">(block, block.item - ", first, ");"));
-    }
-    text_.producers(producing, tiled ? kTiledProducerRegisters : kProducerRegisters);
-    text_.wait_for_previous_kernel();
     for (int time = 0; time < length(); ++time) {
-      text_.problem(stage(time).function(), names[time], tiling(time).blocks, true);
+      const bool produced = target_.warpgroups && (tiled || stage(time).kind == Kind::weight_gradient);
+      const std::string producer = tiled ? "produce_runs" : "produce_bands";
+      text_.add_problem({std::string(stage(time).function()), produced ? producer : "", tiling(time).blocks,
+                         effort_of(stage(time))},
+                        [&] { return structs_.declare(time); });
       launch_.stages[time] += concat(" on ", tiling(time).blocks, " blocks");
     }
+    text_.producers(text_.producers_of_problems(), tiled ? kTiledProducerRegisters : kProducerRegisters);
+    text_.wait_for_previous_kernel();
+    text_.solve_problems(true);
     launch_.blocks = text_.problem_blocks();
     text_.finish("gradients", launch_);
   }
@@ -305,8 +304,11 @@ Launch write_launch(const UpdateKernel& kernel, const Target& target) {
                 .bytes = kernel.bytes};
   KernelText text(target);
   text.wait_for_previous_kernel();
-  for (const auto& [call, blocks] : kernel.problems)
-    text.problem(snake_case(name_in(call)), Members(text).fields(call).declare(), blocks, false);
+  for (const auto& [call, blocks] : kernel.problems) {
+    text.add_problem({snake_case(name_in(call)), "", blocks, Effort::slight},
+                     [&, &fields = call] { return Members(text).fields(fields).declare(); });
+  }
+  text.solve_problems(false);
   launch.blocks = text.problem_blocks();
   text.finish(kernel.kind, launch);
   return launch;

@@ -70,6 +70,13 @@ struct Replay {
   int last_cases;
 };
 
+nvmatrix::CompileOptions compile_options(const nvmatrix::GpuProperties& planned,
+                                         const nvmatrix::GpuProperties& own, const Target& target) {
+  return {.capability = own.capability,
+          .line_info = target.debug,
+          .oldest_capability = std::min(planned.capability, own.capability)};
+}
+
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Graph& graph, const Settings& settings, ParamStore& store)
@@ -112,13 +119,12 @@ class GpuBackend final : public Backend {
     for (const Goal& goal : goals)
       plans.push_back(make_plan(residence.graph, goal, residence.methods, target_));
     if (moves) plans.push_back(make_packing_plan(residence.graph, residence.methods, target_));
-    load_kernels(plans);
 
     drain();
     std::vector<std::unique_ptr<Runner>> runners;
     runners.reserve(plans.size());
     for (Plan& plan : plans)
-      runners.push_back(std::make_unique<Runner>(std::move(plan), kernels_, target_, stream_, gpus_.get()));
+      runners.push_back(std::make_unique<Runner>(std::move(plan), target_, stream_, gpus_.get()));
     if (moves) {
       // All or nothing, so that the earlier goals still run if there is no room.
       std::tie(held_, packed_, muon_) =
@@ -135,6 +141,7 @@ class GpuBackend final : public Backend {
   void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) override {
     const nvmatrix::NvtxRange range(pass.goal.mode == Mode::test ? "test batch" : "training batch");
     Runner& runner = *runners_.at(pass.goal);
+    load_kernels(runner);
     Flight flight = begin(std::move(batch), pass);
     if (pass.chosen_cases) send_chosen_cases(flight, *pass.chosen_cases);
     for (const auto [first, count, last_cases] : replays(flight)) {
@@ -156,11 +163,12 @@ class GpuBackend final : public Backend {
   }
 
   void rehearse(const std::shared_ptr<const Batch>& batch, const Pass& pass, int queued) override {
+    Runner& runner = *runners_.at(pass.goal);
+    load_kernels(runner);
     std::vector<Flight> flights;
     do {
       flights.push_back(begin(batch, pass));
     } while (std::ssize(flights) < queued);
-    Runner& runner = *runners_.at(pass.goal);
     for (const Replay& replay : replays(flights.front())) {
       if (!target_.debug && !runner.plan().launches.empty())
         runner.record(arguments(pass.goal.mode), replay.count, replay.last_cases);
@@ -195,9 +203,9 @@ class GpuBackend final : public Backend {
   std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) override {
     Target stamping = target_;
     stamping.stamps = true;
-    const std::vector<Plan> plans{make_plan(residence_->graph, goal, residence_->methods, stamping)};
-    load_kernels(plans);
-    const Runner runner(plans[0], kernels_, target_, stream_, gpus_.get());
+    Runner runner(make_plan(residence_->graph, goal, residence_->methods, stamping), target_, stream_,
+                  gpus_.get());
+    load_kernels(runner);
     const Flight flight = begin(std::move(batch), {.goal = goal});
     send_control(flight, {.goal = goal}, {}, 0, 1);
     Addresses given = arguments(goal.mode);
@@ -218,28 +226,28 @@ class GpuBackend final : public Backend {
     return memory;
   }
 
-  // Each distinct one once.
-  void load_kernels(const std::vector<Plan>& plans) {
+  // Only once it is to run, so that no goal waits for another's. Each distinct one once.
+  void load_kernels(Runner& runner) {
+    if (runner.has_kernels() && packer_->has_kernels()) return;
     std::set<LoadedKernels::key_type> seen;
     std::vector<const Launch*> missing;
     std::vector<nvmatrix::Source> sources;
-    for (const Plan& plan : plans) {
-      for (const Launch& launch : plan.launches) {
+    for (const Runner* each : {&runner, packer_.get()}) {
+      for (const Launch& launch : each->plan().launches) {
         const LoadedKernels::key_type key{launch.source.text, launch.shared_bytes};
         if (!launch.is_kernel() || kernels_.contains(key) || !seen.insert(key).second) continue;
         missing.push_back(&launch);
         sources.push_back(launch.source);
       }
     }
-    const int own = gpu_.properties().capability;
-    const auto binaries = nvmatrix::compile(sources, {.capability = std::min(planned_.capability, own),
-                                                      .line_info = target_.debug,
-                                                      .portable = planned_.capability < own});
+    const auto binaries = nvmatrix::compile(sources, compile_options(planned_, gpu_.properties(), target_));
     for (std::size_t i = 0; i < missing.size(); ++i) {
       const Launch& launch = *missing[i];
       kernels_.try_emplace({launch.source.text, launch.shared_bytes}, gpu_, binaries[i], launch.source.name,
                            launch.threads, launch.shared_bytes);
     }
+    runner.take_kernels(kernels_);
+    packer_->take_kernels(kernels_);
   }
 
   void reserve_arena() {
@@ -427,13 +435,30 @@ std::unique_ptr<Backend> make_backend(const Graph& graph, const Settings& settin
 }
 
 nvmatrix::GpuProperties planned_gpu(const Settings& settings) {
-  nvmatrix::GpuProperties gpu = nvmatrix::Gpu::open(settings.device.gpu).properties();
+  nvmatrix::GpuProperties gpu = nvmatrix::list_gpus().at(settings.device.gpu);
   if (!settings.as_gpu) return gpu;
   // Capability 9.0 has every instruction that a plan for a later one uses, but not the other way round.
   const int wanted = settings.as_gpu->capability;
   if (gpu.capability >= 90 ? wanted != 90 : wanted < gpu.capability) gpu.capability = wanted;
   gpu.shared_bytes = std::min(gpu.shared_bytes, settings.as_gpu->shared_bytes);
   return gpu;
+}
+
+std::unique_ptr<nvmatrix::Compilation> compile_ahead(const Graph& graph, const Settings& settings,
+                                                     std::span<const Goal> goals, bool learns) {
+  const nvmatrix::GpuProperties planned = planned_gpu(settings);
+  const Target target(settings, planned);
+  const Residence residence(graph, target, learns);
+  std::vector<nvmatrix::Source> sources;
+  const auto add = [&](Plan plan) {
+    for (Launch& launch : plan.launches) {
+      if (launch.is_kernel()) sources.push_back(std::move(launch.source));
+    }
+  };
+  for (const Goal& goal : goals) add(make_plan(residence.graph, goal, residence.methods, target));
+  add(make_packing_plan(residence.graph, residence.methods, target));
+  return std::make_unique<nvmatrix::Compilation>(
+      sources, compile_options(planned, nvmatrix::list_gpus().at(settings.device.gpu), target));
 }
 
 std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals,

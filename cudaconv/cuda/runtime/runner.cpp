@@ -70,19 +70,22 @@ nvmatrix::Product Runner::product_of(const BlasCall& call, const Addresses& argu
   unreachable();
 }
 
-Runner::Runner(Plan plan, const LoadedKernels& loaded, const Target& target, const nvmatrix::Stream& stream,
-               const nvmatrix::GpuGroup* gpus)
+Runner::Runner(Plan plan, const Target& target, const nvmatrix::Stream& stream, const nvmatrix::GpuGroup* gpus)
     : plan_(std::move(plan)), target_(target), stream_(stream) {
   if (nvmatrix::Gpu& gpu = stream.gpu(); gpus != nullptr)
     side_.emplace(SideStream{*gpus, nvmatrix::Stream(gpu), nvmatrix::Event(gpu), nvmatrix::Event(gpu)});
+  if (plan_.tables.empty()) return;
+  tables_ = nvmatrix::allocate_device(stream.gpu(), plan_.tables.size());
+  stream.copy_to_device(tables_.get(), plan_.tables.data(), plan_.tables.size());
+}
+
+void Runner::take_kernels(const LoadedKernels& loaded) {
+  kernels_.clear();
   for (const Launch& launch : plan_.launches) {
     kernels_.push_back(launch.is_kernel()
                            ? std::optional(loaded.at({launch.source.text, launch.shared_bytes}))
                            : std::nullopt);
   }
-  if (plan_.tables.empty()) return;
-  tables_ = nvmatrix::allocate_device(stream.gpu(), plan_.tables.size());
-  stream.copy_to_device(tables_.get(), plan_.tables.data(), plan_.tables.size());
 }
 
 void Runner::sum_over_ranks(const RankSum& sum, const Addresses& arguments) const {

@@ -29,10 +29,12 @@ using LoadedKernels = std::map<std::pair<std::string, int>, nvmatrix::Kernel>;
 class Runner {
  public:
   // `gpus` may be null without ranks.
-  Runner(Plan plan, const LoadedKernels& loaded, const Target& target, const nvmatrix::Stream& stream,
-         const nvmatrix::GpuGroup* gpus);
+  Runner(Plan plan, const Target& target, const nvmatrix::Stream& stream, const nvmatrix::GpuGroup* gpus);
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
+  // Before anything runs.
+  void take_kernels(const LoadedKernels& loaded);
+  [[nodiscard]] bool has_kernels() const { return kernels_.size() == plan_.launches.size(); }
 
   // Runs `steps` minibatches, of which the last has `last_cases` over all the ranks. Recordings hold the
   // arguments' pointers, so forget them if one changes.

@@ -122,4 +122,30 @@ struct Block {
   }
 };
 
+// Where the blocks and the slots of one problem of a grouped kernel start.
+template <int FirstBlock, int FirstSlot>
+struct At {
+  static constexpr int block = FirstBlock;
+  static constexpr int slot = FirstSlot;
+};
+
+template <class B>
+struct OwnProblem {
+  bool is_found;
+  int number;  // of the block, within its problem
+  B block;     // with that problem's slots
+};
+
+// Among like problems of `Blocks` blocks each, which so share their code.
+template <int Blocks, class First, class... Later, class B>
+CUDACONV_INLINE OwnProblem<B> find_problem(const B& block) {
+  int first = First::block;
+  int slot = First::slot;
+  ((first = block.item >= Later::block ? Later::block : first), ...);
+  ((slot = block.item >= Later::block ? Later::slot : slot), ...);
+  OwnProblem<B> own{inside(block.item - first, Blocks), block.item - first, block};
+  own.block.slots += slot;
+  return own;
+}
+
 }  // namespace cudaconv::kernels

@@ -152,6 +152,10 @@ template <int Threads>
 __device__ __forceinline__ void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
+// Unlike a return, it also skips the kernel's later parts.
+__device__ __forceinline__ void exit_thread() { asm volatile("exit;" ::: "memory"); }
+// No load or store is moved across it, or left out on account of what lies beyond it.
+__device__ __forceinline__ void keep_memory() { asm volatile("" ::: "memory"); }
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 // For a value that all lanes share. The compiler then knows that they do.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }

@@ -101,6 +101,9 @@ inline void store_if(bool wanted, void* to, Word word) {
   if (wanted) *static_cast<Word*>(to) = word;
 }
 inline int afresh(int value) { return value; }
+// The parts of a kernel are one function here, which then returns.
+inline void exit_thread() {}
+inline void keep_memory() {}
 inline void sync_warp() { emulator::from_lane(0, 0); }
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline int uniform(int value) { return static_cast<int>(emulator::from_lane(value, 0)); }
