@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaconvnet.data import normalisation
-from cudaconvnet.engine.model import Mode, Tier
+from cudaconvnet.engine.compiling import Tier
+from cudaconvnet.engine.model import Mode
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.inputs import DataSpec, InputSpec, Shape
 from cudaconvnet.net.layers import Data, LogisticCost

@@ -7,7 +7,7 @@ from typing import Any
 
 from cudaconvnet.cli.profile_table import format_profile
 from cudaconvnet.engine import native
-from cudaconvnet.engine.model import Model
+from cudaconvnet.engine.model import Model, Visit
 from cudaconvnet.engine.team import ALONE, Team
 
 from .cases import Case, random_matrices
@@ -30,7 +30,12 @@ def measure(case: Case, turn: Turn, team: Team = ALONE) -> dict[str, Any]:
     model = Model(net, net.initial_state(0), device, case.minibatch, tier=case.tier, threads=case.threads)
     matrices = random_matrices(net, steps * case.minibatch)
     batch = model.upload(matrices)
-    plan = model.describe(case.mode)  # compiles
+    if case.mode == "train":  # which compiles
+        model.submit_train(batch, 0, visit=Visit(minibatches=range(1)))
+    else:
+        model.submit_test(batch)
+    model.finish()
+    plan = model.describe(case.mode)
     startup = time.perf_counter() - start
     costs: list[float] = []
 

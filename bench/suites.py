@@ -11,7 +11,10 @@ from . import ROOT, modern
 from .cases import LABELS, Case
 
 EXAMPLES = ("19pct", "80sec", "18pct", "conv-local-13pct", "conv-local-11pct")
+CLASSIC = ("19pct", "80sec", "18pct", "conv-local-11pct")
 LARGE = {"alexnet": 1.4, "vgg16": 1, "resnet18": 1}  # with the ratio to reach
+# The ratios to reach on ResNet-20 and ResNet-18. On all of one GPU, rtx4090 has the plans of rtx3060.
+STAND_INS = {"rtx3060": (3.5, 1.2), "rtx5090": (3.5, 1.2), "t4": (2.5, 0.8)}
 # The side that a net sees, and the border that is cropped away.
 CROPS = {"conv-local-13pct": (24, 4), "conv-local-11pct": (24, 4), "alexnet": (224, 16), "vgg16": (224, 16)}
 
@@ -88,6 +91,15 @@ def edited(name: str) -> Case:
     return written_case(name, layers, rules, inputs=(Shape(3, side, side), LABELS), minibatch=minibatch)
 
 
+def stand_ins(nets: dict[str, list[Case]]) -> list[Case]:
+    cases = []
+    for gpu, targets in STAND_INS.items():
+        cases += [replace(nets[name][0], as_gpu=gpu, group=f"classic nets as {gpu}") for name in CLASSIC]
+        for name, target in zip(("resnet20", "resnet18-224"), targets, strict=True):
+            cases.append(replace(nets[name][0], as_gpu=gpu, target=target))
+    return cases
+
+
 def named() -> dict[str, list[Case]]:
     nets = {name: example(name) for name in (*EXAMPLES, *LARGE)}
     nets |= {name: replace(edited(name), group="edited nets") for name in EDITED}
@@ -107,4 +119,5 @@ def named() -> dict[str, list[Case]]:
     large = [replace(nets[name], target=target) for name, target in LARGE.items()]
     suites = {"classic": classic, "edited": changed, "large": large, "hard": hard, "cpu": cpu}
     suites["targets"] = classic + changed + large + cpu
-    return suites | {name: [case] for name, case in nets.items()} | modern.named()
+    every = suites | {name: [case] for name, case in nets.items()} | modern.named()
+    return every | {"stand-ins": stand_ins(every)}

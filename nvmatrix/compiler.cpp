@@ -53,7 +53,8 @@ void check(int status, std::string_view doing) {
 struct Target {
   // With `specific`, it has the instructions that later GPUs lack.
   Target(int capability, bool specific, bool to_cubin, bool line_info) : cubin(to_cubin) {
-    flags.push_back(concat("--gpu-architecture=", cubin ? "sm_" : "compute_", capability, specific ? "a" : ""));
+    flags.push_back(
+        concat("--gpu-architecture=", cubin ? "sm_" : "compute_", capability, specific ? "a" : ""));
     if (cubin) flags.emplace_back("--ptxas-options=-v");
     if (line_info) flags.emplace_back("-lineinfo");
     // NVRTC's own cache would start the driver, and its hits come without ptxas's report.
@@ -220,7 +221,8 @@ Compilation::Compilation(const std::vector<Source>& sources, const CompileOption
     add_once(missing, wanted_.emplace_back(Unit::of(source, target, is_whole ? nullptr : &to_ptx)));
   }
   // The longest first, so that no core is left alone with one.
-  std::ranges::stable_sort(missing, std::greater(), [](const auto& unit) { return unit->source.text.size(); });
+  std::ranges::stable_sort(missing, std::greater(),
+                           [](const auto& unit) { return unit->source.text.size(); });
   for (const std::shared_ptr<Unit>& kernel : missing) {
     for (const std::shared_ptr<Unit>& part : kernel->parts) add_once(queue_, part);
   }
@@ -228,7 +230,8 @@ Compilation::Compilation(const std::vector<Source>& sources, const CompileOption
   queue_.insert(queue_.end(), missing.begin(), missing.end());
   const int threads = std::min(static_cast<int>(queue_.size()), available_cores());
   for (busy_ = threads; std::ssize(workers_) < threads;)
-    workers_.push_back(std::async(std::launch::async, [this, in = cache()] { work(in.folder, in.most_bytes); }));
+    workers_.push_back(
+        std::async(std::launch::async, [this, in = cache()] { work(in.folder, in.most_bytes); }));
 }
 
 // A failure ends the work. `binaries` meets it again, and so throws it.

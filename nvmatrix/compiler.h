@@ -16,9 +16,9 @@ namespace nvmatrix {
 // C++20 source. It may include any .cuh file of the project by its path from the repository's root, since
 // the build embeds them all.
 //
-// A long kernel comes in parts, with kNextPart between them. Each is a whole source with a kernel of that name,
-// and their bodies run in turn. They are optimised side by side and cached one by one, and then assembled as
-// one kernel, which is declared as the last part is.
+// A long kernel comes in parts, with kNextPart between them. Each is a whole source with a kernel of that
+// name, and their bodies run in turn. They are optimised side by side and cached one by one, and then
+// assembled as one kernel, which is declared as the last part is.
 struct Source {
   std::string name;
   std::string text;

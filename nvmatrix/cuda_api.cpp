@@ -97,15 +97,20 @@ api::Driver load_driver(const std::string& path) {
   }
   int (*get_address)(const char*, void**, int, std::uint64_t, int*) = nullptr;
   library.bind(get_address, "cuGetProcAddress_v2");
+  int version = api::kDriverApiVersion;
   const auto resolve = [&](const char* name) {
     void* address = nullptr;
     int found = 0;
-    get_address(name, &address, api::kDriverApiVersion, 0, &found);
+    get_address(name, &address, version, 0, &found);
     if (address == nullptr) throw DeviceError(concat("the NVIDIA driver has no ", name));
     return address;
   };
 #define NVMATRIX_RESOLVE(name, ...) table.name = reinterpret_cast<decltype(table.name)>(resolve(#name));
   NVMATRIX_DRIVER_CALLS(NVMATRIX_RESOLVE)
+  version = api::kGreenApiVersion;
+  if (table.version >= version) {
+    NVMATRIX_GREEN_CALLS(NVMATRIX_RESOLVE)
+  }
   const int status = table.cuInit(0);
   if (status == api::kNoDevice) throw DeviceError("the NVIDIA driver sees no GPU");
   if (status != 0) throw DeviceError(concat("the NVIDIA driver failed to start: ", explain(table, status)));

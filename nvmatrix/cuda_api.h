@@ -12,27 +12,36 @@ namespace nvmatrix::api {
 
 // The driver hands out each call as it was in this CUDA version, which is also the oldest that we support.
 inline constexpr int kDriverApiVersion = 12000;
+// That of the calls for green contexts, which an older driver may lack.
+inline constexpr int kGreenApiVersion = 12050;
 
-inline constexpr int kOutOfMemory = 2;           // CUDA_ERROR_OUT_OF_MEMORY
-inline constexpr int kNoDevice = 100;            // CUDA_ERROR_NO_DEVICE
-inline constexpr int kNotReady = 600;            // CUDA_ERROR_NOT_READY
-inline constexpr int kClockRate = 13;            // CU_DEVICE_ATTRIBUTE_CLOCK_RATE
-inline constexpr int kMultiprocessors = 16;      // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-inline constexpr int kCapabilityMajor = 75;      // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-inline constexpr int kCapabilityMinor = 76;      // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-inline constexpr int kSharedBytesPerBlock = 97;  // CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-inline constexpr int kLocalBytes = 3;            // CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
-inline constexpr int kRegisters = 4;             // CU_FUNC_ATTRIBUTE_NUM_REGS
-inline constexpr int kDynamicSharedLimit = 8;    // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-inline constexpr int kDeviceOrdinal = 9;         // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-inline constexpr int kNonBlockingStream = 1;     // CU_STREAM_NON_BLOCKING
-inline constexpr int kRelaxedCapture = 2;        // CU_STREAM_CAPTURE_MODE_RELAXED
-inline constexpr int kOverlapPrevious = 6;       // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-inline constexpr int kBlasOutOfMemory = 3;       // CUBLAS_STATUS_ALLOC_FAILED
-inline constexpr int kBlasPlain = 0;             // CUBLAS_OP_N
-inline constexpr int kBlasTransposed = 1;        // CUBLAS_OP_T
-inline constexpr int kNcclFloat = 7;             // ncclFloat32
-inline constexpr int kNcclSum = 0;               // ncclSum
+inline constexpr int kOutOfMemory = 2;             // CUDA_ERROR_OUT_OF_MEMORY
+inline constexpr int kNoDevice = 100;              // CUDA_ERROR_NO_DEVICE
+inline constexpr int kNotReady = 600;              // CUDA_ERROR_NOT_READY
+inline constexpr int kClockRate = 13;              // CU_DEVICE_ATTRIBUTE_CLOCK_RATE
+inline constexpr int kMultiprocessors = 16;        // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+inline constexpr int kHasWatchdog = 17;            // CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
+inline constexpr int kMemoryClockRate = 36;        // CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE
+inline constexpr int kMemoryBusBits = 37;          // CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH
+inline constexpr int kL2Bytes = 38;                // CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
+inline constexpr int kCapabilityMajor = 75;        // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+inline constexpr int kCapabilityMinor = 76;        // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+inline constexpr int kSharedBytesPerBlock = 97;    // CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+inline constexpr int kLocalBytes = 3;              // CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+inline constexpr int kRegisters = 4;               // CU_FUNC_ATTRIBUTE_NUM_REGS
+inline constexpr int kDynamicSharedLimit = 8;      // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+inline constexpr int kDeviceOrdinal = 9;           // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+inline constexpr int kNonBlockingStream = 1;       // CU_STREAM_NON_BLOCKING
+inline constexpr int kRelaxedCapture = 2;          // CU_STREAM_CAPTURE_MODE_RELAXED
+inline constexpr int kOverlapPrevious = 6;         // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+inline constexpr int kMultiprocessorResource = 1;  // CU_DEV_RESOURCE_TYPE_SM
+inline constexpr int kSplitFinely = 1;             // CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+inline constexpr int kWithDefaultStream = 1;       // CU_GREEN_CTX_DEFAULT_STREAM
+inline constexpr int kBlasOutOfMemory = 3;         // CUBLAS_STATUS_ALLOC_FAILED
+inline constexpr int kBlasPlain = 0;               // CUBLAS_OP_N
+inline constexpr int kBlasTransposed = 1;          // CUBLAS_OP_T
+inline constexpr int kNcclFloat = 7;               // ncclFloat32
+inline constexpr int kNcclSum = 0;                 // ncclSum
 
 // CUlaunchAttribute, whose value is a union of 64 bytes. We set only members that are an int.
 struct LaunchAttribute {
@@ -48,6 +57,11 @@ struct LaunchConfig {
   void* stream = nullptr;
   const LaunchAttribute* attributes = nullptr;
   unsigned attribute_count = 0;
+};
+
+// CUdevResource, into which we never look.
+struct Resource {
+  std::array<unsigned, 36> words{};
 };
 
 // ncclUniqueId.
@@ -103,6 +117,15 @@ struct NcclId {
   CALL(cuGraphExecDestroy, void* executable) \
   CALL(cuGraphLaunch, void* executable, void* stream)
 
+#define NVMATRIX_GREEN_CALLS(CALL) \
+  CALL(cuDeviceGetDevResource, int device, Resource* resource, int type) \
+  CALL(cuDevSmResourceSplitByCount, Resource* groups, unsigned* count, const Resource* whole, Resource* rest, \
+       unsigned flags, unsigned least) \
+  CALL(cuDevResourceGenerateDesc, void** description, Resource* resources, unsigned count) \
+  CALL(cuGreenCtxCreate, void** context, void* description, int device, unsigned flags) \
+  CALL(cuGreenCtxDestroy, void* context) \
+  CALL(cuGreenCtxStreamCreate, void** stream, void* context, unsigned flags, int priority)
+
 #define NVMATRIX_NVRTC_CALLS(CALL) \
   CALL(nvrtcVersion, int* major, int* minor) \
   CALL(nvrtcGetNumSupportedArchs, int* count) \
@@ -142,6 +165,7 @@ struct NcclId {
 struct Driver {
   int version = 0;  // 12040 for CUDA 12.4
   NVMATRIX_DRIVER_CALLS(NVMATRIX_POINTER)
+  NVMATRIX_GREEN_CALLS(NVMATRIX_POINTER)
 };
 
 struct Nvrtc {

@@ -51,12 +51,21 @@ GpuProperties read_properties(int index) {
   check(driver().cuDeviceGetName(name.data(), static_cast<int>(name.size()) - 1, device), "naming a GPU");
   std::size_t memory = 0;
   check(driver().cuDeviceTotalMem(&memory, device), "measuring a GPU's memory");
-  return {.name = name.data(),
-          .capability = 10 * attribute(api::kCapabilityMajor) + attribute(api::kCapabilityMinor),
-          .multiprocessors = attribute(api::kMultiprocessors),
-          .shared_bytes = attribute(api::kSharedBytesPerBlock),
-          .memory_bytes = memory,
-          .clock_khz = attribute(api::kClockRate)};
+  GpuProperties gpu{.name = name.data(),
+                    .capability = 10 * attribute(api::kCapabilityMajor) + attribute(api::kCapabilityMinor),
+                    .multiprocessors = attribute(api::kMultiprocessors),
+                    .shared_bytes = attribute(api::kSharedBytesPerBlock),
+                    .memory_bytes = memory,
+                    .drives_screen = attribute(api::kHasWatchdog) != 0};
+  const auto take = [](int& property, std::int64_t told) {
+    if (told > 0) property = static_cast<int>(told);
+  };
+  take(gpu.clock_khz, attribute(api::kClockRate));
+  take(gpu.l2_bytes, attribute(api::kL2Bytes));
+  // Two transfers a cycle.
+  take(gpu.gigabytes_per_second,
+       std::int64_t{attribute(api::kMemoryClockRate)} * attribute(api::kMemoryBusBits) / 4'000'000);
+  return gpu;
 }
 
 int function_attribute(const Gpu& gpu, void* function, int attribute) {
@@ -69,6 +78,13 @@ std::size_t mebibytes(std::size_t bytes) { return (bytes + (1U << 19U)) >> 20U; 
 
 }  // namespace
 
+// GeForce cards run at half their chips' rate when the sums are float32.
+int usual_tensor_rate(const std::string& name, int capability) {
+  if (capability == 90 || capability / 10 == 10) return 2048;
+  if (capability == 80) return 1024;
+  return name.find("GeForce") == std::string::npos ? 512 : 256;
+}
+
 int driver_version() { return driver().version; }
 
 std::vector<GpuProperties> list_gpus() {
@@ -78,11 +94,15 @@ std::vector<GpuProperties> list_gpus() {
   return gpus;
 }
 
-Gpu& Gpu::open(int index) {
+GpuProperties Gpu::describe(int index) {
   const int count = count_gpus();
   if (index < 0 || index >= count) {
     throw DeviceError(concat("there is no GPU ", index, ": this machine has ", count, ", numbered from 0"));
   }
+  return read_properties(index);
+}
+
+Gpu& Gpu::open(int index) {
   static std::mutex mutex;
   // Never destroyed, since handles are still released while the process ends.
   static auto& gpus = *new std::map<int, Gpu>;
@@ -91,7 +111,7 @@ Gpu& Gpu::open(int index) {
   return gpus.at(index);
 }
 
-Gpu::Gpu(int index) : index_(index), properties_(read_properties(index)) {
+Gpu::Gpu(int index) : index_(index), properties_(describe(index)) {
   check(driver().cuDevicePrimaryCtxRetain(&context_, device_at(index)), "opening", properties_.name);
 }
 
@@ -99,7 +119,9 @@ std::size_t Gpu::free_bytes() const {
   std::size_t free = 0;
   std::size_t total = 0;
   check(on(*this).cuMemGetInfo(&free, &total), "measuring free GPU memory");
-  return free;
+  // A desktop's windows grow and shrink. Once they find no room, Windows moves our memory to the host's.
+  const std::size_t reserve = properties_.drives_screen ? std::min(total / 12, std::size_t{1} << 30U) : 0;
+  return free - std::min(reserve, free);
 }
 
 void Gpu::make_current() const {
@@ -173,6 +195,29 @@ Stream::Stream(Gpu& gpu) : gpu_(&gpu), blas_(std::make_shared<Handle>()) {
   void* stream = nullptr;
   check(on(gpu).cuStreamCreate(&stream, api::kNonBlockingStream), "creating a stream");
   stream_ = gpu.own(stream, driver().cuStreamDestroy);
+}
+
+Stream::Stream(Gpu& gpu, int multiprocessors) : Stream(gpu) {
+  if (multiprocessors >= gpu.properties().multiprocessors) return;
+  const api::Driver& calls = on(gpu);
+  if (calls.cuGreenCtxStreamCreate == nullptr)
+    throw DeviceError("using only some of a GPU's multiprocessors needs a driver for CUDA 12.5 or later");
+  const std::string doing = concat("setting ", multiprocessors, " multiprocessors apart");
+  const int device = device_at(gpu.index());
+  api::Resource all;
+  api::Resource some;
+  unsigned groups = 1;
+  void* description = nullptr;
+  void* context = nullptr;
+  void* stream = nullptr;
+  check(calls.cuDeviceGetDevResource(device, &all, api::kMultiprocessorResource), doing);
+  check(calls.cuDevSmResourceSplitByCount(&some, &groups, &all, nullptr, api::kSplitFinely, multiprocessors),
+        doing);
+  check(calls.cuDevResourceGenerateDesc(&description, &some, 1), doing);
+  check(calls.cuGreenCtxCreate(&context, description, device, api::kWithDefaultStream), doing);
+  green_context_ = gpu.own(context, calls.cuGreenCtxDestroy);
+  check(calls.cuGreenCtxStreamCreate(&stream, context, api::kNonBlockingStream, 0), doing);
+  stream_ = gpu.own(stream, calls.cuStreamDestroy);
 }
 
 void Stream::launch(const Kernel& kernel, Grid grid, const void* argument) const {

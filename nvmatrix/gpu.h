@@ -16,6 +16,8 @@ namespace nvmatrix {
 // "cublas", "nccl" or "nvtx" when that library is first needed, and answers with a UTF-8 path or throws.
 void set_library_finder(std::function<std::string(const std::string&)> finder);
 
+int usual_tensor_rate(const std::string& name, int capability);
+
 // All that planning needs, so kernels can be planned and compiled for a GPU that is not there.
 struct GpuProperties {
   std::string name;
@@ -23,7 +25,13 @@ struct GpuProperties {
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that one block may ask for
   std::size_t memory_bytes = 0;
-  int clock_khz = 0;
+  // These three are an H100's where the driver does not tell.
+  int clock_khz = 1'980'000;
+  int l2_bytes = 50 << 20;
+  int gigabytes_per_second = 3352;
+  bool drives_screen = false;  // as far as a watchdog tells, which ends any launch that takes seconds
+  // One multiprocessor's multiply-adds a cycle on its tensor cores, with float32 sums.
+  int tensor_rate = usual_tensor_rate(name, capability);
 };
 
 // A driver object or allocation, released with its last copy.
@@ -39,9 +47,12 @@ class Gpu {
  public:
   // One object per index and process; its context lives until the process ends.
   static Gpu& open(int index);
+  // Creates no context.
+  static GpuProperties describe(int index);
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] const GpuProperties& properties() const { return properties_; }
+  // Less a reserve, if it drives a screen.
   [[nodiscard]] std::size_t free_bytes() const;
   void make_current() const;
   // Calls `release` in this GPU's context once the last copy is gone.
@@ -110,6 +121,8 @@ struct Recording {
 class Stream {
  public:
   explicit Stream(Gpu& gpu);
+  // Its kernels get only this many multiprocessors, or the next larger number that the GPU can set apart.
+  Stream(Gpu& gpu, int multiprocessors);
 
   [[nodiscard]] Gpu& gpu() const { return *gpu_; }
   [[nodiscard]] void* native() const { return stream_.get(); }
@@ -138,6 +151,7 @@ class Stream {
   void poll(int (*query)(void*), void* object) const;
 
   Gpu* gpu_;
+  Handle green_context_;
   Handle stream_;
   std::shared_ptr<Handle> blas_;
   std::function<void()> watch_;

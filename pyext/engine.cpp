@@ -116,8 +116,8 @@ class PythonEngine {
 };
 
 Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int threads, bool debug,
-                       std::optional<Ranks> ranks, bool tiled,
-                       std::optional<nvmatrix::GpuProperties> as_gpu) {
+                       std::optional<Ranks> ranks, bool tiled, std::optional<nvmatrix::GpuProperties> as_gpu,
+                       bool exactly) {
   return {minibatch,
           {gpu < 0 ? -1 : gpu},
           named<Element>(precision),
@@ -126,7 +126,8 @@ Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int th
           debug,
           std::move(ranks),
           tiled,
-          std::move(as_gpu)};
+          std::move(as_gpu),
+          exactly};
 }
 
 Goal make_goal(Text mode, bool costs, std::vector<NodeId> outputs, std::vector<ParamId> resting) {
@@ -283,7 +284,7 @@ void bind_values(py::module_& module) {
   py::class_<Settings>(module, "Settings")
       .def(py::init(&make_settings), py::kw_only(), "minibatch"_a, "gpu"_a = -1, "precision"_a = "fp32",
            "tier"_a = "hopper", "threads"_a = 0, "debug"_a = false, "ranks"_a = py::none(), "tiled"_a = false,
-           "as_gpu"_a = py::none());
+           "as_gpu"_a = py::none(), "exactly"_a = false);
   py::class_<Goal>(module, "Goal")
       .def(py::init(&make_goal), "mode"_a, py::kw_only(), "costs"_a = true, "outputs"_a = py::tuple(),
            "resting"_a = py::tuple());

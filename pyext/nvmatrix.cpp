@@ -54,15 +54,22 @@ std::vector<std::string> compile_kernels(const std::vector<std::pair<std::string
 }
 
 void bind_devices(py::module_& module) {
+  const GpuProperties usual;
   py::class_<GpuProperties>(module, "GpuProperties")
-      .def(py::init<std::string, int, int, int, std::size_t, int>(), "name"_a, "capability"_a,
-           "multiprocessors"_a, "shared_bytes"_a, "memory_bytes"_a, "clock_khz"_a = 0)
+      .def(py::init<std::string, int, int, int, std::size_t, int, int, int, bool>(), "name"_a, "capability"_a,
+           "multiprocessors"_a, "shared_bytes"_a, "memory_bytes"_a, "clock_khz"_a = usual.clock_khz,
+           "l2_bytes"_a = usual.l2_bytes, "gigabytes_per_second"_a = usual.gigabytes_per_second,
+           "drives_screen"_a = false)
       .def_readonly("name", &GpuProperties::name)
       .def_readonly("capability", &GpuProperties::capability)
       .def_readonly("multiprocessors", &GpuProperties::multiprocessors)
       .def_readonly("shared_bytes", &GpuProperties::shared_bytes)
       .def_readonly("memory_bytes", &GpuProperties::memory_bytes)
-      .def_readonly("clock_khz", &GpuProperties::clock_khz);
+      .def_readonly("clock_khz", &GpuProperties::clock_khz)
+      .def_readonly("l2_bytes", &GpuProperties::l2_bytes)
+      .def_readonly("gigabytes_per_second", &GpuProperties::gigabytes_per_second)
+      .def_readonly("drives_screen", &GpuProperties::drives_screen)
+      .def_readonly("tensor_rate", &GpuProperties::tensor_rate);
   module.def("set_library_finder", set_python_finder, "finder"_a);
   module.def(
       "set_kernel_cache",
@@ -72,7 +79,8 @@ void bind_devices(py::module_& module) {
       "folder"_a, "most_bytes"_a = 256 << 20);
   module.def("list_gpus", list_gpus, Unlocked());
   module.def("free_gpu_bytes", [](int gpu) { return Gpu::open(gpu).free_bytes(); }, "gpu"_a, Unlocked());
-  module.def("compile_kernels", compile_kernels, "sources"_a, "capability"_a, "oldest_capability"_a = py::none(), Unlocked());
+  module.def("compile_kernels", compile_kernels, "sources"_a, "capability"_a,
+             "oldest_capability"_a = py::none(), Unlocked());
   py::class_<Compilation>(module, "Compilation")
       .def_property_readonly("kernels", &Compilation::kernels)
       .def_property_readonly("finished_kernels", &Compilation::finished_kernels)

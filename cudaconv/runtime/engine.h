@@ -35,6 +35,7 @@ struct Settings {
   bool tiled = false;  // for tests: the GPU's kernels for large convolutions take small ones too
   // Plans for this GPU's instructions and shared memory, as far as the one at hand has them.
   std::optional<nvmatrix::GpuProperties> as_gpu;
+  bool exactly = false;  // and for its rates and its multiprocessors, which are then all that are used
 
   [[nodiscard]] RankShare share() const {
     return ranks ? RankShare(minibatch, ranks->rank, ranks->count) : RankShare(minibatch);

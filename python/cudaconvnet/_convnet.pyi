@@ -26,6 +26,10 @@ class GpuProperties:
     shared_bytes: int
     memory_bytes: int
     clock_khz: int
+    l2_bytes: int
+    gigabytes_per_second: int
+    drives_screen: bool
+    tensor_rate: int
     def __init__(
         self,
         name: str,
@@ -33,7 +37,10 @@ class GpuProperties:
         multiprocessors: int,
         shared_bytes: int,
         memory_bytes: int,
-        clock_khz: int = 0,
+        clock_khz: int = ...,
+        l2_bytes: int = ...,
+        gigabytes_per_second: int = ...,
+        drives_screen: bool = False,
     ) -> None: ...
 
 def set_library_finder(finder: Callable[[str], str]) -> None: ...
@@ -164,6 +171,7 @@ class Settings:
         ranks: Ranks | None = None,
         tiled: bool = False,
         as_gpu: GpuProperties | None = None,
+        exactly: bool = False,
     ) -> None: ...
 
 class Goal:

@@ -367,7 +367,10 @@ class Network(Predictor):
         inputs = {
             i: min((s.inputs[i] for s in specs), key=lambda x: x.element == "uint8") for i in specs[0].inputs
         }
-        trainer = job.trainer(self._model_for(replace(specs[0], inputs=inputs, shuffle=shuffle)), [shown])
+        model = self._model_for(replace(specs[0], inputs=inputs, shuffle=shuffle))
+        if model.device.gpu >= 0:
+            model.prepare(watch=shown.watch_compilation)
+        trainer = job.trainer(model, [shown])
         trainer.planned_epochs = length
         try:
             trainer.run()

@@ -110,11 +110,29 @@ int cuPointerGetAttribute(void* value, int attribute, const void* memory) {
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   const std::map<int, int> values = {{kMultiprocessors, setting("MULTIPROCESSORS", 132)},
-                                     {kClockRate, 1980000},
+                                     {kClockRate, setting("CLOCK_KHZ", 1980000)},
+                                     {kHasWatchdog, setting("WATCHDOG", 0)},
+                                     {kMemoryClockRate, 2619000},
+                                     {kMemoryBusBits, 5120},
+                                     {kL2Bytes, 50 << 20},
                                      {kCapabilityMajor, capability() / 10},
                                      {kCapabilityMinor, capability() % 10},
                                      {kSharedBytesPerBlock, shared_limit()}};
   return *value = values.at(attribute), 0;
+}
+
+// ---- Green contexts, which change only the speed ----
+
+int cuDeviceGetDevResource(int, Resource*, int) { return 0; }
+int cuDevSmResourceSplitByCount(Resource*, unsigned*, const Resource*, Resource*, unsigned, unsigned) {
+  return 0;
+}
+int cuDevResourceGenerateDesc(void**, Resource*, unsigned) { return 0; }
+int cuGreenCtxCreate(void**, void*, int, unsigned) { return 0; }
+int cuGreenCtxDestroy(void*) { return 0; }
+int cuStreamCreate(void** stream, unsigned flags);
+int cuGreenCtxStreamCreate(void** stream, void*, unsigned flags, int) {
+  return cuStreamCreate(stream, flags);
 }
 
 // ---- Memory ----
@@ -381,7 +399,8 @@ extern "C" int cuDriverGetVersion(int* version) {
 
 extern "C" int cuGetProcAddress_v2(const char* name, void** address, int, std::uint64_t, int*) {
 #define EMULATOR_ROW(call, ...) {#call, reinterpret_cast<void*>(static_cast<decltype(Driver::call)>(call))},
-  const std::map<std::string_view, void*> calls = {NVMATRIX_DRIVER_CALLS(EMULATOR_ROW)};
+  const std::map<std::string_view, void*> calls = {NVMATRIX_DRIVER_CALLS(EMULATOR_ROW)
+                                                       NVMATRIX_GREEN_CALLS(EMULATOR_ROW)};
   return *address = calls.at(name), 0;
 }
 #pragma GCC visibility pop

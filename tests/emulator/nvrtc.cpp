@@ -54,7 +54,8 @@ std::string entries_of(std::string_view text) {
 // Such as sm_90a or compute_75.
 std::string architecture_in(const char* const* options, int count) {
   for (int i = 0; i < count; ++i) {
-    if (std::string_view(options[i]).starts_with("--gpu-architecture")) return std::strchr(options[i], '=') + 1;
+    if (std::string_view(options[i]).starts_with("--gpu-architecture"))
+      return std::strchr(options[i], '=') + 1;
   }
   return "sm_75";
 }

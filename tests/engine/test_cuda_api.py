@@ -74,9 +74,10 @@ def complaints(headers, claims):
 def call_claims(headers):
     """The driver hands out the newest form of each call that is no newer than the version we ask for."""
     typedefs = (headers / "cudaTypedefs.h").read_text(encoding="utf-8")
-    asked = int(re.search(r"kDriverApiVersion = (\d+)", OURS)[1])
+    usual, green = map(int, re.findall(r"ApiVersion = (\d+)", OURS))
     for name in re.findall(r"\bCALL\((cu[A-Z]\w+)", OURS):
         versions = [int(version) for version in re.findall(rf"\*PFN_{name}_v(\d+)\)", typedefs)]
+        asked = usual if OURS.index(f"CALL({name},") < OURS.index("GREEN_CALLS") else green
         newest = max(version for version in versions if version <= asked)
         yield f"same_call(decltype(Driver::{name}){{}}, PFN_{name}_v{newest}{{}})"
     for name, table in re.findall(r"(?:CALL\(|POINTER\(|\(\*)((nvrtc|cublas|nccl|nvtx)[A-Z]\w+)", OURS):
@@ -85,7 +86,7 @@ def call_claims(headers):
 
 def test_declarations_match_the_real_headers(headers):
     constants = re.findall(r"constexpr int (k\w+) = \d+; +// (\w+)", OURS)
-    assert len(constants) == OURS.count("constexpr int") - 1, "each but the version names NVIDIA's constant"
+    assert len(constants) == OURS.count("constexpr int") - 2, "each but the versions names NVIDIA's constant"
     claims = [*call_claims(headers), *(f"{ours} == {theirs}" for ours, theirs in constants)]
     assert len(claims) > len(constants) + OURS.count(" CALL(")
     for (ours, theirs), members in LAYOUTS.items():

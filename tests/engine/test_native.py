@@ -26,9 +26,11 @@ CARDS = {
 
 @pytest.fixture
 def machine(monkeypatch):
+    properties = native.load().GpuProperties
+
     def install(*names, driver=13000):
         gpus = [
-            SimpleNamespace(name=name, capability=c, multiprocessors=sms, clock_khz=1000 * mhz)
+            properties(name, c, sms, 48 << 10, 8 << 30, 1000 * mhz)
             for name in names
             for c, sms, mhz in [CARDS[name]]
         ]

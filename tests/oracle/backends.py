@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from cudaconvnet.engine import native
-from cudaconvnet.engine.profiles import PROFILES
 from oracle import compare, ops
 from oracle.graph import Graph, Outcome, Pass
 
@@ -110,8 +109,7 @@ class Backend:
 
     def settings(self, minibatch, **more):
         options = {"gpu": self.gpu, "precision": self.precision, "tier": self.tier, "tiled": self.tiled}
-        if self.as_gpu:
-            options["as_gpu"] = native.load().GpuProperties(*PROFILES[self.as_gpu])
+        options |= native.stand_in(self.as_gpu)
         return native.load().Settings(minibatch=minibatch, **options, **more)
 
     def skip_if_slow(self, graph):

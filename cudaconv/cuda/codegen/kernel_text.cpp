@@ -31,10 +31,11 @@ std::string KernelText::type_of(const Array& array) {
   if (array.memory == Memory::shared) return concat("InShared<", array.offset, ">");
   // A kernel that runs out of slots counts from one in the same memory, and so is bound to its net.
   const bool crowded = slots_.size() + kMemories >= kernels::kMostSlots;
-  auto slot = std::find_if(slots_.begin() + (crowded ? 0 : first_slot_), slots_.end(), [&](const Array& held) {
-    return held.memory == array.memory &&
-           (crowded || (held.offset == array.offset && array.memory != Memory::none));
-  });
+  auto slot =
+      std::find_if(slots_.begin() + (crowded ? 0 : first_slot_), slots_.end(), [&](const Array& held) {
+        return held.memory == array.memory &&
+               (crowded || (held.offset == array.offset && array.memory != Memory::none));
+      });
   if (slot == slots_.end()) slot = slots_.insert(slot, array);
   return concat("InGlobal<", slot - slots_.begin() - first_slot_, ", ", array.offset - slot->offset, ">");
 }
@@ -94,7 +95,8 @@ std::vector<std::string> KernelText::producers_of_problems() const {
   std::vector<std::string> statements;
   for (const LikeProblems& like : problems_) {
     if (like.problem.producer.empty()) continue;
-    statements.push_back(concat(like.test(), like.problem.producer, "<", like.name, ">(own.block, own.number);"));
+    statements.push_back(
+        concat(like.test(), like.problem.producer, "<", like.name, ">(own.block, own.number);"));
   }
   return statements;
 }
@@ -103,7 +105,8 @@ void KernelText::solve_problems(bool timed) {
   for (const LikeProblems& like : problems_) {
     line(like.test() + "{");
     line(concat("  ", like.problem.function, "<", like.name, ">(own.block, own.number);"));
-    if (timed && target_.stamps) line(concat("  block.stamp(", 2 + (&like - problems_.data()), ", block.item);"));
+    if (timed && target_.stamps)
+      line(concat("  block.stamp(", 2 + (&like - problems_.data()), ", block.item);"));
     line("  return exit_thread();");
     line("}");
     end_stage(like.problem.effort);
@@ -164,16 +167,16 @@ void KernelText::finish(std::string_view kind, Launch& launch, int residents) co
     std::vector<int> named;
     std::string declarations;
     const std::string calls = with_names(body, named, declarations);
-    launch.source.text += concat(
-        target_.precision == Element::fp16 ? "#define CUDACONV_FP16\n" : "",
-        "#include \"cudaconv/cuda/kernels/all.cuh\"\n\nnamespace cudaconv::kernels {\n", declarations,
-        "}\n\nextern \"C\" __global__ void __launch_bounds__(", threads_, ", ", residents, ") ", entry,
-        "(const cudaconv::kernels::Parameters<",
-        is_last ? std::max<std::size_t>(slots_.size(), 1) : kernels::kMostSlots,
-        "> parameters) {\n  using namespace cudaconv::kernels;\n", "  const Block<",
-        launch.by_case ? launch.blocks : 1, ", ", target_.minibatch,
-        "> block(parameters.arguments, parameters.slots);\n", fence, calls, fence, "}\n",
-        is_last ? "" : nvmatrix::kNextPart);
+    launch.source.text +=
+        concat(target_.precision == Element::fp16 ? "#define CUDACONV_FP16\n" : "",
+               "#include \"cudaconv/cuda/kernels/all.cuh\"\n\nnamespace cudaconv::kernels {\n", declarations,
+               "}\n\nextern \"C\" __global__ void __launch_bounds__(", threads_, ", ", residents, ") ", entry,
+               "(const cudaconv::kernels::Parameters<",
+               is_last ? std::max<std::size_t>(slots_.size(), 1) : kernels::kMostSlots,
+               "> parameters) {\n  using namespace cudaconv::kernels;\n", "  const Block<",
+               launch.by_case ? launch.blocks : 1, ", ", target_.minibatch,
+               "> block(parameters.arguments, parameters.slots", launch.pieces > 1 ? ", true" : "", ");\n",
+               fence, calls, fence, "}\n", is_last ? "" : nvmatrix::kNextPart);
   }
 }
 

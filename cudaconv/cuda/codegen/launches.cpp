@@ -13,6 +13,7 @@
 #include "cudaconv/cuda/codegen/members.h"
 #include "cudaconv/cuda/codegen/stage_structs.h"
 #include "cudaconv/cuda/kernels/common/arguments.cuh"
+#include "cudaconv/cuda/model/estimates.h"
 #include "nvmatrix/text.h"
 
 namespace cudaconv::cuda {
@@ -81,6 +82,8 @@ class Writer {
       if (std::ranges::find(launch_.layers, layer) == launch_.layers.end()) launch_.layers.push_back(layer);
     }
     launch_.stages.push_back(title(stage) + (tiling.product_warps > 1 ? " (wgmma)" : "") + tiling.note);
+    launch_.seconds += seconds_at_most(stage, target_);
+    if (target_.has_watchdog) launch_.pieces = 1 + static_cast<int>(launch_.seconds / kMostLaunchSeconds);
     launch_.flops += stage.flops * target_.minibatch;
     if (stage.flops > 0 && stage.direction != Direction::weights) {
       launch_.bytes += static_cast<double>(stage.geometry.weights()) *

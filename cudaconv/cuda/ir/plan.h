@@ -41,6 +41,8 @@ struct Launch {
   bool without_cases = false;  // whether it runs on a rank that a short minibatch leaves no case
   bool by_case = false;        // then there are `blocks` for each case
   int blocks = 1;
+  double seconds = 0;  // at the most, unless it is far below a watchdog's limit anyway
+  int pieces = 1;      // launches among which the cases or the blocks are shared out, for a watchdog's sake
   int threads = kernels::kThreads;
   int shared_bytes = 0;
   int early_stages = 0;  // which run before the kernel waits for the one before

@@ -139,8 +139,8 @@ bool prefers_tiles(const Graph& graph, const Target& target) {
     if (conv == nullptr || conv->local || node.shape.pixels() == 1) continue;
     const Geometry g = geometry_of(graph, node, *conv);
     if (g.dilated() || suits_plane_tiles(g, target) || merged(g, target)) return true;
-    const double waiting =
-        static_cast<double>(packed_bytes(g)) / kGlobalBytesPerCycle - g.flops() / kFlopsPerCycle;
+    const double waiting = static_cast<double>(packed_bytes(g)) / kCachedBytesPerCycle -
+                           g.flops() / target.rates.flops_per_cycle;
     flops += g.flops();
     cycles_saved += 2 * target.waves() * std::max(waiting, 0.0) - kTiledLayerCycles;
   }

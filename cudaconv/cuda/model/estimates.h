@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cudaconv/cuda/ir/program.h"
+#include "cudaconv/cuda/model/target.h"
 
 namespace cudaconv::cuda {
 
@@ -9,6 +10,10 @@ namespace cudaconv::cuda {
 double vector_cycles(const Program& program, const Stage& stage);
 
 // For one case, with all operands in shared memory.
-double cycles_on_chip(const Program& program, const Stage& stage);
+double cycles_on_chip(const Program& program, const Stage& stage, const Target& target);
+
+// What its products may take for a whole minibatch. Nothing else comes near a watchdog's two seconds.
+double seconds_at_most(const Stage& stage, const Target& target);
+inline constexpr double kMostLaunchSeconds = 0.25;
 
 }  // namespace cudaconv::cuda

@@ -25,7 +25,7 @@ constexpr int kMostUpdatedFragments = 8;
 class Options {
  public:
   Options(const Geometry& g, const Target& target)
-      : cycles_per_split_(static_cast<double>(g.weights()) * 4 / kGlobalBytesPerCycle /
+      : cycles_per_split_(static_cast<double>(g.weights()) * 4 / target.rates.global /
                           target.multiprocessors) {}
 
   // What the update then spends on reading the partial sums.
@@ -92,7 +92,7 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
   const std::int64_t bands = std::int64_t{target.minibatch} * ceil_div(g.out.height, shape.band);
 
   const auto loading = [&](int count) {
-    return static_cast<double>(band_bytes) * count / kGlobalBytesPerCycle;
+    return static_cast<double>(band_bytes) * count / target.rates.global;
   };
   const auto round_of = [&](int count) {
     const double multiplying = task_cycles * ceil_div(count * column_sets, ways);
@@ -106,7 +106,7 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
   };
   const double written = 512.0 * tile.fragments * kWarps / ways;
   const double fixed = (tile.product_warps > 1 ? 5.5 : 3.5) * kGlobalLatency + loading(per_round) +
-                       tile.scratch_bytes(ways) / 64.0 + 1.2 * written / kGlobalBytesPerCycle;
+                       tile.scratch_bytes(ways) / 64.0 + 1.2 * written / target.rates.global;
   const auto most_splits =
       static_cast<int>(std::clamp<std::int64_t>(target.multiprocessors / weight_blocks, 1, bands));
   for (int splits = 1; splits <= most_splits; ++splits) {
@@ -129,7 +129,7 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
 
 void offer_spatial(Options& options, const Geometry& g, bool biased, const Target& target) {
   const int all_stacks = planes_of(g.channels()) * g.x.size;
-  std::vector<FilterTile> tiles = filter_tiles(g, biased);
+  std::vector<FilterTile> tiles = filter_tiles(g, biased, target);
   if (target.warpgroups) std::ranges::copy(warpgroup_filter_tiles(g, biased), std::back_inserter(tiles));
   for (const FilterTile& tile : tiles) {
     const int strips = ceil_div(g.out.height, tile.rows);
@@ -173,7 +173,7 @@ void offer_across(Options& options, const Geometry& g, bool updates, const Targe
            splits *= 2) {
         const int rounds = ceil_div(target.minibatch, 16 * in_flight * splits);
         const double bytes = rounds * in_flight * matrices * 128.0 + sets * planes * 512 * (updates ? 4 : 1);
-        const double task = (rounds + 0.5) * kGlobalLatency + kWarps * bytes / kGlobalBytesPerCycle;
+        const double task = (rounds + 0.5) * kGlobalLatency + kWarps * bytes / target.rates.global;
         for (int blocks = 1; blocks <= target.multiprocessors; ++blocks) {
           const auto turns = static_cast<double>(ceil_div(tasks * splits, std::int64_t{blocks} * kWarps));
           options.offer({AcrossGradientShape{sets, planes, in_flight}, turns * task, 0, blocks, splits});

@@ -148,7 +148,8 @@ struct Turn {
 
   [[nodiscard]] double cycles(const Target& target) const {
     const double operands = 8.0 * strips * 4 * conflicts + (target.warpgroups ? 4.0 * strips : 16.0) * planes;
-    const double products = strips * planes * (target.warpgroups ? 8 + 8.0 / planes : 2 * kProductCycles);
+    const double products =
+        strips * planes * (target.warpgroups ? 8 + 8.0 / planes : 2 * target.rates.product_cycles);
     const double multiplying = steps * (std::max(products, operands + bytes / 128 / steps) + 10) +
                                kTurnCycles * (target.warpgroups ? 1 : 3);
     const double loading = bytes / kTileBytesPerCycle;

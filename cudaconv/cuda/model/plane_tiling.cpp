@@ -17,8 +17,8 @@ constexpr int kMostUnits = 64;
 constexpr int kMostSums = 128;
 constexpr int kMostSumsBesideOtherBlocks = 50;
 constexpr int kMostSumsBesideResults = 25;
-// For each multiprocessor. More would push what has been prefetched out of the L2 cache.
-constexpr double kMostPrefetchedBytes = 150e3;
+// Of the L2 cache. More would push what has been prefetched out of it.
+constexpr double kMostPrefetchedShare = 0.375;
 constexpr int kFarthestReach = 1 << 12;
 
 // As in convolve_planes.cuh.
@@ -76,6 +76,7 @@ Tiling tile_planes(const Geometry& g, Direction direction, bool with_weights, co
   const int least_pitch =
       std::max((result.width - 1) * x.step + x.first + x.reach, (operand.width - 1) * x.spread) + 1 -
       std::min(x.first, 0);
+  const double most_prefetched = kMostPrefetchedShare * target.rates.l2_bytes;
   Tiling best{.cycles = kNever};
 
   const auto offer = [&](int rows, int strips, int units) {
@@ -95,14 +96,15 @@ Tiling tile_planes(const Geometry& g, Direction direction, bool with_weights, co
     const double staged = 1.0 * units * std::min(y.pixels_for(band), operand.height) * operand.width;
     const double results = 1.0 * units * std::min(band, result.height) * result.width;
     const double prefetched = (staged * passes + results * (passes - 1)) * 16 * residents;
-    const double crowding = std::max(prefetched / kMostPrefetchedBytes, 1.0);
+    const double crowding = std::max(prefetched / most_prefetched, 1.0);
     const int tasks = ceil_div(units * strips * result.width, 16);
     const double products = 1.0 * passes * rows * y.size / y.spread * ceil_div(x.size, 2);
     const double matrices = 2.0 * passes * y.pixels_for(rows) * x.size * std::gcd(x.step, 8) + g.taps();
     const double instructions = 100 + products + passes * (rows * 45.0 + g.taps());
-    const double moving = crowding * (staged + results) * passes * 16 / kMemoryBytesPerCycle;
+    const double moving = crowding * (staged + results) * passes * 16 / target.rates.memory;
     const double working =
-        staged * passes * 0.5 + tasks * std::max({products * kProductCycles / 4, matrices, instructions / 4});
+        staged * passes * 0.5 +
+        tasks * std::max({products * target.rates.product_cycles / 4, matrices, instructions / 4});
     const double alone =
         (1 + staged / kThreads / 4) * kGlobalLatency / 2 +
         ceil_div(tasks, kWarps) * (passes * kGlobalLatency / 4 + 3 * instructions + 8 * products);

@@ -3,6 +3,7 @@
 
 #include "cudaconv/cuda/ir/geometry.h"
 #include "cudaconv/cuda/kernels/common/arguments.cuh"
+#include "cudaconv/cuda/model/rates.h"
 #include "cudaconv/runtime/engine.h"
 #include "nvmatrix/gpu.h"
 
@@ -31,6 +32,8 @@ struct Target {
         minibatch(share.largest),
         multiprocessors(gpu.multiprocessors),
         shared_bytes(gpu.shared_bytes),
+        rates(gpu),
+        has_watchdog(gpu.drives_screen),
         precision(gpu.capability >= least_capability(settings.precision) ? settings.precision
                                                                          : Element::fp32),
         plain(settings.tier == Tier::plain),
@@ -54,6 +57,8 @@ struct Target {
   int minibatch;  // the most cases that a rank has of one
   int multiprocessors;
   int shared_bytes;
+  Rates rates;
+  bool has_watchdog;
   Element precision;
   bool plain;
   bool debug;

@@ -40,6 +40,7 @@ struct StripTile {
   int rows;
   int planes;
   int ways;
+  double product_cycles;
 
   [[nodiscard]] bool forward() const { return direction == Direction::forward; }
   [[nodiscard]] int steps() const { return ceil_div(forward() ? g.channels() : g.filters(), 16) * g.x.size; }
@@ -60,7 +61,7 @@ struct StripTile {
     if (product_warps == 1) {
       const double weights =
           g.y.size * planes * 2 * (supply == Supply::shared ? kMatrixCycles : kGlobalMatrixCycles);
-      const double multiplying = ceil_div(warps, 4) * rows * g.y.size * planes * kProductCycles;
+      const double multiplying = ceil_div(warps, 4) * rows * g.y.size * planes * product_cycles;
       const double waiting = !shared_input              ? kGlobalLatency
                              : supply == Supply::global ? kGlobalLatency * 0.7
                                                         : 0;
@@ -126,7 +127,8 @@ Tiling tile_convolution(const Geometry& g, Direction direction, int band, bool s
       for (int planes = 1; planes <= std::min(planes_of(channels), product_warps == 1 ? 8 : 16); ++planes) {
         if (!suits_groups(g, channels / g.groups, planes)) continue;
         for (const int ways : {1, 2}) {
-          const StripTile tile{g, direction, shared_input, supply, rows, planes, ways};
+          const StripTile tile{g,    direction, shared_input, supply,
+                               rows, planes,    ways,         target.rates.product_cycles};
           if (tile.registers(product_warps) > kTileRegisters || tile.exchanged_bytes() > room) continue;
           if (ways > 1 && (product_warps == 1 || planes % 2 != 0 || tile.steps() % 2 != 0)) continue;
           const double cycles = tile.cycles(product_warps, band);
@@ -162,7 +164,7 @@ Tiling tile_across_cases(const Geometry& g, Direction direction, const Target& t
         const int tasks =
             ceil_div(target.minibatch, 16 * sets) * ceil_div(planes_of(out.channels), planes) * out.pixels();
         const int blocks = ceil_div(tasks, kWarps / ways);
-        const double loading = 1.0 * kWarps * own_steps * matrices * 128 / kGlobalBytesPerCycle;
+        const double loading = 1.0 * kWarps * own_steps * matrices * 128 / target.rates.global;
         const double finishing = kGlobalLatency * ceil_div(sets * planes, 2 * ways) / 2 + scratch / 64.0;
         const double cycles = ceil_div(blocks, target.multiprocessors) *
                               (overlapped(rounds * kGlobalLatency, loading, 4) + finishing);
@@ -183,7 +185,7 @@ double FilterTile::cycles(int warps, double tasks) const {
                                         multiplying + 400 + product_warps * loading / 2}));
 }
 
-std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased) {
+std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased, const Target& target) {
   const int all_stacks = planes_of(g.channels()) * g.x.size;
   std::vector<FilterTile> tiles;
   for (const int rows : {1, 2, 3, 4, 6, 8}) {
@@ -196,8 +198,8 @@ std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased) {
         const double addressing = stacks % g.x.size == 0 ? 1 : 1.25;
         const double matrices =
             rows * sets * 4 + stacks * round_up(rows_read(rows, g.y.size, g.y.stride), 2) * 2 * addressing;
-        tiles.push_back({1, rows, 2 * sets, stacks, fragments, g.out.width, rows * fragments * kProductCycles,
-                         matrices * kMatrixCycles});
+        tiles.push_back({1, rows, 2 * sets, stacks, fragments, g.out.width,
+                         rows * fragments * target.rates.product_cycles, matrices * kMatrixCycles});
       }
     }
   }
@@ -225,7 +227,7 @@ std::vector<FilterTile> warpgroup_filter_tiles(const Geometry& g, bool biased) {
 
 std::optional<Tiling> tile_gradient_of_case(const Geometry& g, bool biased, const Target& target) {
   std::optional<Tiling> best;
-  for (const FilterTile& tile : filter_tiles(g, biased)) {
+  for (const FilterTile& tile : filter_tiles(g, biased, target)) {
     const int tiles = ceil_div(planes_of(g.channels()) * g.x.size, tile.stacks) *
                       ceil_div(planes_of(g.out.channels), tile.planes);
     for (int ways = 1; ways * tiles <= kWarps; ways *= 2) {

@@ -55,7 +55,7 @@ struct FilterTile {
 };
 
 // Those that fit the registers.
-std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased);
+std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased, const Target& target);
 std::vector<FilterTile> warpgroup_filter_tiles(const Geometry& g, bool biased);
 
 // Nothing if one block's registers cannot hold all the sums.

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "cudaconv/cuda/model/estimates.h"
 #include "cudaconv/cuda/model/float_tiling.h"
 #include "cudaconv/cuda/model/gradient_tiling.h"
 #include "cudaconv/cuda/model/large_tiling.h"
@@ -82,7 +83,9 @@ std::vector<Group> group_stages(const Graph& graph, const Program& program, cons
     std::vector<Group>& list = scope_of(stage.kind) == Scope::grouped ? gradients : groups;
     bool joins = target.chained && !list.empty();
     if (joins && scope_of(stage.kind) == Scope::grouped) {
-      joins = list.back().stages.size() < kMostGradients;
+      double seconds = seconds_at_most(stage, target);
+      for (const int other : list.back().stages) seconds += seconds_at_most(program.stages[other], target);
+      joins = list.back().stages.size() < kMostGradients && seconds < kMostLaunchSeconds;
     } else if (joins) {
       const std::vector<int>& chain = list.back().stages;
       joins = joins_chains(stage) && !stage.coefficients && joins_chains(program.stages[chain.back()]) &&

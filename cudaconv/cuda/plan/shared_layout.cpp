@@ -173,9 +173,9 @@ class Placer {
   void serve(const Use& use) {
     const int earliest = use.made >= 0 ? use.made + 1 : shared_.early_stages;
     int start = use.time;
-    for (double lead = kGlobalLatency + static_cast<double>(use.bytes) / kGlobalBytesPerCycle;
+    for (double lead = kGlobalLatency + static_cast<double>(use.bytes) / target_.rates.global;
          lead > 0 && start > earliest;) {
-      lead -= cycles_on_chip(program_, stage_at(--start));
+      lead -= cycles_on_chip(program_, stage_at(--start), target_);
     }
     if (use.need == Need::tiny) start = std::min(start, earliest);
     // What starts with the chain may be under way before the kernel before has ended.

@@ -32,7 +32,7 @@ class Estimator {
 
   [[nodiscard]] double chained(int time) const {
     const Stage& stage = stage_at(time);
-    double cycles = cycles_on_chip(program_, stage);
+    double cycles = cycles_on_chip(program_, stage, target_);
     if (stage.kind == Kind::convolve) {
       cycles = vector_cycles(program_, stage) +
                shared_.tile(program_, stage, time, target_, shared_.exchange_room(time)).cycles;
@@ -49,7 +49,7 @@ class Estimator {
       return tile != nullptr && tile->value == result && !buffer.fetched;
     });
     if (!held) bytes += result_bytes(stage);
-    return target_.waves() * (cycles + bytes / kStreamedBytesPerCycle);
+    return target_.waves() * (cycles + bytes / target_.rates.streamed);
   }
 
   [[nodiscard]] Option spread(int time) const {
@@ -58,9 +58,9 @@ class Estimator {
     double bytes = result_bytes(stage);
     for (const Read& read : stage.reads()) bytes += bytes_of(read);
     const double cases = static_cast<double>(target_.minibatch) / target_.multiprocessors;
-    const double moving = cases * bytes / kStreamedBytesPerCycle;
+    const double moving = cases * bytes / target_.rates.streamed;
     if (stage.kind == Kind::weight_gradient_of_case)
-      return {kLaunchCycles + std::max(cases * 1.5 * cycles_on_chip(program_, stage), moving)};
+      return {kLaunchCycles + std::max(cases * 1.5 * cycles_on_chip(program_, stage, target_), moving)};
     if (stage.kind == Kind::convolve) return in_bands(stage, moving);
     if (stage.kind != Kind::vectors) return {};
     const std::int64_t tasks =
@@ -78,10 +78,10 @@ class Estimator {
         if (program_.values[read.value].producer < chain_[time]) bytes += bytes_of(read);
       }
     }
-    return kLaunchCycles + target_.waves() * (kGlobalLatency + bytes / kGlobalBytesPerCycle);
+    return kLaunchCycles + target_.waves() * (kGlobalLatency + bytes / target_.rates.global);
   }
   [[nodiscard]] double ending(int time) const {
-    return target_.waves() * result_bytes(stage_at(time)) / kGlobalBytesPerCycle / 2;
+    return target_.waves() * result_bytes(stage_at(time)) / target_.rates.global / 2;
   }
 
  private:
@@ -108,14 +108,14 @@ class Estimator {
                    ? kNever
                    : tile_convolution(g, stage.direction, band.rows, true, supply, target_, room - bytes)
                              .cycles +
-                         static_cast<double>(bytes) / kGlobalBytesPerCycle;
+                         static_cast<double>(bytes) / kCachedBytesPerCycle;
       };
       const double multiplying = std::min(
           {cycles_with(Supply::global, 0), cycles_with(Supply::shared, weight_bytes),
            stage.can_stream ? cycles_with(Supply::ring, 3 * step_bytes(g, stage.direction)) : kNever});
       const double block =
-          2.5 * kGlobalLatency + static_cast<double>(band.bytes) / kGlobalBytesPerCycle + multiplying +
-          (vector_cycles(program_, stage) + result_bytes(stage) / kGlobalBytesPerCycle / 2) / blocks;
+          2.5 * kGlobalLatency + static_cast<double>(band.bytes) / target_.rates.global + multiplying +
+          (vector_cycles(program_, stage) + result_bytes(stage) / target_.rates.global / 2) / blocks;
       const double cycles = kLaunchCycles + std::max(target_.waves(blocks) * block, moving);
       if (cycles < best.cycles) best = {cycles, blocks};
     }

@@ -30,9 +30,6 @@ namespace {
 
 using kernels::PassState;
 
-// Enough for a CIFAR-10 batch in one graph. Longer graphs take longer to record, and save nothing.
-constexpr int kMostStepsInGraph = 128;
-
 // Memory that grows to the largest size asked for.
 struct Growing {
   nvmatrix::Handle handle;
@@ -59,6 +56,7 @@ struct Flight {
   std::shared_ptr<void> rows_on_gpu;
   Goal goal;
   int row_width = 0;
+  int most_steps = 0;  // in one replay
   std::int64_t first_place = 0;
   std::int64_t end_place = 0;
 };
@@ -87,14 +85,13 @@ class GpuBackend final : public Backend {
         gpu_(nvmatrix::Gpu::open(settings.device.gpu)),
         planned_(planned_gpu(settings)),
         target_(settings, planned_),
-        stream_(gpu_),
+        stream_(gpu_, planned_.multiprocessors),
         uploader_(gpu_),
         sources_offset_(sizeof(PassState)),
         rules_offset_(round_up(sources_offset_ + graph.nodes().size() * sizeof(void*), 16)),
         step_bytes_(graph.params().size() * sizeof(StepRule)),
-        control_bytes_(rules_offset_ + kMostStepsInGraph * step_bytes_),
         // The last step prefetches rules that are not there.
-        control_(nvmatrix::allocate_device(gpu_, control_bytes_ + step_bytes_)) {
+        control_(nvmatrix::allocate_device(gpu_, rules_offset_ + (kMostStepsInGraph + 1) * step_bytes_)) {
     if (gpus_) stream_.watch([gpus = gpus_] { gpus->check(); });
   }
 
@@ -280,6 +277,10 @@ class GpuBackend final : public Backend {
         muon_.data()};
   }
 
+  [[nodiscard]] std::size_t control_bytes(const Flight& flight) const {
+    return round_up(rules_offset_ + flight.most_steps * step_bytes_, 16);
+  }
+
   [[nodiscard]] std::size_t result_bytes(const Flight& flight) const {
     return target_.share.of(flight.batch->cases) * flight.row_width * sizeof(float);
   }
@@ -288,8 +289,8 @@ class GpuBackend final : public Backend {
     std::vector<Replay> all;
     const std::int64_t end = ceil_div(flight.end_place, target_.share.minibatch);
     for (std::int64_t first = flight.first_place / target_.share.minibatch; first < end;
-         first += kMostStepsInGraph) {
-      const std::int64_t count = std::min<std::int64_t>(end - first, kMostStepsInGraph);
+         first += flight.most_steps) {
+      const std::int64_t count = std::min<std::int64_t>(end - first, flight.most_steps);
       const std::int64_t left = flight.end_place - (first + count - 1) * target_.share.minibatch;
       all.push_back({first, static_cast<int>(count),
                      static_cast<int>(std::min<std::int64_t>(left, target_.share.minibatch))});
@@ -306,11 +307,12 @@ class GpuBackend final : public Backend {
     flight.batch = std::move(batch);
     flight.goal = pass.goal;
     flight.row_width = runners_.at(pass.goal)->plan().row_width;
+    flight.most_steps = runners_.at(pass.goal)->most_steps();
     flight.first_place = pass.first_minibatch * target_.share.minibatch;
     flight.end_place = std::min(flight.batch->cases, pass.end_minibatch * target_.share.minibatch);
     const std::int64_t replays =
-        ceil_div(ceil_div(flight.end_place, target_.share.minibatch), kMostStepsInGraph);
-    flight.controls.reserve(nvmatrix::allocate_pinned, gpu_, replays * control_bytes_);
+        ceil_div(ceil_div(flight.end_place, target_.share.minibatch), flight.most_steps);
+    flight.controls.reserve(nvmatrix::allocate_pinned, gpu_, replays * control_bytes(flight));
     if (!pass.rows_on_gpu) flight.results.reserve(nvmatrix::allocate_pinned, gpu_, result_bytes(flight));
     if (result_bytes(flight) > results_.bytes) drain();
     results_.reserve(nvmatrix::allocate_device, gpu_, result_bytes(flight));
@@ -365,7 +367,7 @@ class GpuBackend final : public Backend {
 
   void send_control(const Flight& flight, const Pass& pass, const std::vector<Rule>& rules,
                     std::int64_t first_minibatch, int count) {
-    char* control = flight.controls.data() + first_minibatch / kMostStepsInGraph * control_bytes_;
+    char* control = flight.controls.data() + first_minibatch / flight.most_steps * control_bytes(flight);
     const View view = pass.view.value_or(View{});
     const std::optional<RankShare>& share = flight.batch->share;
     const PassState state{.seed = pass.seed,
@@ -412,7 +414,6 @@ class GpuBackend final : public Backend {
   std::size_t sources_offset_;
   std::size_t rules_offset_;
   std::size_t step_bytes_;
-  std::size_t control_bytes_;
   nvmatrix::Handle control_;
   Growing arena_;
   Growing packed_;
@@ -435,12 +436,15 @@ std::unique_ptr<Backend> make_backend(const Graph& graph, const Settings& settin
 }
 
 nvmatrix::GpuProperties planned_gpu(const Settings& settings) {
-  nvmatrix::GpuProperties gpu = nvmatrix::list_gpus().at(settings.device.gpu);
-  if (!settings.as_gpu) return gpu;
+  nvmatrix::GpuProperties own = nvmatrix::Gpu::describe(settings.device.gpu);
+  if (!settings.as_gpu) return own;
+  nvmatrix::GpuProperties gpu = settings.exactly ? *settings.as_gpu : own;
   // Capability 9.0 has every instruction that a plan for a later one uses, but not the other way round.
   const int wanted = settings.as_gpu->capability;
-  if (gpu.capability >= 90 ? wanted != 90 : wanted < gpu.capability) gpu.capability = wanted;
-  gpu.shared_bytes = std::min(gpu.shared_bytes, settings.as_gpu->shared_bytes);
+  const bool can_be = own.capability >= 90 ? wanted != 90 : wanted < own.capability;
+  gpu.capability = can_be ? wanted : own.capability;
+  gpu.shared_bytes = std::min(own.shared_bytes, settings.as_gpu->shared_bytes);
+  gpu.drives_screen |= own.drives_screen;
   return gpu;
 }
 
@@ -458,7 +462,7 @@ std::unique_ptr<nvmatrix::Compilation> compile_ahead(const Graph& graph, const S
   for (const Goal& goal : goals) add(make_plan(residence.graph, goal, residence.methods, target));
   add(make_packing_plan(residence.graph, residence.methods, target));
   return std::make_unique<nvmatrix::Compilation>(
-      sources, compile_options(planned, nvmatrix::list_gpus().at(settings.device.gpu), target));
+      sources, compile_options(planned, nvmatrix::Gpu::describe(settings.device.gpu), target));
 }
 
 std::size_t memory_needed(const Graph& graph, const Settings& settings, std::span<const Goal> goals,

@@ -15,8 +15,8 @@ namespace cudaconv::cuda {
 
 std::unique_ptr<Backend> make_backend(const Graph& graph, const Settings& settings, ParamStore& store);
 
-// The kernels that an Engine with these goals will load, if it `learns` in one of them or in another. Opens no
-// context.
+// The kernels that an Engine with these goals will load, if it `learns` in one of them or in another. Opens
+// no context.
 std::unique_ptr<nvmatrix::Compilation> compile_ahead(const Graph& graph, const Settings& settings,
                                                      std::span<const Goal> goals, bool learns);
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cudaconv/cuda/codegen/kernel_text.h"
+#include "cudaconv/cuda/model/estimates.h"
 #include "nvmatrix/blas.h"
 #include "nvmatrix/error.h"
 #include "nvmatrix/gpu_group.h"
@@ -22,6 +23,8 @@ using nvmatrix::concat;
 
 // Batches of ever new sizes must not fill the memory with graphs.
 constexpr std::size_t kMostRecordings = 8;
+// More would take longer to record, and save nothing.
+constexpr double kMostLaunchesInGraph = 2048;
 constexpr int kTimedSteps = 32;
 constexpr std::size_t kStampsPerKernel = 128;
 
@@ -70,7 +73,8 @@ nvmatrix::Product Runner::product_of(const BlasCall& call, const Addresses& argu
   unreachable();
 }
 
-Runner::Runner(Plan plan, const Target& target, const nvmatrix::Stream& stream, const nvmatrix::GpuGroup* gpus)
+Runner::Runner(Plan plan, const Target& target, const nvmatrix::Stream& stream,
+               const nvmatrix::GpuGroup* gpus)
     : plan_(std::move(plan)), target_(target), stream_(stream) {
   if (nvmatrix::Gpu& gpu = stream.gpu(); gpus != nullptr)
     side_.emplace(SideStream{*gpus, nvmatrix::Stream(gpu), nvmatrix::Event(gpu), nvmatrix::Event(gpu)});
@@ -111,12 +115,17 @@ void Runner::enqueue(std::size_t index, const Addresses& arguments, bool follows
   kernels::Parameters<kernels::kMostSlots> parameters{arguments};
   std::ranges::transform(launch.slots, parameters.slots,
                          [&](const Array& array) { return address_of(array, arguments); });
-  const auto blocks = static_cast<unsigned>(launch.blocks);
-  stream_.launch(*kernel,
-                 {.x = launch.by_case ? static_cast<unsigned>(arguments.cases) : blocks,
-                  .y = launch.by_case ? blocks : 1,
-                  .overlaps_previous = overlaps_ && follows_kernel},
-                 &parameters);
+  const int items = launch.by_case ? arguments.cases : launch.blocks;
+  const int per_case = launch.by_case ? launch.blocks : 1;
+  // A piece that left multiprocessors idle would take no less time.
+  const int piece = std::max(ceil_div(items, launch.pieces), ceil_div(target_.multiprocessors, per_case));
+  for (int& first = parameters.arguments.first_block; first < items; first += piece) {
+    stream_.launch(*kernel,
+                   {.x = static_cast<unsigned>(std::min(piece, items - first)),
+                    .y = static_cast<unsigned>(per_case),
+                    .overlaps_previous = overlaps_ && follows_kernel && first == 0},
+                   &parameters);
+  }
 }
 
 void Runner::launch(Addresses arguments, int steps, int last_cases, bool checked) const {
@@ -164,7 +173,31 @@ const nvmatrix::Recording& Runner::record(const Addresses& arguments, int steps,
 }
 
 void Runner::replay(const Addresses& arguments, int steps, int last_cases) {
-  stream_.replay(record(arguments, steps, last_cases));
+  if (is_slow()) {
+    launch(arguments, steps, last_cases, false);
+  } else {
+    stream_.replay(record(arguments, steps, last_cases));
+  }
+}
+
+double Runner::step_seconds() const {
+  const Rates& rates = target_.rates;
+  double seconds = 0;
+  for (const Launch& launch : plan_.launches) {
+    seconds += launch.seconds + (kLaunchCycles + launch.bytes / rates.memory / target_.multiprocessors) /
+                                    rates.cycles_per_second;
+  }
+  return seconds;
+}
+
+// A watchdog may take a graph for one launch, and such a step gains nothing by it.
+bool Runner::is_slow() const { return step_seconds() > kMostLaunchSeconds; }
+
+int Runner::most_steps() const {
+  if (plan_.launches.empty()) return kMostStepsInGraph;
+  const double steps = std::min(kMostLaunchSeconds / step_seconds(),
+                                kMostLaunchesInGraph / static_cast<double>(plan_.launches.size()));
+  return static_cast<int>(std::clamp<double>(steps, 1, kMostStepsInGraph));
 }
 
 double Runner::microseconds_alone(std::size_t index, const Addresses& arguments) const {

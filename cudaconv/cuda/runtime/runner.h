@@ -16,6 +16,9 @@
 
 namespace cudaconv::cuda {
 
+// Enough for a CIFAR-10 batch in one graph.
+inline constexpr int kMostStepsInGraph = 128;
+
 // With the memories that only a kernel's slots point into.
 struct Addresses : kernels::Arguments {
   char* arena;
@@ -36,6 +39,8 @@ class Runner {
   void take_kernels(const LoadedKernels& loaded);
   [[nodiscard]] bool has_kernels() const { return kernels_.size() == plan_.launches.size(); }
 
+  // In one replay.
+  [[nodiscard]] int most_steps() const;
   // Runs `steps` minibatches, of which the last has `last_cases` over all the ranks. Recordings hold the
   // arguments' pointers, so forget them if one changes.
   void replay(const Addresses& arguments, int steps, int last_cases);
@@ -59,6 +64,8 @@ class Runner {
 
   [[nodiscard]] char* address_of(const Array& array, const Addresses& arguments) const;
   [[nodiscard]] nvmatrix::Product product_of(const BlasCall& call, const Addresses& arguments) const;
+  [[nodiscard]] double step_seconds() const;
+  [[nodiscard]] bool is_slow() const;
   void warm_up(Addresses arguments) const;
   void enqueue(std::size_t index, const Addresses& arguments, bool follows_kernel) const;
   void sum_over_ranks(const RankSum& sum, const Addresses& arguments) const;

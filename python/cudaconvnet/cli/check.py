@@ -33,9 +33,7 @@ def _positive(text: str) -> int:
 
 def _plan_on(profile: Profile, net: Net, minibatch: int) -> str:
     engine, precision = native.load(), native.precision_for(profile.capability)
-    for name, (_, channels) in normalisation.unmeasured(net).items():  # their values change no plan
-        net = normalisation.with_statistics(net, {name: ((0.0,) * channels, (1.0,) * channels)})
-    graph, gpu = lower(net).graph(), engine.GpuProperties(*profile)
+    graph, gpu = lower(normalisation.with_any_statistics(net)).graph(), engine.GpuProperties(*profile)
     settings, goals = engine.Settings(minibatch=minibatch, precision=precision), [engine.Goal("train")]
     needed = engine.planned_memory(graph, settings, [*goals, engine.Goal("test")], gpu)
     verdict = "" if needed < profile.memory_bytes else ", so it needs a smaller minibatch"

@@ -22,9 +22,15 @@ def main(argv: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="a .pyd, .dll or .so")
-    file = parser.parse_args(argv).file
+    parser.add_argument(
+        "--speed", action="store_true", help="also check each GPU's fast kernels, and time two nets on it"
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.file and arguments.speed:
+        parser.error("--speed is for the devices, so it takes no FILE")
+    findings = itertools.chain(installation.examine(), _devices(arguments.speed))
     problems = 0
-    for finding in _libraries(file) if file else itertools.chain(installation.examine(), _devices()):
+    for finding in _libraries(arguments.file) if arguments.file else findings:
         print(finding, flush=True)
         problems += bool(finding.fix)
     print(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")
@@ -39,13 +45,14 @@ def _libraries(file: Path) -> Iterator[Finding]:
     yield from (Finding("Library", node.complaint(), node.remedy) for node in faults)
 
 
-def _devices() -> Iterator[Finding]:
+def _devices(with_speed: bool) -> Iterator[Finding]:
     # The child must find the same package, whichever way this process did.
     script = (
         "import json, runpy, sys; sys.path[:] = json.loads(sys.argv[1]); "
         "runpy.run_module('cudaconvnet.cli.diagnosis.devices', run_name='__main__')"
     )
     command = [sys.executable, "-X", "faulthandler", "-c", script, json.dumps(sys.path)]
+    command += ["--speed"] * with_speed
     with tempfile.TemporaryFile() as errors:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors) as child:
             for line in child.stdout or ():

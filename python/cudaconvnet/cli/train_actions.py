@@ -13,6 +13,7 @@ from cudaconvnet.data.providers.picture_list import PROVIDER
 from cudaconvnet.engine.model import Model
 from cudaconvnet.engine.team import ALONE, Team
 from cudaconvnet.options.settings import Options
+from cudaconvnet.outputs import compile_progress
 from cudaconvnet.outputs.log_lines import RULE, format_device, format_ending, format_test
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError
@@ -48,7 +49,7 @@ def run(asked: Options, wishes: "Wishes | None", arguments: Sequence[str], team:
         return launchers.launch(gpus, arguments)
 
     job = Job.open(request, print, team)
-    net = job.start.net
+    net, open_model = job.start.net, partial(job.open_model, compile_progress.watch)
     lines = list(net.placement_notes())
     if not on_terminal:
         lines = [*([] if request.resumed else net.startup_lines()), *lines, RULE, _IMPORTING]
@@ -56,17 +57,15 @@ def run(asked: Options, wishes: "Wishes | None", arguments: Sequence[str], team:
     if options.check_grads:
         return _check_gradients(job)
     if options.profile:
-        return _profile(job, job.open_model())
+        return _profile(job, open_model())
     if options.test_only:
-        _test(job, job.open_model(), request.resumed, on_terminal)
+        _test(job, open_model(), request.resumed, on_terminal)
     elif reason := job.why_finished():
         print(f"Nothing to train: {reason}.")
     elif on_terminal:
-        return _train_on_terminal(
-            job, job.open_model(), team, is_described=bool(wishes and not request.resumed)
-        )
+        return _train_on_terminal(job, open_model(), team, is_described=bool(wishes and not request.resumed))
     else:
-        return _train(job, job.open_model(), team)
+        return _train(job, open_model(), team)
     if options.force_save and team.leads:  # training always ends with a save, so it matters only here
         with closing(job.open_folder()) as folder:
             folder.save(job.start).result()

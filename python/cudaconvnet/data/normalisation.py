@@ -36,6 +36,12 @@ def with_statistics(net: Net, found: dict[str, Statistics]) -> Net:
     return replace(net, layers=tuple(layers))
 
 
+def with_any_statistics(net: Net) -> Net:
+    """For planning, in which their values play no part."""
+    found = {name: ((1.0,) * channels, (2.0,) * channels) for name, (_, channels) in unmeasured(net).items()}
+    return with_statistics(net, found) if found else net
+
+
 def measure(batches: Iterable[Sequence[Matrix]], index: int, channels: int) -> Statistics:
     """Over the first cases of matrix `index`. A constant channel gets a deviation of 1."""
     counts: list[int] = []

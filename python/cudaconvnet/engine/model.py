@@ -3,16 +3,17 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import product, takewhile
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaconvnet.engine import gpu_arrays, native
+from cudaconvnet.engine import compiling, gpu_arrays, native
+from cudaconvnet.engine.compiling import Tier
 from cudaconvnet.engine.gpu_arrays import GpuArray
 from cudaconvnet.engine.lowering import lower
-from cudaconvnet.engine.profiles import PROFILES
 from cudaconvnet.engine.rank_engine import TeamEngine
 from cudaconvnet.engine.shares import OwnCases, Share
 from cudaconvnet.net.inputs import View
@@ -25,10 +26,9 @@ from cudaconvnet.net.views import Views, averaged_layer, combined, views_of
 from cudaconvnet.support.errors import ConvnetError
 
 if TYPE_CHECKING:
-    from cudaconvnet._convnet import Batch, Goal, KernelProfile, Matrix, Result
+    from cudaconvnet._convnet import Batch, Compilation, Goal, KernelProfile, Matrix, Result
 
 Mode = Literal["train", "test", "gradient"]
-Tier = Literal["plain", "mma", "hopper"]
 Matrices = Sequence[NDArray[Any] | None] | Mapping[int, NDArray[Any]]  # by dataIdx, each (cases, features)
 ByView = Callable[[int], "Batch"]  # for data of which no one batch holds every view
 
@@ -79,16 +79,7 @@ class Model:
         self.net, self.device, self.minibatch, self.seed = net, device, minibatch, seed
         net.check_state(state)
         self._native = native.load()
-        self._settings = self._native.Settings(
-            minibatch=minibatch,
-            gpu=device.gpu,
-            precision=device.precision,
-            ranks=device.team.connection,
-            tier=tier,
-            debug=debug,
-            as_gpu=self._native.GpuProperties(*PROFILES[device.as_gpu]) if device.as_gpu else None,
-            threads=threads or device.team.cores,
-        )
+        self._settings = compiling.settings_for(device, minibatch, tier, debug, threads)
         self._running: deque[Views | None] = deque()  # a test in several views is as many passes
         self._finished: deque[Costs] = deque()
         self._program = lower(net)
@@ -103,6 +94,8 @@ class Model:
         if self.device.team.connection:
             self._engine = TeamEngine(self._engine, self.device.team, self.minibatch)
         self._rules_set_for: object = None
+        self._compilations: list[Compilation] = []
+        self._prepared_to_train = False
 
     def reset(
         self, net: Net, state: Mapping[str, NDArray[Any]], seed: int, loss_scale: float | None = None
@@ -130,9 +123,22 @@ class Model:
     def loss_scale(self, scale: float | None) -> None:
         self._engine.set_loss_scale(scale)
 
-    def prepare(self, train: bool = True) -> None:
-        """Optional: compiles side by side, and finds a lack of memory before any work is done."""
-        self._engine.prepare([*(self._training_goals() if train else ()), self._test_goal()])
+    def prepare(self, train: bool = True, watch: compiling.Watcher = compiling.wait) -> None:
+        """Optional: finds a lack of memory before any work is done, and waits for the first pass's kernels.
+
+        Those of later passes then compile in the background.
+        """
+        goals = [*(self._training_goals() if train else ()), self._test_goal()]
+        if self.device.gpu < 0:
+            self._engine.prepare(goals)
+            return
+        if self._compilations and self._prepared_to_train >= train:
+            return
+        start = partial(compiling.start, self._program.graph(), self._settings, learns=train)
+        first = start(goals[:1])
+        self._engine.prepare(goals)
+        watch(first)
+        self._compilations, self._prepared_to_train = [first, start(goals[1:])], train
 
     def rehearse(self, training: Sequence[tuple["Batch", Visit]], tests: Sequence["Batch"]) -> None:
         """Optional: does now what those passes would otherwise stop for. All the tests may then be queued."""

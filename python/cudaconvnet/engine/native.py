@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cudaconvnet.engine.profiles import PROFILES
+from cudaconvnet.engine.profiles import EXACT, PROFILES
 from cudaconvnet.engine.team import ALONE, Team
 from cudaconvnet.options.settings import Precision
 from cudaconvnet.support.errors import ConvnetError, warn
@@ -30,9 +30,6 @@ _CUDA_12 = {
     "nvrtc": ("nvidia-cuda-nvrtc-cu12", "libnvrtc.so.12", "nvrtc64_120_0.dll"),
     "cublas": ("nvidia-cublas-cu12", "libcublas.so.12", "cublas64_12.dll"),
 }
-# An SM's multiply-adds per clock on its tensor cores, where the capability is that of a data-centre chip.
-_TENSOR_RATES = {80: 1024, 90: 2048, 100: 2048, 103: 2048}
-_USUAL_CLOCK_KHZ = 1_500_000  # where the driver does not tell
 
 
 @dataclass(frozen=True)
@@ -138,6 +135,13 @@ def _find_cuda_12(wheel: str, *file_names: str) -> str | None:
     return None
 
 
+def stand_in(as_gpu: str | None) -> dict[str, Any]:
+    """The arguments of the engine's Settings for that profile."""
+    if as_gpu is None:
+        return {}
+    return {"as_gpu": load().GpuProperties(*PROFILES[as_gpu]), "exactly": as_gpu.endswith(EXACT)}
+
+
 def precision_for(capability: int, wanted: str | None = None) -> Precision:
     """The fastest by default, and fp32 in place of one that the GPU lacks."""
     if capability >= BF16_CAPABILITY and wanted in (None, "bf16"):
@@ -148,15 +152,10 @@ def precision_for(capability: int, wanted: str | None = None) -> Precision:
 def throughput(gpu: "GpuProperties", precision: str | None = None) -> int:
     """Its peak multiply-adds per millisecond, in the arithmetic that it would train in."""
     if precision_for(gpu.capability, precision) != "fp32":
-        rate = _TENSOR_RATES.get(gpu.capability, 256 if "GeForce" in gpu.name else 512)
+        rate = gpu.tensor_rate
     else:
         rate = 64 if gpu.capability in {60, 70, 72, 75, 80} else 128
-    return (
-        rate
-        * gpu.multiprocessors
-        * (gpu.clock_khz or _USUAL_CLOCK_KHZ)
-        * (gpu.capability >= OLDEST_CAPABILITY)
-    )
+    return rate * gpu.multiprocessors * gpu.clock_khz * (gpu.capability >= OLDEST_CAPABILITY)
 
 
 def choose_device(

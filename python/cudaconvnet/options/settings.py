@@ -12,7 +12,8 @@ from cudaconvnet.support.errors import ConvnetError
 
 DeviceName = Literal["auto", "cpu", "cuda"]
 Precision = Literal["bf16", "fp16", "fp32"]
-GPU_PROFILES = ("t4", "rtx3060", "rtx4090", "rtx5090", "a100")
+_CARDS = ("t4", "rtx3060", "rtx4090", "rtx5090", "a100")
+GPU_PROFILES = (*_CARDS, *(f"{card}-exact" for card in _CARDS))
 RUNS = "runs"  # the folder of those that are given no other
 
 

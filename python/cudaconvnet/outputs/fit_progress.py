@@ -5,8 +5,9 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from cudaconvnet.engine import compiling
 from cudaconvnet.net.net import Net
-from cudaconvnet.outputs import figures
+from cudaconvnet.outputs import compile_progress, figures
 from cudaconvnet.runs.history import Record
 from cudaconvnet.training.loop import Callback, Trainer
 from cudaconvnet.training.scores import Means
@@ -21,6 +22,7 @@ class FitProgress(Callback):
         in_notebook = "ipykernel" in sys.modules  # which paints standard error red
         self._file: TextIO = sys.stdout if in_notebook else sys.stderr
         self._first, self._last, self._wanted = first, last, wanted
+        self.watch_compilation = compile_progress.watch if wanted else compiling.wait
         self._bar = tqdm(
             total=last - first,
             file=self._file,

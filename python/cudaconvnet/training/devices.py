@@ -1,12 +1,22 @@
 """Puts a net on the device that its options name."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from cudaconvnet.data import normalisation
+from cudaconvnet.engine import compiling, first_run, native
+from cudaconvnet.engine.lowering import lower
 from cudaconvnet.engine.model import Model
 from cudaconvnet.engine.native import Device
 from cudaconvnet.engine.team import ALONE, Team
+from cudaconvnet.net.net import Net
 from cudaconvnet.options.settings import Options
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.support.errors import ConvnetError, warn
 from cudaconvnet.training.ranks.connecting import choose_own_device, device_for
+
+if TYPE_CHECKING:
+    from cudaconvnet._convnet import Compilation
 
 
 def choose_device(options: Options, team: Team = ALONE) -> Device:
@@ -24,8 +34,30 @@ def choose_device(options: Options, team: Team = ALONE) -> Device:
     return device
 
 
+def compile_ahead(options: Options, net: Net) -> "Future[Compilation | None]":
+    """Begins a new net's training kernels, while its weights are drawn, its data read and the GPU opened."""
+
+    def start() -> "Compilation | None":
+        device = native.choose_device(
+            options.device, (*options.gpu, -1)[0], options.precision, options.as_gpu, stated=False
+        )
+        if device.gpu < 0:
+            return None
+        settings = compiling.settings_for(device, options.minibatch_size, options.kernels, options.debug)
+        graph = lower(normalisation.with_any_statistics(net)).graph()
+        return compiling.start(graph, settings, [native.load().Goal("train")], learns=True)
+
+    # Nobody asks for the result. Whoever opens the model meets any fault again, and reports it.
+    thread = ThreadPoolExecutor(1, "planner")
+    started = thread.submit(start)
+    thread.shutdown(wait=False)
+    return started
+
+
 def open_model(start: Checkpoint, device: Device) -> Model:
     options = start.options
+    if options.kernels != "plain":
+        first_run.check(device)
     model = Model(
         start.net,
         start.state,

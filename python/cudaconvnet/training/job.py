@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cudaconvnet.data.batch_order import Schedule
 from cudaconvnet.data.feed import Feed
+from cudaconvnet.engine import compiling
 from cudaconvnet.engine.model import Model
 from cudaconvnet.engine.team import ALONE, Team
 from cudaconvnet.net.net import Net
@@ -43,15 +44,26 @@ class Job:
         if start.net.shuffles and not feed.train.static:
             warn("this provider's batches cannot be joined, so shuffle=1 shuffles each of them on its own")
         self.start, self.feed, self._team = feeding.with_statistics(start, feed), feed, team
+        self._ahead: object = None  # kernels that compile for as long as this is kept
 
     @classmethod
     def open(cls, request: Request, say: Say, team: Team = ALONE) -> "Job":
         """Only the leader reads the parameter file and draws the weights."""
         options, resumed, cfg_files, donor = request
         feed = feeding.open_feed(options, resumed, team)
-        data = feed.train.spec
-        start = team.from_leader(lambda: starting_point(options, data, resumed, cfg_files, say, donor))
-        return cls(start, feed, team)
+        data, ahead = feed.train.spec, list[object]()
+
+        def foresee(net: Net) -> None:
+            if team is ALONE and options.trains and options.device != "cpu":
+                ahead.append(devices.compile_ahead(options, net))
+
+        job = cls(
+            team.from_leader(lambda: starting_point(options, data, resumed, cfg_files, say, donor, foresee)),
+            feed,
+            team,
+        )
+        job._ahead = ahead
+        return job
 
     def why_finished(self) -> str:
         """Empty if there is something to train."""
@@ -64,13 +76,13 @@ class Job:
             return f"the run stopped early at {epoch}.{batch}; --patience=0 lets it go on"
         return ""
 
-    def open_model(self) -> Model:
+    def open_model(self, watch: compiling.Watcher = compiling.wait) -> Model:
         """Opens the device and compiles while the first batches are read."""
         options = self.start.options
         cap = None if options.data_memory_mb is None else options.data_memory_mb << 20
         with self.feed.reading_early(self._batches_in_order(), cap):
             model = devices.open_model(self.start, devices.choose_device(options, self._team))
-            model.prepare(train=not options.test_only)
+            model.prepare(not options.test_only, watch)
         # NCCL needs every rank to record the same passes, so all keep the same batches.
         self.feed.room = min(self._team.gather(feeding.default_room(model.device) if cap is None else cap))
         return model

@@ -105,10 +105,18 @@ def starting_point(
     cfg_files: CfgFiles | None = None,
     say: Say = lambda line: None,
     donor: Checkpoint | None = None,
+    foresee: Callable[[Net], object] = lambda net: None,
 ) -> Checkpoint:
-    """The run before its first batch: new, or the checkpoint with this command's changes."""
+    """The run before its first batch: new, or the checkpoint with this command's changes.
+
+    `foresee` gets a new net as soon as it is read, unless another run's weights may yet change it.
+    """
     if resumed is None:
-        start = _new_run(options, data, cfg_files or read_cfg_files(options))
+        cfg_files = cfg_files or read_cfg_files(options)
+        net = build_net(options, data, cfg_files)
+        if not (donor or options.init_from or options.conv_to_local or options.unshare_weights):
+            foresee(net)
+        start = _new_run(options, net, cfg_files)
     else:
         start = _resumed_run(options, data, resumed)
     with_rates = options.parameters_path or options.definition_path
@@ -184,8 +192,7 @@ def build_net(options: Options, data: DataSpec, cfg_files: CfgFiles) -> Net:
     return Net.from_cfg(*files, data, overrides=options.overrides, seed=seed, dialect=options.dialect)
 
 
-def _new_run(options: Options, data: DataSpec, cfg_files: CfgFiles) -> Checkpoint:
-    net = build_net(options, data, cfg_files)
+def _new_run(options: Options, net: Net, cfg_files: CfgFiles) -> Checkpoint:
     needed, free = _HOST_COPIES_OF_STATE * state_bytes(net), native.load().free_host_bytes()
     if needed > free:  # or the system would kill the process without a word
         raise ConvnetError(

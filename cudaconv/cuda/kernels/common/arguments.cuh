@@ -79,7 +79,8 @@ struct Arguments {
   int share;
   int whole;
   int params;
-  int profiling;  // then nothing may be learnt
+  int profiling;    // then nothing may be learnt
+  int first_block;  // of a kernel that is launched in pieces
 };
 
 // A kernel's parameters may take 4096 bytes.

@@ -98,10 +98,10 @@ struct Block {
   long long earlier;  // minibatches of the batch
   float* results;     // read this early, or a whole chain would wait for it in the middle
 
-  CUDACONV_INLINE Block(const Arguments& given, char* const* given_slots)
+  CUDACONV_INLINE Block(const Arguments& given, char* const* given_slots, bool in_pieces = false)
       : arguments(given),
         slots(given_slots),
-        item(block_x()),
+        item(block_x() + (in_pieces ? given.first_block : 0)),
         seed(given.pass->seed),
         step(given.pass->first_step + given.pass->first_minibatch + given.minibatch),
         earlier(given.pass->first_minibatch + given.minibatch),

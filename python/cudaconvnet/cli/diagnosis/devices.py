@@ -28,7 +28,7 @@ _UPDATE_DRIVER = "install NVIDIA's current driver, and restart the machine"
 _NO_GPU = ("could not be loaded", "sees no GPU", "CUDA_ERROR_STUB_LIBRARY")
 
 
-def examine() -> Iterator[Finding]:
+def examine(with_speed: bool = False) -> Iterator[Finding]:
     for package, module in _PACKAGES.items():
         try:
             importlib.import_module(module)
@@ -51,7 +51,7 @@ def examine() -> Iterator[Finding]:
     threads = f"one thread under each of the engine's {engine.available_cores()}"
     yield Finding("BLAS", f"{' '.join(engine.describe_cpu_blas().split())}; {threads}")
     yield _self_test("CPU", native.choose_device("cpu"))
-    yield from _gpus()
+    yield from _gpus(with_speed)
 
 
 def _explain(topic: str, error: BaseException, general_fix: str) -> Iterator[Finding]:
@@ -65,7 +65,7 @@ def _explain(topic: str, error: BaseException, general_fix: str) -> Iterator[Fin
         yield Finding(topic, f"cannot be imported: {error}", general_fix)
 
 
-def _gpus() -> Iterator[Finding]:
+def _gpus(with_speed: bool) -> Iterator[Finding]:
     engine = native.load()
     gpus: list[GpuProperties] = []
     try:
@@ -95,10 +95,10 @@ def _gpus() -> Iterator[Finding]:
             f"{gpu.memory_bytes / 2**30:.1f} GiB, {gpu.shared_bytes // 1024} KiB of shared memory a block",
         )
         if complete:
-            yield from _try_gpu(index, gpu)
+            yield from _try_gpu(index, gpu, with_speed)
 
 
-def _try_gpu(index: int, gpu: "GpuProperties") -> Iterator[Finding]:
+def _try_gpu(index: int, gpu: "GpuProperties", with_speed: bool) -> Iterator[Finding]:
     try:
         devices = {native.choose_device("cuda", index, "fp32"): 0, native.choose_device("cuda", index): 0}
     except ConvnetError as error:
@@ -108,6 +108,10 @@ def _try_gpu(index: int, gpu: "GpuProperties") -> Iterator[Finding]:
         return
     for device in devices:
         yield _self_test(f"GPU {index}", device)
+    if with_speed:
+        from cudaconvnet.cli.diagnosis import speed
+
+        yield from speed.examine(native.choose_device("cuda", index))
 
 
 def _install_cuda() -> str:
@@ -131,5 +135,5 @@ def _dotted(version: int) -> str:
 
 
 if __name__ == "__main__":
-    for finding in examine():
+    for finding in examine("--speed" in sys.argv):
         print(json.dumps(asdict(finding)), flush=True)
