@@ -45,6 +45,22 @@ Cache& cache() {
   return chosen;
 }
 
+// With this many threads, NVRTC's parser is still mostly free.
+constexpr int kThreadsInOneProcess = 3;
+// Each takes a few hundred MB.
+constexpr int kMostThreads = 24;
+
+std::function<Helper(const std::string&, const std::vector<Source>&)>& helper_starter() {
+  static std::function<Helper(const std::string&, const std::vector<Source>&)> starter;
+  return starter;
+}
+
+Helper start_helper() {
+  std::vector<Source> headers;
+  for (const EmbeddedHeader& header : embedded_headers()) headers.push_back({header.path, header.text});
+  return helper_starter()(nvrtc().path, headers);
+}
+
 void check(int status, std::string_view doing) {
   if (status != 0) throw DeviceError(concat(nvrtc().nvrtcGetErrorString(status), " while ", doing));
 }
@@ -89,7 +105,9 @@ std::vector<char> fetch(void* program, int (*measure)(void*, std::size_t*), int 
   return bytes;
 }
 
-Binary run_nvrtc(const Source& source, const Target& target) {
+Binary run_nvrtc(const Source& source, const Target& target, const Helper& helper) {
+  if (std::optional<Binary> made = helper ? helper(source, target.flags, target.cubin) : std::nullopt)
+    return std::move(*made);
   std::vector<const char*> texts;
   std::vector<const char*> paths;
   for (const EmbeddedHeader& header : embedded_headers()) {
@@ -126,6 +144,10 @@ std::vector<std::string> parts_of(std::string_view text) {
 
 void set_kernel_cache(std::filesystem::path folder, std::uintmax_t most_bytes) {
   cache() = {std::move(folder), most_bytes};
+}
+
+void set_helpers(std::function<Helper(const std::string&, const std::vector<Source>&)> start) {
+  helper_starter() = std::move(start);
 }
 
 int nvrtc_version() {
@@ -173,25 +195,25 @@ struct Compilation::Unit {
         binary(file.empty() ? std::nullopt : read_cached(file)),
         is_made(binary.has_value()) {}
 
-  const Binary& made() {
+  const Binary& made(const Helper& helper = {}) {
     const std::scoped_lock lock(making);
     if (!binary) {
-      binary = parts.empty() ? run_nvrtc(source, target) : assembled();
+      binary = parts.empty() ? run_nvrtc(source, target, helper) : assembled(helper);
       if (!file.empty()) write_cached(file, *binary);
       is_made = true;
     }
     return *binary;
   }
 
-  [[nodiscard]] Binary assembled() const {
+  [[nodiscard]] Binary assembled(const Helper& helper) const {
     std::vector<std::string_view> modules;
     std::string log;
     for (const std::shared_ptr<Unit>& part : parts) {
-      modules.emplace_back(part->made().image.data());
+      modules.emplace_back(part->made(helper).image.data());
       log += part->made().log;
     }
     const std::string ptx = join_kernels(modules);
-    Binary whole = target.cubin ? run_nvrtc({source.name, as_inline_assembly(ptx)}, target)
+    Binary whole = target.cubin ? run_nvrtc({source.name, as_inline_assembly(ptx)}, target, helper)
                                 : Binary{.image = {ptx.c_str(), ptx.c_str() + ptx.size() + 1}};
     whole.log.insert(0, log);
     return whole;
@@ -228,16 +250,18 @@ Compilation::Compilation(const std::vector<Source>& sources, const CompileOption
   }
   first_kernel_ = queue_.size();
   queue_.insert(queue_.end(), missing.begin(), missing.end());
-  const int threads = std::min(static_cast<int>(queue_.size()), available_cores());
-  for (busy_ = threads; std::ssize(workers_) < threads;)
-    workers_.push_back(
-        std::async(std::launch::async, [this, in = cache()] { work(in.folder, in.most_bytes); }));
+  const int threads = std::min({static_cast<int>(queue_.size()), static_cast<int>(getenv("THREADS") ? atoi(getenv("THREADS")) : available_cores()), kMostThreads});
+  for (busy_ = threads; std::ssize(workers_) < threads;) {
+    const bool helped = std::ssize(workers_) >= kThreadsInOneProcess && helper_starter();
+    workers_.push_back(std::async(std::launch::async, [this, helped, in = cache()] { work(helped, in.folder, in.most_bytes); }));
+  }
 }
 
 // A failure ends the work. `binaries` meets it again, and so throws it.
-void Compilation::work(const std::filesystem::path& folder, std::uintmax_t most_bytes) {
+void Compilation::work(bool helped, const std::filesystem::path& folder, std::uintmax_t most_bytes) {
   try {
-    for (std::size_t turn = 0; (turn = next_++) < queue_.size();) queue_[turn]->made();
+    const Helper helper = helped ? start_helper() : Helper();
+    for (std::size_t turn = 0; (turn = next_++) < queue_.size();) queue_[turn]->made(helper);
     if (--busy_ == 0 && !folder.empty()) trim_cache(folder, most_bytes);
   } catch (const std::exception&) {
     next_ = queue_.size();

@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <future>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -47,6 +49,13 @@ std::vector<int> nvrtc_capabilities();
 // `most_bytes` that were used last.
 void set_kernel_cache(std::filesystem::path folder, std::uintmax_t most_bytes);
 
+// NVRTC parses one source at a time in a process, so many cores need more processes. A Helper is one of those.
+// It returns nothing for a source that it could not compile, for whatever reason.
+using Helper = std::function<std::optional<Binary>(const Source&, const std::vector<std::string>& flags, bool cubin)>;
+
+// `start` gets NVRTC's path, and the headers by theirs. Any thread may call it.
+void set_helpers(std::function<Helper(const std::string& nvrtc, const std::vector<Source>& headers)> start);
+
 // Compiles whatever the cache lacks, in the background and on every core. While it lives, others share its
 // work and its results.
 class Compilation {
@@ -68,7 +77,7 @@ class Compilation {
 
  private:
   struct Unit;
-  void work(const std::filesystem::path& folder, std::uintmax_t most_bytes);
+  void work(bool helped, const std::filesystem::path& folder, std::uintmax_t most_bytes);
 
   std::vector<std::shared_ptr<Unit>> wanted_;
   std::vector<std::shared_ptr<Unit>> queue_;  // parts, and from `first_kernel_` on kernels

@@ -19,13 +19,10 @@
 #include <variant>
 #include <vector>
 
-#ifndef _WIN32
-#include <unistd.h>
-#endif
-
 #include "cudaconv/cpu/memory.h"
 #include "cudaconv/cuda/runtime/backend.h"
 #include "pyext/bindings.h"
+#include "pyext/holder.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -36,40 +33,6 @@ namespace {
 using Floats = py::array_t<float, py::array::c_style | py::array::forcecast>;
 using Text = const std::string&;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-// A forked process inherits objects but none of their threads, and would wait for those forever.
-class Owner {
- public:
-  [[nodiscard]] bool is_this_process() const { return process_ == this_process(); }
-
-  void check() const {
-    if (is_this_process()) return;
-    throw std::invalid_argument("a net cannot be used across a fork; build or load it in the new process");
-  }
-
- private:
-#ifdef _WIN32
-  static int this_process() { return 0; }
-#else
-  static int this_process() { return getpid(); }
-#endif
-
-  int process_ = this_process();
-};
-
-template <class Object>
-struct DeleteWithoutGil {
-  Owner owner;
-
-  void operator()(Object* object) const {
-    if (!owner.is_this_process()) return;
-    const py::gil_scoped_release released;
-    std::default_delete<Object>()(object);
-  }
-};
-
-template <class Object>
-using Holder = std::unique_ptr<Object, DeleteWithoutGil<Object>>;
 
 struct PythonBatch {
   std::shared_ptr<const Batch> batch;
@@ -365,7 +328,7 @@ void bind_engine(py::module_& module) {
   module.def(
       "compile_ahead",
       [](const Graph& graph, const Settings& settings, const std::vector<Goal>& goals, bool learns) {
-        return cuda::compile_ahead(graph, settings, goals, learns);
+        return Holder<nvmatrix::Compilation>(cuda::compile_ahead(graph, settings, goals, learns).release());
       },
       "graph"_a, "settings"_a, "goals"_a, "learns"_a, WithoutGil());
   module.def("planned_kernels", &planned_kernels, "graph"_a, "settings"_a, "goal"_a, "gpu"_a, WithoutGil());

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,6 +19,7 @@
 #include "nvmatrix/operations.h"
 #include "nvmatrix/thread_pool.h"
 #include "pyext/bindings.h"
+#include "pyext/holder.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -38,6 +40,43 @@ void set_python_finder(py::function function) {
       if (!error.matches(PyExc_Exception)) throw;
       throw DeviceError(py::str(error.value()));
     }
+  });
+}
+
+// Python's errors must not leave a thread that does not hold the GIL.
+template <class Call>
+auto or_nothing(Call call) {
+  const py::gil_scoped_acquire lock;
+  try {
+    return call();
+  } catch (const py::error_already_set&) {
+    return decltype(call())();
+  }
+}
+
+Helper as_helper(const py::object& object) {
+  const std::shared_ptr<PyObject> held(object.inc_ref().ptr(), [](PyObject* helper) {
+    or_nothing([&] { py::reinterpret_steal<py::object>(helper).attr("close")(); });
+  });
+  return [held](const Source& source, const std::vector<std::string>& flags, bool cubin) {
+    return or_nothing([&]() -> std::optional<Binary> {
+      const py::object made = py::handle(held.get()).attr("compile")(source.name, source.text, flags, cubin);
+      if (made.is_none()) return {};
+      const auto [image, log] = made.cast<std::pair<std::string, std::string>>();
+      return Binary{{image.begin(), image.end()}, log};
+    });
+  };
+}
+
+void set_python_helpers(py::function start) {
+  set_helpers([start = start.release()](const std::string& nvrtc, const std::vector<Source>& headers) {
+    std::vector<std::string> names;
+    std::vector<std::string> texts;
+    for (const auto& [name, text] : headers) {
+      names.push_back(name);
+      texts.push_back(text);
+    }
+    return or_nothing([&] { return as_helper(start(nvrtc, names, texts)); });
   });
 }
 
@@ -71,6 +110,7 @@ void bind_devices(py::module_& module) {
       .def_readonly("drives_screen", &GpuProperties::drives_screen)
       .def_readonly("tensor_rate", &GpuProperties::tensor_rate);
   module.def("set_library_finder", set_python_finder, "finder"_a);
+  module.def("set_helpers", set_python_helpers, "start"_a);
   module.def(
       "set_kernel_cache",
       [](const std::string& folder, std::uintmax_t most_bytes) {
@@ -81,7 +121,7 @@ void bind_devices(py::module_& module) {
   module.def("free_gpu_bytes", [](int gpu) { return Gpu::open(gpu).free_bytes(); }, "gpu"_a, Unlocked());
   module.def("compile_kernels", compile_kernels, "sources"_a, "capability"_a,
              "oldest_capability"_a = py::none(), Unlocked());
-  py::class_<Compilation>(module, "Compilation")
+  py::class_<Compilation, Holder<Compilation>>(module, "Compilation")
       .def_property_readonly("kernels", &Compilation::kernels)
       .def_property_readonly("finished_kernels", &Compilation::finished_kernels)
       .def("wait_for", &Compilation::wait_for, "seconds"_a, Unlocked())

@@ -116,10 +116,10 @@ void KernelText::solve_problems(bool timed) {
 std::vector<std::string> KernelText::parts() const {
   int left = 0;
   for (const Lines& stage : stages_) left += stage.effort;
-  const bool is_parted = left > kMostEffortInOnePart && !target_.debug;
+  const bool is_parted = left > kMostEffortInOnePart && !target_.debug && tune("PARTS", 1);
   std::vector<std::string> parts(1);
   for (int effort = 0; const Lines& stage : stages_) {
-    if (is_parted && effort >= kEffortOfPart && left > 1) {
+    if (is_parted && effort >= tune("EFFORT", kEffortOfPart) && left > 1) {
       parts.emplace_back();
       effort = 0;
     }

@@ -125,7 +125,7 @@ Geometry geometry_of(const Graph& graph, const Node& node, const Conv& conv) {
 // Batch norm ends a chain at every layer. That pays only while a case fits on chip, and the cases are not
 // many more than the multiprocessors.
 bool suits_short_chains(const Shape& shape, const Target& target) {
-  return target.waves() <= kMostWavesWithNorms && vectors_of(shape) * 16 <= target.shared_bytes;
+  return target.waves() <= tune("WAVES", kMostWavesWithNorms) && vectors_of(shape) * 16 <= target.shared_bytes;
 }
 
 // Chains gain by keeping a case on chip and by their few launches. Large cases gain little from either, and

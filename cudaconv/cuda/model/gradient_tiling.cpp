@@ -20,6 +20,7 @@ namespace {
 
 // Updating more in one task makes code that crowds the instruction cache.
 constexpr int kMostUpdatedFragments = 8;
+constexpr int kMostRegistersWithCopies = 196;
 
 // The best way found to do one gradient with each number of blocks.
 class Options {
@@ -84,7 +85,13 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
   int per_round = ways / std::gcd(ways, column_sets);
   while (per_round * column_sets * task_cycles < 4.0 * pause * ways) per_round *= 2;
   per_round = std::min(per_round, bands_that_fit / 2);
-  const int depth = std::min(bands_that_fit / per_round, target.warpgroups ? 6 : 3);
+  const auto copies = [&] {
+    return copy_rounds(per_round * (band_bytes - input_vectors * 16), per_round * input_vectors * 16);
+  };
+  while (!target.async_copies && tile.registers + 4 * copies() > tune("BREGS", kMostRegistersWithCopies)) {
+    if (--per_round == 0) return;
+  }
+  const int depth = std::min(bands_that_fit / per_round, target.warpgroups ? 6 : target.async_copies ? 3 : 2);
   const int shared_bytes = kernels::kFirstBuffer + std::max(static_cast<int>(band_bytes) * depth * per_round,
                                                             tile.scratch_bytes(ways));
   const int weight_blocks = ceil_div(planes_of(g.channels()) * g.x.size, block_stacks) *
@@ -96,12 +103,11 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
   };
   const auto round_of = [&](int count) {
     const double multiplying = task_cycles * ceil_div(count * column_sets, ways);
-    const double issuing =
-        target.warpgroups ? 0 : 100.0 * ceil_div(count * (gradient_planes + input_planes), kWarps);
+    const double issuing = target.warpgroups ? 0 : kCopyRoundCycles * copies();
+    const double producing = target.warpgroups ? 70.0 * count * (gradient_planes + input_planes) : 0;
     return count == 0 ? 0
                       : pause + issuing +
-                            std::max({multiplying, loading(count),
-                                      70.0 * count * (gradient_planes + input_planes)}) +
+                            std::max({multiplying, loading(count), producing}) +
                             (depth > 2 ? 0.1 : 0.4) * std::min(multiplying, loading(count));
   };
   const double written = 512.0 * tile.fragments * kWarps / ways;

@@ -31,6 +31,7 @@ constexpr double kStagedOperandCycles = 35;
 // Of 8x8 sums in each warp. The rest of the registers serve the operands and the epilogue.
 constexpr int kMostResultFragments = 36;
 constexpr int kMostMmaFragments = 32;
+constexpr int kMostFragmentsWithCopies = 36;  // where each round of those takes as many registers as one
 constexpr int kMostUpdatedFragments = 16;
 // For a weight gradient's sums and operands.
 constexpr int kMostGradientRegisters = 216;
@@ -145,15 +146,16 @@ struct Turn {
   double pieces;
   int depth;
   int conflicts;  // of ldmatrix's rows
+  int copy_rounds;
 
   [[nodiscard]] double cycles(const Target& target) const {
     const double operands = 8.0 * strips * 4 * conflicts + (target.warpgroups ? 4.0 * strips : 16.0) * planes;
     const double products =
         strips * planes * (target.warpgroups ? 8 + 8.0 / planes : 2 * target.rates.product_cycles);
     const double multiplying = steps * (std::max(products, operands + bytes / 128 / steps) + 10) +
-                               kTurnCycles * (target.warpgroups ? 1 : 3);
+                               (target.warpgroups ? kTurnCycles : 2 * kTurnCycles + copy_rounds * kCopyRoundCycles);
     const double loading = bytes / kTileBytesPerCycle;
-    return std::max({multiplying, loading, pieces * kPieceCycles, (kCopyLatency + loading) / (depth - 1.4)}) +
+    return std::max({multiplying, loading, target.warpgroups ? pieces * kPieceCycles : 0, (kCopyLatency + loading) / (depth - 1.4)}) +
            0.1 * (loading + kTurnCycles);
   }
   [[nodiscard]] std::string note(int rows) const {
@@ -165,6 +167,9 @@ struct Turn {
             footprint.lead, footprint.length};
   }
 };
+
+// A copy that waits in registers is only one turn ahead.
+int deepest_ring(const Target& target) { return target.async_copies ? kDeepestRing : 2; }
 
 int bank_conflicts(int stride) { return std::gcd(stride, 8); }
 
@@ -202,9 +207,11 @@ Tiling tile_product(const Geometry& g, bool backward, bool pooled, bool phased, 
       return kFirstBuffer + (holding.resident ? turns : depth) * weight_bytes +
              (ceil_div(depth - 1, parts) + 1) * input_bytes + staged_bytes;
     };
-    int depth = kDeepestRing - holding.staged_depth;
+    int depth = deepest_ring(target) - holding.staged_depth;
     while (depth >= 2 && bytes_at(depth) > target.shared_bytes) --depth;
     if (depth < 2 || steps > kMostUnrolledSteps) return;
+    const int copies = copy_rounds(weight_bytes, input_bytes);
+    if (!target.async_copies && strips * planes * summed_phases + copies > tune("TFRAG", kMostFragmentsWithCopies)) return;
 
     const bool flat = g.in.pixels() * g.out.pixels() * g.taps() == 1;
     const double weight_pieces = holding.resident ? 0 : flat && backward ? planes : 2 * pairs * columns;
@@ -218,7 +225,8 @@ Tiling tile_product(const Geometry& g, bool backward, bool pooled, bool phased, 
         static_cast<double>(holding.resident ? 0 : weight_bytes) + static_cast<double>(input_bytes) / parts,
         (weight_pieces + input_pieces) * (staged > 0 ? 4.0 / 3 : 1),
         depth,
-        backward ? 1 : bank_conflicts(g.x.stride)};
+        backward ? 1 : bank_conflicts(g.x.stride),
+        copies};
     const int plane_tiles = ceil_div(planes_of(result.channels), planes);
     const int tiles = ceil_div(target.minibatch * result.pixels(), kWarps * 16 * strips);
     const int splits = std::clamp(target.multiprocessors / plane_tiles, 1, tiles);
@@ -318,17 +326,20 @@ std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target
         if (flat && strips * planes > kMostUpdatedFragments) continue;
         const std::int64_t bytes = std::int64_t{planes} * run * 16 + input_planes * footprint.plane_bytes;
         const auto depth = static_cast<int>(
-            std::min<std::int64_t>((target.shared_bytes - kFirstBuffer) / bytes, kDeepestRing));
+            std::min<std::int64_t>((target.shared_bytes - kFirstBuffer) / bytes, deepest_ring(target)));
         if (depth < 2 || (target.warpgroups ? strips * (4 * planes + 8) > kMostGradientRegisters
                                             : strips * planes > kMostMmaFragments))
           continue;
+        const int copies = copy_rounds(std::int64_t{planes} * run * 16, input_planes * footprint.plane_bytes);
+        if (!target.async_copies && strips * planes + copies > tune("GFRAG", kMostFragmentsWithCopies + 4)) continue;
         const Turn turn{strips,
                         planes,
                         run / 16,
                         static_cast<double>(bytes),
                         static_cast<double>(planes + input_planes * footprint.segments),
                         depth,
-                        bank_conflicts(g.x.stride)};
+                        bank_conflicts(g.x.stride),
+ copies};
         tiles.push_back({{turn.shape(footprint, 150, target), run, input_planes},
                          ceil_div(units, block_units) * ceil_div(planes_of(g.out.channels), planes),
                          ceil_div(target.minibatch * g.out.pixels(), run),

@@ -4,6 +4,7 @@
 #include "cudaconv/cuda/ir/geometry.h"
 #include "cudaconv/cuda/kernels/common/arguments.cuh"
 #include "cudaconv/cuda/model/rates.h"
+#include "cudaconv/cuda/tune.h"
 #include "cudaconv/runtime/engine.h"
 #include "nvmatrix/gpu.h"
 
@@ -39,6 +40,7 @@ struct Target {
         plain(settings.tier == Tier::plain),
         debug(settings.debug),
         chained(!plain && !debug),
+        async_copies(gpu.capability >= 80),
         hopper(settings.tier == Tier::hopper && gpu.capability >= 90),
         warpgroups(hopper && gpu.capability == 90),
         always_tiled(settings.tiled) {}
@@ -63,6 +65,7 @@ struct Target {
   bool plain;
   bool debug;
   bool chained;     // a kernel may hold several stages
+  bool async_copies;  // without which a copy waits in registers
   bool hopper;      // bulk copies, and kernels that start before the last has ended
   bool warpgroups;  // wgmma and producer warps, which later GPUs lack
   bool always_tiled;

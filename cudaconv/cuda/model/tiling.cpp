@@ -193,13 +193,14 @@ std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased, const Targe
       if (rows > g.out.height || !suits_groups(g, g.filters(), 2 * sets)) continue;
       for (int stacks = 1; stacks <= std::min(all_stacks, 12); ++stacks) {
         const int fragments = sets * (stacks * g.y.size + (biased ? 1 : 0));
-        if (4 * (fragments + sets * std::min(rows, g.y.size) + stacks) > kTileRegisters) break;
+        const int registers = 4 * (fragments + sets * std::min(rows, g.y.size) + stacks);
+        if (registers > kTileRegisters) break;
         // A tap that is known only at run time costs an address for every load.
         const double addressing = stacks % g.x.size == 0 ? 1 : 1.25;
         const double matrices =
             rows * sets * 4 + stacks * round_up(rows_read(rows, g.y.size, g.y.stride), 2) * 2 * addressing;
         tiles.push_back({1, rows, 2 * sets, stacks, fragments, g.out.width,
-                         rows * fragments * target.rates.product_cycles, matrices * kMatrixCycles});
+                         rows * fragments * target.rates.product_cycles, matrices * kMatrixCycles, registers});
       }
     }
   }

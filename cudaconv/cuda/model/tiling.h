@@ -26,6 +26,12 @@ struct Band {
   std::int64_t bytes;
 };
 
+// Of kernels/common/copies.cuh: the vectors that a thread copies in one turn, of two kinds of operand.
+inline int copy_rounds(std::int64_t bytes, std::int64_t other_bytes) {
+  return static_cast<int>(ceil_div(bytes, kThreads * 16) + ceil_div(other_bytes, kThreads * 16));
+}
+inline constexpr double kCopyRoundCycles = 35;
+
 // What one step of a convolution takes from a ring.
 std::int64_t step_bytes(const Geometry& g, Direction direction);
 
@@ -46,6 +52,7 @@ struct FilterTile {
   // What one warp spends on 16 columns of a strip.
   double multiplying = 0;
   double loading = 0;
+  int registers = 0;
 
   [[nodiscard]] int column_sets(int band) const { return ceil_div(ceil_div(band, rows) * walked_width, 16); }
   // For `warps` warps that each take `tasks` such sets of columns.

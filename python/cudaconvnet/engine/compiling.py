@@ -1,6 +1,8 @@
 """The engine's settings, and kernels that compile in the background while other work goes on."""
 
 import atexit
+import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -14,6 +16,8 @@ Tier = Literal["plain", "mma", "hopper"]
 Watcher = Callable[["Compilation"], None]  # returns once it has ended
 
 _started: "weakref.WeakSet[Compilation]" = weakref.WeakSet()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_started.clear)  # which has none of their threads
 
 
 def settings_for(

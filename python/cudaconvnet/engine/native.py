@@ -55,8 +55,15 @@ def load() -> Any:
             "in a fresh checkout, run `python quickstart.py` first."
         ) from error
     module.set_library_finder(find_library)
+    module.set_helpers(_start_helper)
     module.set_kernel_cache(str(kernel_cache()))
     return module
+
+
+def _start_helper(nvrtc: str, names: list[str], texts: list[str]) -> object:
+    from cudaconvnet.engine.nvrtc_helper import Helper
+
+    return Helper(nvrtc, names, texts)
 
 
 @contextmanager

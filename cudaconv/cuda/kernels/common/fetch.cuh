@@ -1,6 +1,7 @@
 // Bringing operands into shared memory ahead of their use.
 #pragma once
 
+#include "cudaconv/cuda/kernels/common/copies.cuh"
 #include "cudaconv/cuda/kernels/common/tile.cuh"
 
 namespace cudaconv::kernels {
@@ -34,10 +35,7 @@ CUDACONV_INLINE void start_fetch(const B& block) {
       copy_bulk(S::To::offset, from, S::bytes, full_barrier(S::barrier));
     }
   } else {
-#pragma unroll 2
-    for (int i = thread_index() * 16; i < S::bytes; i += B::threads * 16)
-      copy_async(S::To::offset + i, from + i);
-    commit_copies();
+    start_copies<S::bytes / 16>([&](int vector) { return Copied{S::To::offset + vector * 16, from + vector * 16}; });
   }
 }
 

@@ -3,7 +3,7 @@
 // warps copy, and multiply by mma.sync.
 //
 // `Loads` has `turns`, and for_each_piece<Step>(turn, first, copy), which calls copy(to, from, bytes) for
-// every Step-th piece of a turn.
+// every Step-th piece of a turn. It also has what CopiedTurns asks for.
 #pragma once
 
 #include "cudaconv/cuda/kernels/common/fetch.cuh"
@@ -40,6 +40,7 @@ struct Pipeline {
   using Buffers = Ring<0, S::depth>;
 
   const Loads& loads;
+  CopiedTurns<Loads, S::depth> copies = {};
 
   // As the `producer`-th of `Producers` warps.
   template <int Producers>
@@ -57,19 +58,7 @@ struct Pipeline {
     }
   }
 
-  CUDACONV_INLINE void fetch(int turn) const {
-    if (turn < loads.turns) {
-      loads.template for_each_piece<kThreads / 32>(turn, warp_index(),
-                                                   [](int to, const char* from, int bytes) {
-#pragma unroll 4
-                                                     for (int i = lane_index() * 16; i < bytes; i += 32 * 16)
-                                                       copy_async(to + i, from + i);
-                                                   });
-    }
-    commit_copies();
-  }
-
-  CUDACONV_INLINE void open() const {
+  CUDACONV_INLINE void open() {
     if constexpr (S::warpgroups) {
       Buffers::open();
       // In step, the warpgroups would both leave the tensor cores idle at the same moments.
@@ -78,18 +67,15 @@ struct Pipeline {
         pause(S::stagger);
       }
     } else {
-#pragma unroll 1
-      for (int turn = 0; turn < S::depth - 1; ++turn) fetch(turn);
+      copies.open(loads);
     }
   }
 
-  CUDACONV_INLINE void acquire(int turn) const {
+  CUDACONV_INLINE void acquire(int turn) {
     if constexpr (S::warpgroups) {
       Buffers::acquire(turn);
     } else {
-      wait_for_copies<S::depth - 2>();
-      sync_block();
-      fetch(turn + S::depth - 1);
+      copies.acquire(loads, turn);
     }
   }
 

@@ -224,31 +224,23 @@ __device__ __forceinline__ Word shared_address(int offset) {
   return static_cast<Word>(__cvta_generic_to_shared(shared_memory())) + offset;
 }
 
-#if __CUDA_ARCH__ >= 800
+inline constexpr bool kHasAsyncCopies = __CUDA_ARCH__ >= 800;
+
 // Starts copying 16 bytes to shared memory.
 __device__ __forceinline__ void copy_async(int offset, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(offset)), "l"(from)
                : "memory");
 }
 
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void commit_copies() {
+  if constexpr (kHasAsyncCopies) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Until at most Pending of this thread's committed groups are unfinished.
 template <int Pending>
 __device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+  if constexpr (kHasAsyncCopies) asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
-#else
-// Before Ampere a copy goes through registers, and has ended when it returns.
-__device__ __forceinline__ void copy_async(int offset, const void* from) {
-  *reinterpret_cast<Words<4>*>(shared_memory() + offset) = *static_cast<const Words<4>*>(from);
-}
-
-__device__ __forceinline__ void commit_copies() {}
-
-template <int Pending>
-__device__ __forceinline__ void wait_for_copies() {}
-#endif
 
 // ---- Bulk copies and their 8-byte barriers; capability 9.0 ----
 

@@ -65,6 +65,39 @@ struct TileLoads {
            modulo(over(turn, parts), input_buffers) * halves * F::plane_bytes;
   }
 
+  using InputRuns = Runs<halves, F::vectors>;
+  static constexpr int run_bytes = by_planes ? plane_stride : half_bytes;
+  using WeightRuns = Runs<weight_bytes / run_bytes, run_bytes / 16>;
+  static constexpr int rounds = InputRuns::rounds + WeightRuns::rounds;
+
+  [[nodiscard]] CUDACONV_INLINE bool has_turn(int turn) const { return turn < turns; }
+
+  template <class Copy>
+  CUDACONV_INLINE void for_each_vector(int turn, Copy copy) const {
+    const int first_pair = modulo(over(turn, parts), chunks) * S::pairs;
+    const int group = P::group_of(first_plane);
+    if (modulo(turn, parts) == 0) {
+      const int start = F::start(first_pixel(turn));
+      const auto input = [&](int half, int index) {
+        return F::vector_of(block, start, P::input_plane(group, first_pair, 0) + half,
+                            inputs(turn) + half * F::plane_bytes, index);
+      };
+      InputRuns::visit(0, input, copy);
+    }
+    if (S::resident && turn >= weight_buffers) return;
+    const char* from = S::Weights::base(block) + P::matrix(group, first_plane, first_pair, 0) +
+                       modulo(turn, parts) * S::columns * P::Packed::tap_bytes;
+    const auto weight = [&](int run, int index) {
+      const int offset = by_planes ? run * P::matrix(0, 1, 0, 0)
+                                   : over(run, halves) * P::Packed::tap_bytes +
+                                         modulo(run, halves) * P::matrix(0, 0, 0, 1);
+      const int plane = by_planes ? run : over(index, S::Y::size * 8);
+      return Copied{weights(turn) + run * run_bytes + index * 16, from + (offset + index * 16),
+                    Shape::planes % S::planes == 0 || first_plane + plane < Shape::planes};
+    };
+    WeightRuns::visit(InputRuns::rounds, weight, copy);
+  }
+
   template <int Step, class Copy>
   CUDACONV_INLINE void for_each_piece(int turn, int first, Copy copy) const {
     const int first_pair = modulo(over(turn, parts), chunks) * S::pairs;
@@ -125,7 +158,7 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
   using F = typename L::F;
   constexpr int rows = S::Y::size;
   const L loads(block);
-  const Pipeline<S, L> pipeline{loads};
+  Pipeline<S, L> pipeline{loads};
   TileResults<S, B> results{block, loads.first_plane};
   const int half = over(lane_index(), 16);
   if constexpr (S::staged_depth > 0) StagedOperands<S>::Buffers::open();

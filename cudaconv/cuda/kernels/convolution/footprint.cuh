@@ -95,6 +95,14 @@ struct Footprint {
   CUDACONV_INLINE static int start(int first_result) { return number(At(first_result)) - S::lead; }
   CUDACONV_INLINE static int tap_bytes(int ky, int kx) { return (Y::shift(ky) * pitch + X::shift(kx)) * 16; }
 
+  // Vector `index` of the copy of `plane`, which starts at `to`.
+  template <class B>
+  CUDACONV_INLINE static Copied vector_of(const B& block, int start, int plane, int to, int index) {
+    const int pixel = start + (segments == 1 ? index : over(index, pitch) * In::width + modulo(index, pitch));
+    return {to + index * 16, In::base(block) + In::unit(plane, pixel),
+            plane < In::planes && inside(pixel, block.arguments.cases * In::pixels)};
+  }
+
   // Copies a share of `count` planes, as far as the tensor and the minibatch have them.
   template <int Step, class B, class F>
   CUDACONV_INLINE static void copy_planes(const B& block, int start, int first_plane, int count, int to,

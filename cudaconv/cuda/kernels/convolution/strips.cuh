@@ -14,6 +14,7 @@
 // S::input_rows rows that it needs to S::scratch.
 #pragma once
 
+#include "cudaconv/cuda/kernels/common/copies.cuh"
 #include "cudaconv/cuda/kernels/common/fragments.cuh"
 #include "cudaconv/cuda/kernels/common/totals.cuh"
 
@@ -143,13 +144,11 @@ template <class S, class B>
 CUDACONV_INLINE void fetch_band(const B& block) {
   using Band = typename Strips<S>::Band;
   const char* from = S::In::of_case(block, block.item) + S::In::unit(0, Strips<S>::input_top() * Band::width);
-#pragma unroll 2
-  for (int vector = thread_index(); vector < Band::vectors; vector += B::threads) {
+  start_copies<Band::vectors>([&](int vector) {
     const int plane = over(vector, Band::pixels);
     const int pixel = modulo(vector, Band::pixels);
-    copy_async(S::scratch + Band::unit(plane, pixel), from + S::In::unit(plane, pixel));
-  }
-  commit_copies();
+    return Copied{S::scratch + Band::unit(plane, pixel), from + S::In::unit(plane, pixel)};
+  });
   wait_for_copies<0>();
 }
 

@@ -83,32 +83,34 @@ struct Bands {
   }
 
   // Where there are no producer warps, every thread copies.
-  CUDACONV_INLINE void start(int round) const {
-    for_each_piece(round, warp_index(), B::warps, [](int to, const char* from, int size) {
-#pragma unroll 2
-      for (int i = lane_index() * 16; i < size; i += 512) copy_async(to + i, from + i);
-    });
-    commit_copies();
-  }
+  using GradientRuns = Runs<S::bands_per_round * gradient_planes, gradient_bytes / 16>;
+  using InputRuns = Runs<S::bands_per_round * S::input_planes, input_bytes / 16>;
+  static constexpr int rounds = GradientRuns::rounds + InputRuns::rounds;
 
-  CUDACONV_INLINE void open() const {
-    if constexpr (S::bulk) Buffers::open();
-#pragma unroll 1
-    for (int round = 0; !S::bulk && round < S::depth - 1; ++round) start(round);
-  }
+  [[nodiscard]] CUDACONV_INLINE bool has_turn(int round) const { return count(round) > 0; }
 
-  CUDACONV_INLINE void acquire(int round) const {
-    if constexpr (S::bulk) {
-      Buffers::acquire(round);
-    } else {
-      wait_for_copies<S::depth - 2>();
-      sync_block();
-      start(round + S::depth - 1);
-    }
-  }
-
-  CUDACONV_INLINE static void release(int round) {
-    if constexpr (S::bulk) Buffers::release(round);
+  template <class Copy>
+  CUDACONV_INLINE void for_each_vector(int round, Copy copy) const {
+    const auto gradient = [&](int run, int index) {
+      const int own = S::bands_per_round > 1 ? over(run, gradient_planes) : 0;
+      const int plane = run - own * gradient_planes;
+      const int band = first(round) + own;
+      return Copied{buffer(round, own) + plane * gradient_bytes + index * 16,
+                    G::of_case(block, over(band, per_case)) +
+                        G::unit(least(first_plane + plane, G::planes - 1), top(band) * G::width + index),
+                    band < end && index < rows(band) * G::width};
+    };
+    const auto input = [&](int run, int index) {
+      const int own = S::bands_per_round > 1 ? over(run, S::input_planes) : 0;
+      const int plane = run - own * S::input_planes;
+      const int band = first(round) + own;
+      return Copied{buffer(round, own) + gradient_planes * gradient_bytes + plane * input_bytes + index * 16,
+                    In::of_case(block, over(band, per_case)) +
+                        In::unit(least(first_input_plane + plane, In::planes - 1), input_top(band) * In::width + index),
+                    band < end};
+    };
+    GradientRuns::visit(0, gradient, copy);
+    InputRuns::visit(GradientRuns::rounds, input, copy);
   }
 };
 
@@ -142,7 +144,12 @@ CUDACONV_INLINE void weight_gradient(const B& block, int own_block) {
   constexpr int column_sets = ceil_div(ceil_div(S::band, S::rows) * Sums::walked_width, 16);
 
   const Own bands(block, own_block);
-  bands.open();
+  CopiedTurns<Own, S::depth> copies;
+  if constexpr (S::bulk) {
+    Own::Buffers::open();
+  } else {
+    copies.open(bands);
+  }
   const int consumer = over(uniform(warp_index()), S::product_warps);
   const int tile = over(consumer, S::ways);
   Sums sums{bands.first_plane + over(tile, S::stack_tiles) * S::planes,
@@ -150,7 +157,11 @@ CUDACONV_INLINE void weight_gradient(const B& block, int own_block) {
   const bool active = sums.first_plane < G::planes && sums.first_stack < Sums::all_stacks;
 #pragma unroll 1
   for (int round = 0; bands.count(round) > 0; ++round) {
-    bands.acquire(round);
+    if constexpr (S::bulk) {
+      Own::Buffers::acquire(round);
+    } else {
+      copies.acquire(bands, round);
+    }
 #pragma unroll 1
     for (int task = modulo(consumer, S::ways); active && task < bands.count(round) * column_sets;
          task += S::ways) {
@@ -175,7 +186,7 @@ CUDACONV_INLINE void weight_gradient(const B& block, int own_block) {
                        inside(y - input_top, S::input_rows) && inside(x, In::width)};
           });
     }
-    Own::release(round);
+    if constexpr (S::bulk) Own::Buffers::release(round);
   }
   if constexpr (S::ways > 1) sync_block();
   sums.finish(block, kFirstBuffer, active, bands.split);

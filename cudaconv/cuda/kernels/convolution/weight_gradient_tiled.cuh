@@ -51,6 +51,35 @@ struct RunLoads {
     return kFirstBuffer + modulo(turn, S::depth) * (gradient_bytes + S::input_planes * F::plane_bytes);
   }
 
+  [[nodiscard]] CUDACONV_INLINE int first_input() const {
+    const int group = S::groups == 1 ? 0 : over(first_plane * 8, S::filters / S::groups);
+    return group * (channels / 8) + over(first_unit, taps);
+  }
+
+  using GradientRuns = Runs<S::planes, S::run>;
+  using InputRuns = Runs<S::input_planes, F::vectors>;
+  static constexpr int rounds = GradientRuns::rounds + InputRuns::rounds;
+
+  [[nodiscard]] CUDACONV_INLINE bool has_turn(int turn) const { return turn < turns; }
+
+  template <class Copy>
+  CUDACONV_INLINE void for_each_vector(int turn, Copy copy) const {
+    const int pixel = first_pixel(turn);
+    const int start = F::start(pixel);
+    const auto gradient = [&](int plane, int index) {
+      const bool is_own = pixel + index < block.arguments.cases * G::pixels;
+      return Copied{buffer(turn) + (plane * S::run + index) * 16,
+                    is_own ? G::base(block) + G::unit(first_plane + plane, pixel + index) : S::Zeros::base(block),
+                    G::planes % S::planes == 0 || first_plane + plane < G::planes};
+    };
+    const auto input = [&](int plane, int index) {
+      return F::vector_of(block, start, first_input() + plane,
+                          buffer(turn) + gradient_bytes + plane * F::plane_bytes, index);
+    };
+    GradientRuns::visit(0, gradient, copy);
+    InputRuns::visit(GradientRuns::rounds, input, copy);
+  }
+
   template <int Step, class Copy>
   CUDACONV_INLINE void for_each_piece(int turn, int first, Copy copy) const {
     const int pixel = first_pixel(turn);
@@ -66,10 +95,8 @@ struct RunLoads {
       for (int plane = first; plane < planes; plane += Step)
         copy(buffer(turn) + plane * S::run * 16 + bytes, S::Zeros::base(block), S::run * 16 - bytes);
     }
-    const int group = S::groups == 1 ? 0 : over(first_plane * 8, S::filters / S::groups);
-    const int first_input = over(first_unit, taps);
-    const int inputs = over(least(first_unit + block_units, units) - 1, taps) + 1 - first_input;
-    F::template copy_planes<Step>(block, F::start(pixel), group * (channels / 8) + first_input, inputs,
+    const int inputs = over(least(first_unit + block_units, units) - 1, taps) + 1 - over(first_unit, taps);
+    F::template copy_planes<Step>(block, F::start(pixel), first_input(), inputs,
                                   buffer(turn) + gradient_bytes, Step - 1 - first, copy);
   }
 };
@@ -86,7 +113,7 @@ CUDACONV_INLINE void weight_gradient_tiled(const B& block, int own_block) {
   using L = RunLoads<S, B>;
   using F = typename L::F;
   const L loads(block, own_block);
-  const Pipeline<S, L> pipeline{loads};
+  Pipeline<S, L> pipeline{loads};
   const auto unit_of = [&](int strip, int half) {
     return loads.first_unit + (strip * B::warps + warp_index()) * 2 + half;
   };

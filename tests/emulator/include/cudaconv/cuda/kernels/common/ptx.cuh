@@ -129,6 +129,8 @@ inline void prefetch(const void*) {}
 inline char* shared_memory() { return emulator::place.shared; }
 inline Word shared_address(int offset) { return offset; }
 
+inline constexpr bool kHasAsyncCopies = __CUDA_ARCH__ >= 800;
+
 using emulator::commit_copies;
 using emulator::copy_async;
 
