@@ -13,7 +13,6 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -60,6 +59,8 @@ Helper start_helper() {
   for (const EmbeddedHeader& header : embedded_headers()) headers.push_back({header.path, header.text});
   return helper_starter()(nvrtc().path, headers);
 }
+
+constexpr auto is_made = [](const auto& unit) -> bool { return unit->is_made; };
 
 void check(int status, std::string_view doing) {
   if (status != 0) throw DeviceError(concat(nvrtc().nvrtcGetErrorString(status), " while ", doing));
@@ -226,6 +227,7 @@ struct Compilation::Unit {
   std::mutex making;
   std::optional<Binary> binary;
   std::atomic<bool> is_made;
+  std::atomic<bool> is_queued = false;
 };
 
 Compilation::Compilation(const std::vector<Source>& sources, const CompileOptions& options) {
@@ -234,26 +236,30 @@ Compilation::Compilation(const std::vector<Source>& sources, const CompileOption
   const bool cubin = own == options.capability;
   const Target target(own, cubin && own == 90, cubin, options.line_info);
   const Target to_ptx(oldest, cubin && oldest == 90, false, options.line_info);
-  const auto add_once = [](auto& units, const std::shared_ptr<Unit>& unit) {
-    if (!unit->is_made && std::ranges::find(units, unit) == units.end()) units.push_back(unit);
-  };
-  std::vector<std::shared_ptr<Unit>> missing;
   for (const Source& source : sources) {
     const bool is_whole = oldest == own && source.text.find(kNextPart) == std::string::npos;
-    add_once(missing, wanted_.emplace_back(Unit::of(source, target, is_whole ? nullptr : &to_ptx)));
+    const std::shared_ptr<Unit>& unit =
+        wanted_.emplace_back(Unit::of(source, target, is_whole ? nullptr : &to_ptx));
+    if (!unit->is_made && std::ranges::find(missing_, unit) == missing_.end()) missing_.push_back(unit);
   }
-  // The longest first, so that no core is left alone with one.
-  std::ranges::stable_sort(missing, std::greater(),
-                           [](const auto& unit) { return unit->source.text.size(); });
-  for (const std::shared_ptr<Unit>& kernel : missing) {
-    for (const std::shared_ptr<Unit>& part : kernel->parts) add_once(queue_, part);
+  // So that no core is left alone with a long one.
+  std::ranges::stable_sort(missing_, std::greater(), [](const std::shared_ptr<Unit>& unit) {
+    return std::pair(unit->source.effort, unit->source.text.size());
+  });
+  for (const std::shared_ptr<Unit>& kernel : missing_) {
+    if (kernel->is_queued.exchange(true)) continue;
+    const std::size_t before = queue_.size();
+    for (const std::shared_ptr<Unit>& part : kernel->parts) {
+      if (!part->is_made) queue_.emplace_back(kernel.get(), part.get());
+    }
+    if (queue_.size() == before) queue_.emplace_back(kernel.get(), kernel.get());
   }
-  first_kernel_ = queue_.size();
-  queue_.insert(queue_.end(), missing.begin(), missing.end());
-  const int threads = std::min({static_cast<int>(queue_.size()), static_cast<int>(getenv("THREADS") ? atoi(getenv("THREADS")) : available_cores()), kMostThreads});
+  const auto wanted = std::max(static_cast<int>(queue_.size()), missing_.empty() ? 0 : 1);
+  const int threads = std::min({wanted, available_cores(), kMostThreads});
   for (busy_ = threads; std::ssize(workers_) < threads;) {
     const bool helped = std::ssize(workers_) >= kThreadsInOneProcess && helper_starter();
-    workers_.push_back(std::async(std::launch::async, [this, helped, in = cache()] { work(helped, in.folder, in.most_bytes); }));
+    workers_.push_back(std::async(std::launch::async,
+                                  [this, helped, in = cache()] { work(helped, in.folder, in.most_bytes); }));
   }
 }
 
@@ -261,18 +267,26 @@ Compilation::Compilation(const std::vector<Source>& sources, const CompileOption
 void Compilation::work(bool helped, const std::filesystem::path& folder, std::uintmax_t most_bytes) {
   try {
     const Helper helper = helped ? start_helper() : Helper();
-    for (std::size_t turn = 0; (turn = next_++) < queue_.size();) queue_[turn]->made(helper);
-    if (--busy_ == 0 && !folder.empty()) trim_cache(folder, most_bytes);
+    for (std::size_t turn = 0; !cancelled_ && (turn = next_++) < queue_.size();) {
+      const auto [kernel, unit] = queue_[turn];
+      unit->made(helper);
+      if (std::ranges::all_of(kernel->parts, is_made)) kernel->made(helper);
+    }
+    if (--busy_ > 0) return;
+    // The last thread waits for those that another Compilation has in hand.
+    for (const std::shared_ptr<Unit>& kernel : missing_) {
+      if (!cancelled_) kernel->made();
+    }
+    if (!folder.empty()) trim_cache(folder, most_bytes);
   } catch (const std::exception&) {
-    next_ = queue_.size();
+    cancelled_ = true;
   }
 }
 
-int Compilation::kernels() const { return static_cast<int>(queue_.size() - first_kernel_); }
+int Compilation::kernels() const { return static_cast<int>(missing_.size()); }
 
 int Compilation::finished_kernels() const {
-  return static_cast<int>(std::ranges::count_if(std::span(queue_).subspan(first_kernel_),
-                                                [](const auto& unit) { return unit->is_made.load(); }));
+  return static_cast<int>(std::ranges::count_if(missing_, is_made));
 }
 
 bool Compilation::wait_for(double seconds) const {
@@ -290,7 +304,7 @@ std::vector<Binary> Compilation::binaries() const {
 }
 
 void Compilation::cancel() {
-  next_ = queue_.size();
+  cancelled_ = true;
   for (const std::future<void>& worker : workers_) worker.wait();
 }
 

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace nvmatrix {
@@ -24,6 +25,7 @@ namespace nvmatrix {
 struct Source {
   std::string name;
   std::string text;
+  int effort = 0;  // the greatest are begun first
 };
 
 inline constexpr std::string_view kNextPart = "\n// ---- The next part ----\n\n";
@@ -49,9 +51,10 @@ std::vector<int> nvrtc_capabilities();
 // `most_bytes` that were used last.
 void set_kernel_cache(std::filesystem::path folder, std::uintmax_t most_bytes);
 
-// NVRTC parses one source at a time in a process, so many cores need more processes. A Helper is one of those.
-// It returns nothing for a source that it could not compile, for whatever reason.
-using Helper = std::function<std::optional<Binary>(const Source&, const std::vector<std::string>& flags, bool cubin)>;
+// NVRTC parses one source at a time in a process, so many cores need more processes. A Helper is one of
+// those. It returns nothing for a source that it could not compile, for whatever reason.
+using Helper =
+    std::function<std::optional<Binary>(const Source&, const std::vector<std::string>& flags, bool cubin)>;
 
 // `start` gets NVRTC's path, and the headers by theirs. Any thread may call it.
 void set_helpers(std::function<Helper(const std::string& nvrtc, const std::vector<Source>& headers)> start);
@@ -80,9 +83,10 @@ class Compilation {
   void work(bool helped, const std::filesystem::path& folder, std::uintmax_t most_bytes);
 
   std::vector<std::shared_ptr<Unit>> wanted_;
-  std::vector<std::shared_ptr<Unit>> queue_;  // parts, and from `first_kernel_` on kernels
-  std::size_t first_kernel_ = 0;
+  std::vector<std::shared_ptr<Unit>> missing_;
+  std::vector<std::pair<Unit*, Unit*>> queue_;  // a kernel, and itself or one of its parts
   std::atomic<std::size_t> next_ = 0;
+  std::atomic<bool> cancelled_ = false;
   std::atomic<int> busy_ = 0;
   std::vector<std::future<void>> workers_;
 };

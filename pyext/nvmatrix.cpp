@@ -72,9 +72,9 @@ void set_python_helpers(py::function start) {
   set_helpers([start = start.release()](const std::string& nvrtc, const std::vector<Source>& headers) {
     std::vector<std::string> names;
     std::vector<std::string> texts;
-    for (const auto& [name, text] : headers) {
-      names.push_back(name);
-      texts.push_back(text);
+    for (const Source& header : headers) {
+      names.push_back(header.name);
+      texts.push_back(header.text);
     }
     return or_nothing([&] { return as_helper(start(nvrtc, names, texts)); });
   });

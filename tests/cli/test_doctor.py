@@ -15,9 +15,9 @@ from cudaconvnet.engine import native
 needs_emulator = pytest.mark.skipif(bool(emulator.missing()), reason=str(emulator.missing()))
 
 
-def doctor(**variables):
+def doctor(*flags, **variables):
     environment = os.environ | {"PYTHONIOENCODING": "utf-8"} | variables
-    command = [sys.executable, "-m", "cudaconvnet", "doctor"]
+    command = [sys.executable, "-m", "cudaconvnet", "doctor", *flags]
     done = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
     assert done.stderr == ""
     return done.returncode, done.stdout
@@ -70,6 +70,14 @@ def test_each_gpu_is_described_and_tried(gpu):
     assert f"{gpu.name}, compute capability {gpu.capability / 10}, {gpu.multiprocessors} SMs" in text
     assert "GPU 0       passed the fp32 self-test" in text
     assert ("GPU 0       passed the bf16 self-test" in text) == (gpu.capability >= 80)
+
+
+def test_speed_checks_each_family_and_times_two_nets(gpu, pytestconfig):
+    if pytestconfig.getoption("emulate_gpu"):
+        pytest.skip("this takes the emulator hours")
+    status, text = doctor("--speed")
+    assert status == 0, text
+    assert (text.count("% from the plain kernels"), text.count("images a second")) == (5, 2)
 
 
 @needs_emulator

@@ -37,7 +37,7 @@ def edited_net(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_exact_step(backend, seed):
-    if backend.precision != "bf16" or backend.tier == "plain":
+    if backend.precision == "fp32" or backend.tier == "plain":
         pytest.skip("only tensor-core kernels are tiled by the size of the minibatch")
     description, minibatch = edited_net(seed)
     net = stack(description, 4)

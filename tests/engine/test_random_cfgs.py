@@ -27,8 +27,9 @@ def open_model(backend, oracle, minibatch):
     }
     files = (CfgFile(f"{__file__}.cfg", text) for text in oracle.files())
     net = Net.from_cfg(*files, DataSpec(inputs=inputs))
-    device = Device(backend.gpu, backend.precision, "")
+    device = Device(backend.gpu, backend.precision, "", as_gpu=backend.as_gpu)
     model = Model(net, oracle.state(), device, minibatch, oracle.job.seed, backend.tier)
+    model.loss_scale = 2  # as in Session
     return model, model.upload(oracle.data)
 
 

@@ -19,7 +19,7 @@ constexpr int kMemories = static_cast<int>(Memory::muon) + 1;
 
 // A part costs as much again as one slight stage, and so does joining them.
 constexpr int kMostEffortInOnePart = 8;
-constexpr int kEffortOfPart = 4;
+constexpr int kEffortOfPart = 3;
 
 std::string KernelText::declare(const std::string& members) {
   const auto [entry, is_new] = declared_.try_emplace(members, static_cast<int>(structs_.size()));
@@ -113,18 +113,23 @@ void KernelText::solve_problems(bool timed) {
   }
 }
 
+int KernelText::effort() const {
+  int sum = 0;
+  for (const Lines& stage : stages_) sum += stage.effort;
+  return sum;
+}
+
 std::vector<std::string> KernelText::parts() const {
-  int left = 0;
-  for (const Lines& stage : stages_) left += stage.effort;
-  const bool is_parted = left > kMostEffortInOnePart && !target_.debug && tune("PARTS", 1);
+  int left = effort();
+  const bool is_parted = left > kMostEffortInOnePart && !target_.debug;
   std::vector<std::string> parts(1);
-  for (int effort = 0; const Lines& stage : stages_) {
-    if (is_parted && effort >= tune("EFFORT", kEffortOfPart) && left > 1) {
+  for (int taken = 0; const Lines& stage : stages_) {
+    if (is_parted && taken >= kEffortOfPart && left > 1) {
       parts.emplace_back();
-      effort = 0;
+      taken = 0;
     }
     parts.back() += stage.text;
-    effort += stage.effort;
+    taken += stage.effort;
     left -= stage.effort;
   }
   return parts;
@@ -158,7 +163,7 @@ void KernelText::finish(std::string_view kind, Launch& launch, int residents) co
   const std::string entry = target_.debug ? launch.name : concat(kind, "_kernel");
   launch.threads = threads_;
   launch.slots = slots_;
-  launch.source = {entry, ""};
+  launch.source = {entry, "", effort()};
   const std::vector<std::string> bodies = parts();
   for (const std::string& body : bodies) {
     const bool is_last = &body == &bodies.back();

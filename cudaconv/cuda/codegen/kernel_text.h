@@ -13,7 +13,7 @@
 namespace cudaconv::cuda {
 
 // Roughly what a call costs the optimiser, at about 40 ms each.
-enum class Effort { slight = 1, product = 3 };
+enum class Effort { slight = 1, product = 3, tiled_gradient = 6, tiled = 20 };
 
 class KernelText {
  public:
@@ -66,6 +66,7 @@ class KernelText {
     int effort = 0;
   };
 
+  [[nodiscard]] int effort() const;
   [[nodiscard]] std::vector<std::string> parts() const;
   [[nodiscard]] std::string with_names(std::string_view text, std::vector<int>& named,
                                        std::string& declarations) const;

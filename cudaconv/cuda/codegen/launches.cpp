@@ -32,7 +32,11 @@ std::string title(const Stage& stage) {
   return text;
 }
 
-Effort effort_of(const Stage& stage) { return stage.flops > 0 ? Effort::product : Effort::slight; }
+Effort effort_of(const Stage& stage) {
+  if (stage.kind == Kind::weight_gradient_tiled) return Effort::tiled_gradient;
+  if (stage.kind == Kind::convolve_tiled || stage.kind == Kind::convolve_planes) return Effort::tiled;
+  return stage.flops > 0 ? Effort::product : Effort::slight;
+}
 
 bool overlap(const Buffer& a, const Buffer& b) {
   return a.offset < b.offset + b.size && b.offset < a.offset + a.size;
@@ -163,7 +167,7 @@ class Writer {
     std::ranges::stable_sort(starting, {}, &SharedBuffer::first_use);
     for (const SharedBuffer* buffer : starting) {
       if (buffer->fetched) start_fetch(*buffer);
-      if (buffer->content == Content{Ring{}})
+      if (buffer->content == Content{Ring{}} && target_.warpgroups)
         text_.line(concat("open_ring<", names[buffer->last], ">(block);"));
     }
   }
@@ -184,7 +188,7 @@ class Writer {
     for (int time = 0; time < length(); ++time) names[time] = structs_.declare(time);
     std::vector<std::string> producing;
     for (int time = 0; time < length(); ++time) {
-      if (shared_.find(Ring{}, time) != nullptr)
+      if (shared_.find(Ring{}, time) != nullptr && target_.warpgroups)
         producing.push_back(concat("produce_weights<", names[time], ">(block);"));
     }
     text_.producers(producing, kProducerRegisters);
@@ -230,6 +234,7 @@ class Writer {
     } else {
       text_.line(concat(own.function(), "<", name, ">(block);"));
     }
+    text_.end_stage(effort_of(own));
 
     launch_.without_cases = own.without_cases;
     launch_.blocks = tiling(0).blocks;

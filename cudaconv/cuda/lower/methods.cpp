@@ -20,6 +20,7 @@ constexpr std::int64_t kMostTiledPixels = std::int64_t{1} << 26;
 // In the convolutions of one case.
 constexpr double kMostChainedFlops = 1e9;
 constexpr int kMostWavesWithNorms = 4;
+constexpr int kMostWavesWithoutWarpgroups = 10;  // whose tiled kernels are slower
 
 constexpr std::int64_t kFewestTiledWeights = 1500000;
 constexpr int kTallestWindow = 16;
@@ -125,7 +126,8 @@ Geometry geometry_of(const Graph& graph, const Node& node, const Conv& conv) {
 // Batch norm ends a chain at every layer. That pays only while a case fits on chip, and the cases are not
 // many more than the multiprocessors.
 bool suits_short_chains(const Shape& shape, const Target& target) {
-  return target.waves() <= tune("WAVES", kMostWavesWithNorms) && vectors_of(shape) * 16 <= target.shared_bytes;
+  return target.waves() <= (target.warpgroups ? kMostWavesWithNorms : kMostWavesWithoutWarpgroups) &&
+         vectors_of(shape) * 16 <= target.shared_bytes;
 }
 
 // Chains gain by keeping a case on chip and by their few launches. Large cases gain little from either, and

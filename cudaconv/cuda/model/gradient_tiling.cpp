@@ -88,7 +88,7 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
   const auto copies = [&] {
     return copy_rounds(per_round * (band_bytes - input_vectors * 16), per_round * input_vectors * 16);
   };
-  while (!target.async_copies && tile.registers + 4 * copies() > tune("BREGS", kMostRegistersWithCopies)) {
+  while (!target.async_copies && tile.registers + 4 * copies() > kMostRegistersWithCopies) {
     if (--per_round == 0) return;
   }
   const int depth = std::min(bands_that_fit / per_round, target.warpgroups ? 6 : target.async_copies ? 3 : 2);
@@ -106,8 +106,7 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
     const double issuing = target.warpgroups ? 0 : kCopyRoundCycles * copies();
     const double producing = target.warpgroups ? 70.0 * count * (gradient_planes + input_planes) : 0;
     return count == 0 ? 0
-                      : pause + issuing +
-                            std::max({multiplying, loading(count), producing}) +
+                      : pause + issuing + std::max({multiplying, loading(count), producing}) +
                             (depth > 2 ? 0.1 : 0.4) * std::min(multiplying, loading(count));
   };
   const double written = 512.0 * tile.fragments * kWarps / ways;

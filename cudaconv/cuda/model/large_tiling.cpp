@@ -31,7 +31,8 @@ constexpr double kStagedOperandCycles = 35;
 // Of 8x8 sums in each warp. The rest of the registers serve the operands and the epilogue.
 constexpr int kMostResultFragments = 36;
 constexpr int kMostMmaFragments = 32;
-constexpr int kMostFragmentsWithCopies = 36;  // where each round of those takes as many registers as one
+constexpr int kMostBusyFragments = 36;
+constexpr int kMostCopyRounds = 14;
 constexpr int kMostUpdatedFragments = 16;
 // For a weight gradient's sums and operands.
 constexpr int kMostGradientRegisters = 216;
@@ -152,10 +153,12 @@ struct Turn {
     const double operands = 8.0 * strips * 4 * conflicts + (target.warpgroups ? 4.0 * strips : 16.0) * planes;
     const double products =
         strips * planes * (target.warpgroups ? 8 + 8.0 / planes : 2 * target.rates.product_cycles);
-    const double multiplying = steps * (std::max(products, operands + bytes / 128 / steps) + 10) +
-                               (target.warpgroups ? kTurnCycles : 2 * kTurnCycles + copy_rounds * kCopyRoundCycles);
+    const double multiplying =
+        steps * (std::max(products, operands + bytes / 128 / steps) + 10) +
+        (target.warpgroups ? kTurnCycles : 2 * kTurnCycles + copy_rounds * kCopyRoundCycles);
     const double loading = bytes / kTileBytesPerCycle;
-    return std::max({multiplying, loading, target.warpgroups ? pieces * kPieceCycles : 0, (kCopyLatency + loading) / (depth - 1.4)}) +
+    return std::max({multiplying, loading, target.warpgroups ? pieces * kPieceCycles : 0,
+                     (kCopyLatency + loading) / (depth - 1.4)}) +
            0.1 * (loading + kTurnCycles);
   }
   [[nodiscard]] std::string note(int rows) const {
@@ -170,6 +173,13 @@ struct Turn {
 
 // A copy that waits in registers is only one turn ahead.
 int deepest_ring(const Target& target) { return target.async_copies ? kDeepestRing : 2; }
+
+// Without warpgroups. `busy` is what else needs registers meanwhile, counted in fragments too.
+bool suits_registers(int fragments, int busy, int copy_rounds, const Target& target) {
+  if (target.warpgroups) return true;
+  if (target.async_copies) return fragments + busy <= kMostBusyFragments && copy_rounds <= kMostCopyRounds;
+  return fragments + copy_rounds + std::max(busy - 4, 0) <= kMostBusyFragments;
+}
 
 int bank_conflicts(int stride) { return std::gcd(stride, 8); }
 
@@ -211,7 +221,9 @@ Tiling tile_product(const Geometry& g, bool backward, bool pooled, bool phased, 
     while (depth >= 2 && bytes_at(depth) > target.shared_bytes) --depth;
     if (depth < 2 || steps > kMostUnrolledSteps) return;
     const int copies = copy_rounds(weight_bytes, input_bytes);
-    if (!target.async_copies && strips * planes * summed_phases + copies > tune("TFRAG", kMostFragmentsWithCopies)) return;
+    const int epilogue =
+        strips * (operand_bytes == 0 ? phases : std::max(4 * phases, operand_bytes > 16 ? 6 : 4));
+    if (!suits_registers(strips * planes * summed_phases, epilogue, copies, target)) return;
 
     const bool flat = g.in.pixels() * g.out.pixels() * g.taps() == 1;
     const double weight_pieces = holding.resident ? 0 : flat && backward ? planes : 2 * pairs * columns;
@@ -331,7 +343,7 @@ std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target
                                             : strips * planes > kMostMmaFragments))
           continue;
         const int copies = copy_rounds(std::int64_t{planes} * run * 16, input_planes * footprint.plane_bytes);
-        if (!target.async_copies && strips * planes + copies > tune("GFRAG", kMostFragmentsWithCopies + 4)) continue;
+        if (!suits_registers(strips * planes, 0, copies, target)) continue;
         const Turn turn{strips,
                         planes,
                         run / 16,
@@ -339,7 +351,7 @@ std::vector<GradientTile> gradient_tiles(const Geometry& g, const Target& target
                         static_cast<double>(planes + input_planes * footprint.segments),
                         depth,
                         bank_conflicts(g.x.stride),
- copies};
+                        copies};
         tiles.push_back({{turn.shape(footprint, 150, target), run, input_planes},
                          ceil_div(units, block_units) * ceil_div(planes_of(g.out.channels), planes),
                          ceil_div(target.minibatch * g.out.pixels(), run),
@@ -379,7 +391,7 @@ Tiling tile_alone(const Program& program, const Stage& stage, const Target& targ
   return {.shared_bytes = stage.totals > 0 ? kWarps * 64 : 0,
           .blocks = planes * splits,
           .splits = splits,
-          .residents = stage.vectors_per_task > 1 ? 4 : 2};
+          .residents = stage.vectors_per_task > 1 && target.warpgroups ? 4 : 2};
 }
 
 }  // namespace cudaconv::cuda

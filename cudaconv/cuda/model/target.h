@@ -4,7 +4,6 @@
 #include "cudaconv/cuda/ir/geometry.h"
 #include "cudaconv/cuda/kernels/common/arguments.cuh"
 #include "cudaconv/cuda/model/rates.h"
-#include "cudaconv/cuda/tune.h"
 #include "cudaconv/runtime/engine.h"
 #include "nvmatrix/gpu.h"
 
@@ -64,10 +63,10 @@ struct Target {
   Element precision;
   bool plain;
   bool debug;
-  bool chained;     // a kernel may hold several stages
+  bool chained;       // a kernel may hold several stages
   bool async_copies;  // without which a copy waits in registers
-  bool hopper;      // bulk copies, and kernels that start before the last has ended
-  bool warpgroups;  // wgmma and producer warps, which later GPUs lack
+  bool hopper;        // bulk copies, and kernels that start before the last has ended
+  bool warpgroups;    // wgmma and producer warps, which later GPUs lack
   bool always_tiled;
   // For profiles. They would cost other runs compile time, and room in the instruction cache.
   bool stamps = false;

@@ -10,6 +10,7 @@ namespace {
 
 // Of 255; the rest hold addresses.
 constexpr int kTileRegisters = 196;
+constexpr int kRingRegisters = 28;
 constexpr double kGlobalMatrixCycles = 3;
 // From L2, when all multiprocessors ask for the same.
 constexpr double kWeightBytesPerCycle = 35;
@@ -40,7 +41,7 @@ struct StripTile {
   int rows;
   int planes;
   int ways;
-  double product_cycles;
+  const Target& target;
 
   [[nodiscard]] bool forward() const { return direction == Direction::forward; }
   [[nodiscard]] int steps() const { return ceil_div(forward() ? g.channels() : g.filters(), 16) * g.x.size; }
@@ -48,8 +49,9 @@ struct StripTile {
 
   [[nodiscard]] int registers(int product_warps) const {
     const int next_rows = steps() > 1 ? 4 * input_rows() : 0;
-    const int weights =
-        product_warps > 1 ? next_rows : planes * g.y.size * (supply == Supply::shared ? 2 : 4);
+    const int weights = product_warps > 1 ? next_rows
+                                          : planes * g.y.size * (supply == Supply::global ? 4 : 2) +
+                                                (supply == Supply::ring ? kRingRegisters : 0);
     return 4 * (rows * planes + input_rows()) + weights;
   }
 
@@ -59,13 +61,18 @@ struct StripTile {
     const double conflicts = forward() && g.x.stride % 2 == 0 ? 2 : 1;
     const double input = input_rows() * 4 * (shared_input ? conflicts * kMatrixCycles : kGlobalMatrixCycles);
     if (product_warps == 1) {
+      // Where warpgroups can stream them, only small layers read their weights in place, from the L1 cache.
+      const double global_weight_cycles = kGlobalMatrixCycles * (target.warpgroups ? 1 : 1.6);
       const double weights =
-          g.y.size * planes * 2 * (supply == Supply::shared ? kMatrixCycles : kGlobalMatrixCycles);
-      const double multiplying = ceil_div(warps, 4) * rows * g.y.size * planes * product_cycles;
+          g.y.size * planes * 2 * (supply == Supply::global ? global_weight_cycles : kMatrixCycles);
+      const double multiplying = ceil_div(warps, 4) * rows * g.y.size * planes * target.rates.product_cycles;
       const double waiting = !shared_input              ? kGlobalLatency
                              : supply == Supply::global ? kGlobalLatency * 0.7
                                                         : 0;
-      return std::max({multiplying, warps * (input + weights), waiting}) + 120;
+      const double copying = supply == Supply::ring ? 50 + static_cast<double>(step_bytes(g, direction)) /
+                                                               (kThreads * 16) * kCopyRoundCycles
+                                                    : 0;
+      return std::max({multiplying, warps * (input + weights), waiting}) + 120 + copying;
     }
     const int warpgroups = warps / product_warps;
     const int parts = ceil_div(planes, 8);
@@ -120,15 +127,14 @@ Tiling tile_convolution(const Geometry& g, Direction direction, int band, bool s
   const int channels = direction == Direction::forward ? g.out.channels : g.in.channels;
   Tiling best{.cycles = kNever};
   for (const int product_warps : {1, kWarpgroupWarps}) {
-    if (product_warps == 1 ? supply == Supply::ring
+    if (product_warps == 1 ? supply == Supply::ring && target.warpgroups
                            : !target.warpgroups || g.groups > 1 || supply == Supply::global)
       continue;
     for (int rows = 1; rows <= std::min(band, 8); ++rows) {
       for (int planes = 1; planes <= std::min(planes_of(channels), product_warps == 1 ? 8 : 16); ++planes) {
         if (!suits_groups(g, channels / g.groups, planes)) continue;
         for (const int ways : {1, 2}) {
-          const StripTile tile{g,    direction, shared_input, supply,
-                               rows, planes,    ways,         target.rates.product_cycles};
+          const StripTile tile{g, direction, shared_input, supply, rows, planes, ways, target};
           if (tile.registers(product_warps) > kTileRegisters || tile.exchanged_bytes() > room) continue;
           if (ways > 1 && (product_warps == 1 || planes % 2 != 0 || tile.steps() % 2 != 0)) continue;
           const double cycles = tile.cycles(product_warps, band);
@@ -200,7 +206,8 @@ std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased, const Targe
         const double matrices =
             rows * sets * 4 + stacks * round_up(rows_read(rows, g.y.size, g.y.stride), 2) * 2 * addressing;
         tiles.push_back({1, rows, 2 * sets, stacks, fragments, g.out.width,
-                         rows * fragments * target.rates.product_cycles, matrices * kMatrixCycles, registers});
+                         rows * fragments * target.rates.product_cycles, matrices * kMatrixCycles,
+                         registers});
       }
     }
   }

@@ -1,5 +1,5 @@
-// Copies to shared memory that all of a block's threads share, a vector each at a time. They serve where there
-// are no bulk copies. Turing has no cp.async either, so there a vector waits in registers on its way.
+// Copies to shared memory that all of a block's threads share, a vector each at a time. They serve where
+// there are no bulk copies. Turing has no cp.async either, so there a vector waits in registers on its way.
 #pragma once
 
 #include "cudaconv/cuda/kernels/common/block.cuh"
@@ -48,7 +48,9 @@ CUDACONV_INLINE void start_copies(Locate locate) {
 #pragma unroll 1
     for (int first = 0; first < rounds; first += together) {
       // Loading the last vector again costs less than a branch, which would keep the loads apart.
-      const auto own = [&](int k) { return locate(least((first + k) * kThreads + thread_index(), Count - 1)); };
+      const auto own = [&](int k) {
+        return locate(least((first + k) * kThreads + thread_index(), Count - 1));
+      };
       Words<4> held[together];
 #pragma unroll
       for (int k = 0; k < together; ++k) held[k] = load_vector(own(k).from);

@@ -35,7 +35,8 @@ CUDACONV_INLINE void start_fetch(const B& block) {
       copy_bulk(S::To::offset, from, S::bytes, full_barrier(S::barrier));
     }
   } else {
-    start_copies<S::bytes / 16>([&](int vector) { return Copied{S::To::offset + vector * 16, from + vector * 16}; });
+    start_copies<S::bytes / 16>(
+        [&](int vector) { return Copied{S::To::offset + vector * 16, from + vector * 16}; });
   }
 }
 

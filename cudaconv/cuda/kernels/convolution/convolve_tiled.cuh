@@ -88,9 +88,9 @@ struct TileLoads {
     const char* from = S::Weights::base(block) + P::matrix(group, first_plane, first_pair, 0) +
                        modulo(turn, parts) * S::columns * P::Packed::tap_bytes;
     const auto weight = [&](int run, int index) {
-      const int offset = by_planes ? run * P::matrix(0, 1, 0, 0)
-                                   : over(run, halves) * P::Packed::tap_bytes +
-                                         modulo(run, halves) * P::matrix(0, 0, 0, 1);
+      const int offset =
+          by_planes ? run * P::matrix(0, 1, 0, 0)
+                    : over(run, halves) * P::Packed::tap_bytes + modulo(run, halves) * P::matrix(0, 0, 0, 1);
       const int plane = by_planes ? run : over(index, S::Y::size * 8);
       return Copied{weights(turn) + run * run_bytes + index * 16, from + (offset + index * 16),
                     Shape::planes % S::planes == 0 || first_plane + plane < Shape::planes};

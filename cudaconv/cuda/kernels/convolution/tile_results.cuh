@@ -19,7 +19,7 @@ struct TileResults {
   static constexpr int pairing = S::pooled ? 2 : 1;
   // Planes whose loads are in flight together.
   static constexpr int together =
-      S::staged_depth > 0 ? S::staged_planes : most(16 / rows / pairing, 1) * pairing;
+      S::staged_depth > 0 ? S::staged_planes : most((S::warpgroups ? 16 : 8) / rows / pairing, 1) * pairing;
 
   const B& block;
   int first_plane;

@@ -104,10 +104,11 @@ struct Bands {
       const int own = S::bands_per_round > 1 ? over(run, S::input_planes) : 0;
       const int plane = run - own * S::input_planes;
       const int band = first(round) + own;
-      return Copied{buffer(round, own) + gradient_planes * gradient_bytes + plane * input_bytes + index * 16,
-                    In::of_case(block, over(band, per_case)) +
-                        In::unit(least(first_input_plane + plane, In::planes - 1), input_top(band) * In::width + index),
-                    band < end};
+      return Copied{
+          buffer(round, own) + gradient_planes * gradient_bytes + plane * input_bytes + index * 16,
+          In::of_case(block, over(band, per_case)) +
+              In::unit(least(first_input_plane + plane, In::planes - 1), input_top(band) * In::width + index),
+          band < end};
     };
     GradientRuns::visit(0, gradient, copy);
     InputRuns::visit(GradientRuns::rounds, input, copy);

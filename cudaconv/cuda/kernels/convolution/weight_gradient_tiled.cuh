@@ -68,9 +68,10 @@ struct RunLoads {
     const int start = F::start(pixel);
     const auto gradient = [&](int plane, int index) {
       const bool is_own = pixel + index < block.arguments.cases * G::pixels;
-      return Copied{buffer(turn) + (plane * S::run + index) * 16,
-                    is_own ? G::base(block) + G::unit(first_plane + plane, pixel + index) : S::Zeros::base(block),
-                    G::planes % S::planes == 0 || first_plane + plane < G::planes};
+      return Copied{
+          buffer(turn) + (plane * S::run + index) * 16,
+          is_own ? G::base(block) + G::unit(first_plane + plane, pixel + index) : S::Zeros::base(block),
+          G::planes % S::planes == 0 || first_plane + plane < G::planes};
     };
     const auto input = [&](int plane, int index) {
       return F::vector_of(block, start, first_input() + plane,

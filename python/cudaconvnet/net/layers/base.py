@@ -50,10 +50,24 @@ class _Declaration:
     title: ClassVar[str]
 
     def __init_subclass__(cls, name: str = "", title: str = "") -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
+        # Writing the three methods below for each subclass would slow the start of every command.
+        dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
         if name:
             cls.type, cls.title = name, title
             LAYER_TYPES[name] = cast("type[Layer]", cls)
+
+    def _compared(self) -> tuple[object, ...]:
+        return tuple(getattr(self, each.name) for each in fields(cast("Layer", self)) if each.compare)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._compared() == other._compared()
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
+
+    def __repr__(self) -> str:
+        shown = (f"{each.name}={getattr(self, each.name)!r}" for each in fields(cast("Layer", self)))
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 def require(condition: object, key_name: str, problem: str) -> None:
