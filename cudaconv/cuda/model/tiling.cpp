@@ -62,7 +62,8 @@ struct StripTile {
     const double input = input_rows() * 4 * (shared_input ? conflicts * kMatrixCycles : kGlobalMatrixCycles);
     if (product_warps == 1) {
       // Where warpgroups can stream them, only small layers read their weights in place, from the L1 cache.
-      const double global_weight_cycles = kGlobalMatrixCycles * (target.warpgroups ? 1 : 1.6);
+      const bool from_l2 = supply == Supply::global && !target.warpgroups;
+      const double global_weight_cycles = kGlobalMatrixCycles * (from_l2 ? 1.6 : 1);
       const double weights =
           g.y.size * planes * 2 * (supply == Supply::global ? global_weight_cycles : kMatrixCycles);
       const double multiplying = ceil_div(warps, 4) * rows * g.y.size * planes * target.rates.product_cycles;
@@ -72,7 +73,7 @@ struct StripTile {
       const double copying = supply == Supply::ring ? 50 + static_cast<double>(step_bytes(g, direction)) /
                                                                (kThreads * 16) * kCopyRoundCycles
                                                     : 0;
-      return std::max({multiplying, warps * (input + weights), waiting}) + 120 + copying;
+      return std::max({multiplying, warps * (input + weights), waiting}) + (from_l2 ? 250 : 120) + copying;
     }
     const int warpgroups = warps / product_warps;
     const int parts = ceil_div(planes, 8);
