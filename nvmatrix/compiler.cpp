@@ -44,6 +44,11 @@ Cache& cache() {
   return chosen;
 }
 
+std::atomic<std::uintmax_t>& untrimmed_bytes() {
+  static std::atomic<std::uintmax_t> written = 0;
+  return written;
+}
+
 // With this many threads, NVRTC's parser is still mostly free.
 constexpr int kThreadsInOneProcess = 3;
 // Each takes a few hundred MB.
@@ -145,6 +150,7 @@ std::vector<std::string> parts_of(std::string_view text) {
 
 void set_kernel_cache(std::filesystem::path folder, std::uintmax_t most_bytes) {
   cache() = {std::move(folder), most_bytes};
+  untrimmed_bytes() = most_bytes;
 }
 
 void set_helpers(std::function<Helper(const std::string&, const std::vector<Source>&)> start) {
@@ -201,6 +207,7 @@ struct Compilation::Unit {
     if (!binary) {
       binary = parts.empty() ? run_nvrtc(source, target, helper) : assembled(helper);
       if (!file.empty()) write_cached(file, *binary);
+      untrimmed_bytes() += binary->image.size();
       is_made = true;
     }
     return *binary;
@@ -277,7 +284,11 @@ void Compilation::work(bool helped, const std::filesystem::path& folder, std::ui
     for (const std::shared_ptr<Unit>& kernel : missing_) {
       if (!cancelled_) kernel->made();
     }
-    if (!folder.empty()) trim_cache(folder, most_bytes);
+    // Listing a full cache takes as long as compiling a small kernel.
+    if (!folder.empty() && untrimmed_bytes() > most_bytes / 16) {
+      untrimmed_bytes() = 0;
+      trim_cache(folder, most_bytes);
+    }
   } catch (const std::exception&) {
     cancelled_ = true;
   }

@@ -70,9 +70,12 @@ struct Replay {
 
 nvmatrix::CompileOptions compile_options(const nvmatrix::GpuProperties& planned,
                                          const nvmatrix::GpuProperties& own, const Target& target) {
+  const int lower = std::min(planned.capability, own.capability);
+  // We use no instruction that 8.6 or 8.9 added, so their stand-ins share their kernels with 8.0's.
+  const bool is_like_ampere = lower < own.capability && lower / 10 == 8;
   return {.capability = own.capability,
           .line_info = target.debug,
-          .oldest_capability = std::min(planned.capability, own.capability)};
+          .oldest_capability = is_like_ampere ? 80 : lower};
 }
 
 class GpuBackend final : public Backend {
