@@ -1,8 +1,7 @@
-"""Measures what surrounds the steps of `19pct`: the whole command, a cold start, and GPU memory."""
+"""Measures what surrounds the steps of `19pct`: the whole command, and GPU memory."""
 
 import argparse
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -32,16 +31,12 @@ def training(case: Case, *flags: str, **variables: str) -> Iterator[subprocess.P
         raise ConvnetError(f"the training command failed with status {process.returncode}")
 
 
-def run_command(case: Case, scratch: Path, *flags: str) -> tuple[float, float]:
-    """Seconds from launch until the first batch has been trained, and until exit."""
+def seconds_of_command(case: Case, scratch: Path, *flags: str) -> float:
     flags += f"--save-path={scratch}", "--data-provider=cifar", "--train-range=1-5", "--test-range=6"
-    caches = {"CUDACONVNET_CACHE": str(scratch / "kernels"), "CUDA_CACHE_DISABLE": "1"}
-    start, first_batch = time.perf_counter(), 0.0
-    with training(case, *flags, "--test-freq=13", **caches) as process:
-        for line in process.stdout or ():
-            if not first_batch and re.match(r"1\.1\.\.\. \S", line):
-                first_batch = time.perf_counter() - start
-    return first_batch, time.perf_counter() - start
+    start = time.perf_counter()
+    with training(case, *flags, "--test-freq=13") as process:
+        process.communicate()
+    return time.perf_counter() - start
 
 
 def gpu_megabytes(case: Case) -> float:
@@ -66,13 +61,9 @@ def main() -> int:
     options = parser.parse_args()
     case, flags = suites.example("19pct"), [f"--data-path={options.data_path}", f"--device={options.device}"]
     with tempfile.TemporaryDirectory() as scratch:
-        cold, _ = run_command(case, Path(scratch), *flags, "--epochs=1")
-        warm, whole = run_command(case, Path(scratch), *flags, f"--epochs={options.epochs}")
-    rows = [
-        ["Launch to the end of the first batch, nothing cached", f"{cold:.2f} s"],
-        ["The same with kernels cached", f"{warm:.2f} s"],
-        [f"Launch to exit, {options.epochs} epochs, kernels cached", f"{whole:.2f} s"],
-    ]
+        seconds_of_command(case, Path(scratch), *flags, "--epochs=1")  # fills the cache
+        whole = seconds_of_command(case, Path(scratch), *flags, f"--epochs={options.epochs}")
+    rows = [[f"Launch to exit, {options.epochs} epochs, kernels cached", f"{whole:.2f} s"]]
     if options.device == "cuda":
         rows.append(["GPU memory beyond the context, data included", f"{gpu_megabytes(case):.0f} MB"])
     print(markdown(["`19pct`", "Measured"], rows))
