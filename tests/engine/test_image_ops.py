@@ -118,7 +118,7 @@ def test_smooth_neurons_hold_their_tails(backend, function):
     net.add(ops.CrossEntropyCost(), net.labels([1]), net.neuron(total, "linear", 2.0**-40, 1))
     actual = backend.open(net, 1).run(Pass(minibatch=1, outputs=(y,)))
     value, slope = ops.FUNCTIONS[function]
-    # A gradient is stored in bf16, to 2^-8, or in fp16, which is finer. Approximations may add a tenth of that.
+    # A gradient is stored to 2^-8 in bf16, and more finely in fp16. Approximations may add a tenth of that.
     close = (
         {"rtol": 1.1 * 2**-8, "atol": 1e-6} if backend.precision != "fp32" else {"rtol": 4e-6, "atol": 1e-7}
     )
