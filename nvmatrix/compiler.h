@@ -31,8 +31,8 @@ struct Source {
 inline constexpr std::string_view kNextPart = "\n// ---- The next part ----\n\n";
 
 struct CompileOptions {
-  int capability = 0;  // 90 compiles for sm_90a
-  bool line_info = false;
+  int capability = 0;                  // 90 compiles for sm_90a
+  bool line_info = false;              // only for whole kernels, with the instructions of `capability`
   int oldest_capability = capability;  // whose instructions it may use
 };
 

@@ -116,7 +116,9 @@ def test_smooth_neurons_hold_their_tails(backend, function):
     net.params[-1].weights[:] = 1
     # So little of the total reaches the cost that its gradient is a constant.
     net.add(ops.CrossEntropyCost(), net.labels([1]), net.neuron(total, "linear", 2.0**-40, 1))
-    actual = backend.open(net, 1).run(Pass(minibatch=1, outputs=(y,)))
+    session = backend.open(net, 1)
+    session.engine.set_loss_scale(2.0**50)  # with which fp16 holds that gradient's tails too
+    actual = session.run(Pass(minibatch=1, outputs=(y,)))
     value, slope = ops.FUNCTIONS[function]
     # A gradient is stored to 2^-8 in bf16, and more finely in fp16. Approximations may add a tenth of that.
     close = (
@@ -173,7 +175,7 @@ def test_dropout_hides_an_infinite_slope(backend):
     short_last_block=((20, 3, 3), "channel_blocks", 3, 0.3, 0.75),
 )
 def test_norm(backend, case):
-    net = Builder(3, real=True)
+    net = Builder(4, real=True)
     check(backend, net, net.add(ops.Norm(*case[1:]), net.probe(net.image(case[0]))))
 
 

@@ -19,8 +19,8 @@ from oracle.backends import Backend, Session, engine_graph
 from oracle.graph import Pass
 from oracle.stacks import stack
 
-# The second layer's weights outgrow 99 KB. The first has partial planes and turns, the second idle warps.
-STREAMED = ["3x12x12 conv:40:3 relu conv:56:5 relu max:2:2", "3x6x6 conv:96:1 relu conv:80:3 relu"]
+# The second layer's weights outgrow 99 KB, and its few pixels leave time to wait for them.
+LARGE_WEIGHTS = ["3x8x8 conv:40:3 relu conv:56:5 relu max:2:2", "3x6x6 conv:96:1 relu conv:80:3 relu"]
 
 
 def stand_in(gpu, card, **more):
@@ -39,13 +39,17 @@ def texts(graph, card, minibatch=128, precision=None, **changes):
 
 @pytest.mark.every_kernel
 @pytest.mark.parametrize("card", ["t4", "rtx3060"])
-@pytest.mark.parametrize("description", STREAMED)
-def test_weights_stream_without_bulk_copies(gpu, card, description):
-    if gpu.multiprocessors < 128 or gpu.tensor_rate < 1024:
-        pytest.skip("on this GPU other nets would stream")
+@pytest.mark.parametrize("description", LARGE_WEIGHTS)
+def test_weights_that_find_no_room_are_read_in_place(gpu, card, description):
     backend, net = stand_in(gpu, card), stack(description, 2)
-    assert backend.plan(net, 128).count("weights streamed") == 2, "forward and backward"
     backend.check(net, exact=True, mode="train", minibatch=128)
+    if gpu.multiprocessors >= 128:  # or the layer might be tiled
+        assert backend.plan(net, 128).count("weights read in place") >= 2, "forward and backward"
+
+
+def test_a_stand_in_can_be_debugged(gpu):
+    backend, net, job = stand_in(gpu, "t4"), stack("3x4x4 conv:8:3", 2), Pass(mode="train", minibatch=2)
+    backend.verify(backend.open(net, 2, debug=True), job, exact=True)
 
 
 @pytest.mark.parametrize("card", ["t4-exact", "rtx3060-exact"])

@@ -167,7 +167,7 @@ class Writer {
     std::ranges::stable_sort(starting, {}, &SharedBuffer::first_use);
     for (const SharedBuffer* buffer : starting) {
       if (buffer->fetched) start_fetch(*buffer);
-      if (buffer->content == Content{Ring{}} && target_.warpgroups)
+      if (buffer->content == Content{Ring{}})
         text_.line(concat("open_ring<", names[buffer->last], ">(block);"));
     }
   }
@@ -188,7 +188,7 @@ class Writer {
     for (int time = 0; time < length(); ++time) names[time] = structs_.declare(time);
     std::vector<std::string> producing;
     for (int time = 0; time < length(); ++time) {
-      if (shared_.find(Ring{}, time) != nullptr && target_.warpgroups)
+      if (shared_.find(Ring{}, time) != nullptr)
         producing.push_back(concat("produce_weights<", names[time], ">(block);"));
     }
     text_.producers(producing, kProducerRegisters);

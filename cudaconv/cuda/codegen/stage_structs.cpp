@@ -167,10 +167,7 @@ std::string StageStructs::declare(int time) {
     };
     const SharedBuffer ring = or_none(Ring{});
     members.add("scratch", or_none(Scratch{}).offset).add("exchange", or_none(Exchange{}).offset);
-    members.add("ring", ring.offset)
-        .add("depth", std::max(ring.barriers, ring.depth))
-        .add("ring_steps", ring.steps);
-    members.add("first_barrier", ring.first_barrier);
+    members.add("ring", ring.offset).add("depth", ring.barriers).add("first_barrier", ring.first_barrier);
   }
   return members.declare();
 }

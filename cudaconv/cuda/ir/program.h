@@ -90,7 +90,7 @@ struct Stage {
   // Where it multiplies by weights:
   Geometry geometry;
   Direction direction = Direction::forward;
-  bool can_stream = false;  // its weights; bulk copies need each step's to lie together
+  bool can_stream = false;  // each step's weights lie together
   double flops = 0;         // for one case
   int vectors_per_task = 1;
   int lanes_per_vector = 1;

@@ -10,7 +10,8 @@
 namespace cudaconv::cuda {
 
 CUDACONV_STRUCT(Untiled);
-CUDACONV_STRUCT(StripShape, (int, band), (int, rows), (int, planes), (int, ways), (int, input_rows));
+CUDACONV_STRUCT(StripShape, (int, band), (int, rows), (int, planes), (int, ways), (int, input_rows),
+                (int, ahead));
 CUDACONV_STRUCT(AcrossShape, (int, case_sets), (int, planes), (int, ways), (int, steps_in_flight));
 CUDACONV_STRUCT(AcrossGradientShape, (int, channel_sets), (int, planes), (int, steps_in_flight));
 CUDACONV_STRUCT(FilterShape, (int, rows), (int, planes), (int, stacks), (int, ways));

@@ -118,7 +118,7 @@ ValueId Products::multiply(const Conv& op, const Convolution& how, Direction dir
                                        target_.precision, forward ? g.out : g.in}},
               .geometry = g,
               .direction = direction,
-              .can_stream = target_.warpgroups ? forward || packed.by_filters : g.groups == 1,
+              .can_stream = forward || packed.by_filters,
               .flops = g.flops()};
   if (how.method == Method::dense && forward) return multiply_dense(std::move(stage), result);
   const ValueId product = builder_.add(std::move(stage), result);

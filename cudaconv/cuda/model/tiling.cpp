@@ -1,8 +1,10 @@
 #include "cudaconv/cuda/model/tiling.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 namespace cudaconv::cuda {
@@ -10,12 +12,14 @@ namespace {
 
 // Of 255; the rest hold addresses.
 constexpr int kTileRegisters = 196;
-constexpr int kRingRegisters = 28;
 constexpr double kGlobalMatrixCycles = 3;
 // From L2, when all multiprocessors ask for the same.
 constexpr double kWeightBytesPerCycle = 35;
 // Between one warpgroup's wgmmas, for its operand from registers. Another warpgroup's can fill the gap.
 constexpr double kOperandCycles = 17;
+
+// The warpgroups that share a task, and the steps by which weights are asked for early.
+constexpr std::array<std::pair<int, int>, 6> kWaysAndLeads{{{1, 1}, {2, 1}, {1, 2}, {1, 3}, {1, 4}, {1, 5}}};
 
 // Tensor cores and loads overlap only in part, and least where a scheduler has a single warp.
 double overlapped(double multiplying, double loading, int warps) {
@@ -41,7 +45,9 @@ struct StripTile {
   int rows;
   int planes;
   int ways;
-  const Target& target;
+  int ahead;
+  double product_cycles;
+  bool has_warpgroups;
 
   [[nodiscard]] bool forward() const { return direction == Direction::forward; }
   [[nodiscard]] int steps() const { return ceil_div(forward() ? g.channels() : g.filters(), 16) * g.x.size; }
@@ -49,9 +55,8 @@ struct StripTile {
 
   [[nodiscard]] int registers(int product_warps) const {
     const int next_rows = steps() > 1 ? 4 * input_rows() : 0;
-    const int weights = product_warps > 1 ? next_rows
-                                          : planes * g.y.size * (supply == Supply::global ? 4 : 2) +
-                                                (supply == Supply::ring ? kRingRegisters : 0);
+    const int weights =
+        product_warps > 1 ? next_rows : planes * g.y.size * (supply == Supply::shared ? 2 : 2 + 2 * ahead);
     return 4 * (rows * planes + input_rows()) + weights;
   }
 
@@ -61,19 +66,16 @@ struct StripTile {
     const double conflicts = forward() && g.x.stride % 2 == 0 ? 2 : 1;
     const double input = input_rows() * 4 * (shared_input ? conflicts * kMatrixCycles : kGlobalMatrixCycles);
     if (product_warps == 1) {
-      // Where warpgroups can stream them, only small layers read their weights in place, from the L1 cache.
-      const bool from_l2 = supply == Supply::global && !target.warpgroups;
-      const double global_weight_cycles = kGlobalMatrixCycles * (from_l2 ? 1.6 : 1);
       const double weights =
-          g.y.size * planes * 2 * (supply == Supply::global ? global_weight_cycles : kMatrixCycles);
-      const double multiplying = ceil_div(warps, 4) * rows * g.y.size * planes * target.rates.product_cycles;
+          g.y.size * planes * 2 * (supply == Supply::shared ? kMatrixCycles : kGlobalMatrixCycles);
+      // A lone warp leaves its tensor core idle between products. With wgmma at hand, that is only in small
+      // layers.
+      const double products = warps > 4 ? 2 : has_warpgroups ? 1 : 1.6;
+      const double multiplying = products * rows * g.y.size * planes * product_cycles;
       const double waiting = !shared_input              ? kGlobalLatency
-                             : supply == Supply::global ? kGlobalLatency * 0.7
+                             : supply == Supply::global ? kGlobalLatency * 0.7 / ahead
                                                         : 0;
-      const double copying = supply == Supply::ring ? 50 + static_cast<double>(step_bytes(g, direction)) /
-                                                               (kThreads * 16) * kCopyRoundCycles
-                                                    : 0;
-      return std::max({multiplying, warps * (input + weights), waiting}) + (from_l2 ? 250 : 120) + copying;
+      return std::max({multiplying, warps * (input + weights), waiting}) + 120;
     }
     const int warpgroups = warps / product_warps;
     const int parts = ceil_div(planes, 8);
@@ -100,7 +102,8 @@ struct StripTile {
       return warps == 0 ? 0 : 1.0 * steps() / ways * step_cycles(product_warps, warps) + finishing;
     };
     const std::int64_t full_rounds = tasks / kWarps;
-    const double fetching_code = 30.0 * rows * planes / ways;
+    const double fetching_code =
+        30.0 * rows * planes / ways + (ahead - 1) * 8.0 * g.y.size * planes * (rows + 2);
     return static_cast<double>(full_rounds) * round_of(kWarps) + round_of(static_cast<int>(tasks % kWarps)) +
            fetching_code;
   }
@@ -128,19 +131,31 @@ Tiling tile_convolution(const Geometry& g, Direction direction, int band, bool s
   const int channels = direction == Direction::forward ? g.out.channels : g.in.channels;
   Tiling best{.cycles = kNever};
   for (const int product_warps : {1, kWarpgroupWarps}) {
-    if (product_warps == 1 ? supply == Supply::ring && target.warpgroups
+    if (product_warps == 1 ? supply == Supply::ring
                            : !target.warpgroups || g.groups > 1 || supply == Supply::global)
       continue;
     for (int rows = 1; rows <= std::min(band, 8); ++rows) {
       for (int planes = 1; planes <= std::min(planes_of(channels), product_warps == 1 ? 8 : 16); ++planes) {
         if (!suits_groups(g, channels / g.groups, planes)) continue;
-        for (const int ways : {1, 2}) {
-          const StripTile tile{g, direction, shared_input, supply, rows, planes, ways, target};
+        for (const auto& [ways, ahead] : kWaysAndLeads) {
+          const StripTile tile{g,
+                               direction,
+                               shared_input,
+                               supply,
+                               rows,
+                               planes,
+                               ways,
+                               ahead,
+                               target.rates.product_cycles,
+                               target.warpgroups};
+          // Only where no warpgroup could stream them are weights in global memory worth the longer code.
+          if (ahead > 1 && (target.warpgroups || supply != Supply::global || tile.steps() % ahead != 0))
+            continue;
           if (tile.registers(product_warps) > kTileRegisters || tile.exchanged_bytes() > room) continue;
           if (ways > 1 && (product_warps == 1 || planes % 2 != 0 || tile.steps() % 2 != 0)) continue;
           const double cycles = tile.cycles(product_warps, band);
           if (cycles >= best.cycles) continue;
-          best = {.shape = StripShape{band, rows, planes, ways, 0},
+          best = {.shape = StripShape{band, rows, planes, ways, 0, ahead},
                   .cycles = cycles,
                   .shared_bytes = tile.exchanged_bytes(),
                   .product_warps = product_warps};

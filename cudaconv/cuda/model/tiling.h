@@ -14,7 +14,7 @@
 
 namespace cudaconv::cuda {
 
-// Where a convolution finds its weights.
+// Where a convolution finds its weights. Only warpgroups can use a ring.
 enum class Supply : std::uint8_t { global, shared, ring };
 
 // The rows of a convolution's result that one of `blocks` blocks makes, and the rows of its operand for them.

@@ -20,9 +20,6 @@ constexpr int kFirstByte = kernels::kZeroBytes + kMostBarriers * kernels::kBarri
 constexpr std::int64_t kMostHeldWeights = 104'000;
 // Enough to be under way for the time that a copy takes.
 constexpr std::int64_t kRingBytes = 62'000;
-// Of a ring that all threads fill. Each turn stops the whole block once.
-constexpr std::int64_t kCopiedTurnBytes = 12'288;
-constexpr std::int64_t kMostCopiedTurnBytes = 24'576;
 constexpr int kTinyBytes = 1024;
 // A value that is read this soon after it is made is not worth a trip to global memory.
 constexpr int kNearStages = 2;
@@ -51,11 +48,9 @@ class Placer {
     for (int time = 0; std::cmp_less(time, chain_.size()); ++time) note(time);
     if (target_.chained) {
       std::ranges::stable_sort(uses_, {}, &Use::need);
-      const std::int64_t most_of_all = std::int64_t{target_.shared_bytes} * 5 / 8;
       for (const Use& use : uses_) {
         // A kernel of its own has no earlier stage to hide a long fetch behind.
-        if (use.bytes > std::min(stage_at(use.time).blocks > 0 ? kRingBytes : kMostHeldWeights, most_of_all))
-          stream(use);
+        if (use.bytes > (stage_at(use.time).blocks > 0 ? kRingBytes : kMostHeldWeights)) stream(use);
       }
       for (const Use& use : uses_) {
         if (use.made >= 0 && use.time - use.made <= kNearStages && !covered(use)) keep(use);
@@ -214,15 +209,6 @@ class Placer {
     };
     if (cycles(Supply::ring) >= cycles(Supply::global)) return;
     const std::int64_t bytes = step_bytes(stage.geometry, stage.direction);
-    const int buffers = target_.async_copies ? 3 : 2;
-    for (auto steps = static_cast<int>(std::max<std::int64_t>(kCopiedTurnBytes / bytes, 1));
-         !target_.warpgroups && steps > 0 && bytes <= kMostCopiedTurnBytes; --steps) {
-      SharedBuffer ring{{bytes * buffers * steps, use.time, use.time}, Ring{}, false, use.time};
-      ring.depth = buffers;
-      ring.steps = steps;
-      if (attempt([&](std::vector<SharedBuffer>& all) { all.push_back(ring); })) return;
-    }
-    if (!target_.warpgroups) return;
     for (const int depth : {8, 6, 4, 3}) {
       if (depth > 3 && depth * bytes > kRingBytes) continue;
       for (int start = std::max(use.time - 1, shared_.early_stages); start <= use.time; ++start) {

@@ -39,9 +39,6 @@ struct SharedBuffer : Buffer {
   // Pairs of barriers: one for each buffer of a ring, and one if it is fetched by a bulk copy.
   int barriers = 0;
   int first_barrier = 0;
-  // Of a ring that all threads fill, which needs no barriers: its buffers, and the steps in each.
-  int depth = 0;
-  int steps = 0;
 };
 
 struct SharedLayout {

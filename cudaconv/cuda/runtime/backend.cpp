@@ -74,7 +74,7 @@ nvmatrix::CompileOptions compile_options(const nvmatrix::GpuProperties& planned,
   // We use no instruction that 8.6 or 8.9 added, so their stand-ins share their kernels with 8.0's.
   const bool is_like_ampere = lower < own.capability && lower / 10 == 8;
   return {.capability = own.capability,
-          .line_info = target.debug,
+          .line_info = target.debug && lower == own.capability,
           .oldest_capability = is_like_ampere ? 80 : lower};
 }
 

@@ -94,27 +94,26 @@ struct Product {
 
   // Starts loading the second operands of N products, with half h of operand n at offset_of(n, h).
   // From global memory they arrive untransposed: `ready` finishes them, as late as possible.
-  template <class Place = Weights, int N, class F>
+  template <int N, class F>
   CUDACONV_INLINE static void load(const char* base, Word (&operands)[N][2], F offset_of, bool valid = true) {
-    constexpr bool transposed = !S::backward && Place::shared;
+    constexpr bool transposed = !S::backward && Weights::shared;
 #pragma unroll
     for (int n = 0; n + 1 < N; n += 2) {
-      const Words<4> two = load_fragment<4, transposed, Place>(
+      const Words<4> two = load_fragment<4, transposed, Weights>(
           base, [&](int m, int r) { return Row{offset_of(n + over(m, 2), modulo(m, 2)) + r * 16, valid}; });
 #pragma unroll
       for (int m = 0; m < 4; ++m) operands[n + m / 2][m % 2] = two.at[m];
     }
     if constexpr (N % 2 == 1) {
-      const Words<2> one = load_fragment<2, transposed, Place>(
+      const Words<2> one = load_fragment<2, transposed, Weights>(
           base, [&](int m, int r) { return Row{offset_of(N - 1, m) + r * 16, valid}; });
       operands[N - 1][0] = one.at[0];
       operands[N - 1][1] = one.at[1];
     }
   }
 
-  template <class Place = Weights>
   CUDACONV_INLINE static Word ready(Word operand) {
-    if constexpr (!S::backward && !Place::shared) return transpose_matrix(operand);
+    if constexpr (!S::backward && !Weights::shared) return transpose_matrix(operand);
     return operand;
   }
 
