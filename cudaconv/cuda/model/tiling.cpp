@@ -12,6 +12,7 @@ namespace {
 
 // Of 255; the rest hold addresses.
 constexpr int kTileRegisters = 196;
+constexpr double kLoneProductCycles = 10.72;
 constexpr double kGlobalMatrixCycles = 3;
 // From L2, when all multiprocessors ask for the same.
 constexpr double kWeightBytesPerCycle = 35;
@@ -70,8 +71,8 @@ struct StripTile {
           g.y.size * planes * 2 * (supply == Supply::shared ? kMatrixCycles : kGlobalMatrixCycles);
       // A lone warp leaves its tensor core idle between products. With wgmma at hand, that is only in small
       // layers.
-      const double products = warps > 4 ? 2 : has_warpgroups ? 1 : 1.6;
-      const double multiplying = products * rows * g.y.size * planes * product_cycles;
+      const double lone = has_warpgroups ? product_cycles : std::max(product_cycles, kLoneProductCycles);
+      const double multiplying = (warps > 4 ? 2 * product_cycles : lone) * rows * g.y.size * planes;
       const double waiting = !shared_input              ? kGlobalLatency
                              : supply == Supply::global ? kGlobalLatency * 0.7 / ahead
                                                         : 0;
