@@ -174,3 +174,9 @@ def test_the_jpeg_benchmark_on_small_crops(tmp_path):
     assert done.returncode == 0, done.stderr
     assert re.search(r"^\| 2 \| [\d.]+% \| [1-9][\d,]* \| [1-9][\d,]* MB \|", done.stdout, re.MULTILINE)
     assert re.search(r"Ours, while AlexNet trains \| [1-9]", done.stdout)
+
+
+def test_starts_are_timed_through_the_command():
+    done = bench("bench.starts", "narrow", "--device=cpu")
+    name, *seconds = done.stdout.splitlines()[-1].strip("| ").split(" | ")
+    assert name == "narrow" and len(seconds) == 3 and min(map(float, seconds)) > 0, done.stderr

@@ -29,7 +29,7 @@ def test_table(dims):
 def test_the_plan_for_a_card_that_is_not_here(gpu):
     small, large = (convnet("check", "resnet20", f"--as-gpu={gpu}", f"--mini={n}")[0] for n in (8, 100_000))
     assert "launches a step" in small and "wgmma" not in small
-    assert f"In {'fp16' if gpu == 't4' else 'bf16'}, training takes" in small
+    assert f"In {'fp16' if gpu.startswith('t4') else 'bf16'}, training takes" in small
     assert "smaller minibatch" in large and "smaller minibatch" not in small
 
 
