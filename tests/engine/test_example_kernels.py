@@ -1,7 +1,6 @@
 """Plans and compiles the example nets for GPUs that are not here. Compiling needs NVRTC, but no driver."""
 
 import re
-import warnings
 
 import pytest
 from test_augmentation_ops import recipe
@@ -16,6 +15,7 @@ GPUS = {
     "sm_52": ("GTX 970", 52, 13, 48 << 10, 4 << 30),
     "sm_75": ("T4", 75, 40, 64 << 10, 16 << 30),
     "sm_80": ("A100", 80, 108, 163 << 10, 40 << 30),
+    "sm_86": ("GeForce RTX 3060", 86, 28, 99 << 10, 12 << 30),
     "sm_90a": ("H100", 90, 132, 227 << 10, 80 << 30),
     "sm_120": ("RTX 5090", 120, 170, 99 << 10, 32 << 30),
 }
@@ -70,11 +70,9 @@ def test_kernels_compile(example, target, request):
     if example == "resnet18" or (example == "94pct" and target.capability not in (80, 90)):
         pytest.skip("this takes minutes, and its kinds of kernel are compiled for other nets or GPUs")
     sources = sorted({(name, text) for name, text, _ in kernels(example, target)})
-    for (name, _), log in zip(sources, compile_for(target, sources), strict=True):
-        # A spill costs only speed, and the tiles are tuned for Hopper alone.
-        if spilled := max(map(int, re.findall(r"(\d+) bytes spill", log))):
-            assert target.capability != 90, log
-            warnings.warn(f"{name} spills {spilled} bytes on the {target.name}", stacklevel=1)
+    for log in compile_for(target, sources):
+        # Before Turing a spill costs only speed, and no tile is tuned for those GPUs.
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"} or target.capability < 75, log
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90a"], indirect=True)

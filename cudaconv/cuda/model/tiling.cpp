@@ -224,7 +224,7 @@ std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased, const Targe
             rows * sets * 4 + stacks * round_up(rows_read(rows, g.y.size, g.y.stride), 2) * 2 * addressing;
         tiles.push_back({1, rows, 2 * sets, stacks, fragments, g.out.width,
                          rows * fragments * target.rates.product_cycles, matrices * kMatrixCycles,
-                         registers});
+                         registers + (addressing > 1 ? 3 * stacks : 0)});
       }
     }
   }
