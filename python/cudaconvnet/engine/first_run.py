@@ -1,6 +1,7 @@
 """Holds the fast kernels to the plain ones, before their first run on an architecture that we never had."""
 
 import hashlib
+import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -36,11 +37,11 @@ def _check_once(device: Device) -> None:
 
     for trial in trial_nets.CHAINS, trial_nets.TILES:
         if (found := trial_nets.difference(trial, device)) > trial_nets.TOLERANCE:
+            fault = f"differs by {found:.0%} from the plain kernels'" if found < math.inf else "gives nan"
             raise ConvnetError(
-                f"on the {gpu.name}, one step of our {trial.family} differs by {found:.0%} from that of the "
-                f"plain kernels, so nothing was run. We have never had a GPU of compute capability "
-                f"{gpu.capability / 10}: please report this, with the output of `convnet doctor --speed`. "
-                "Meanwhile --kernels=plain or --device=cpu avoids those kernels"
+                f"on the {gpu.name}, one step of our {trial.family} {fault}, so nothing was run. We have "
+                f"never had a GPU of compute capability {gpu.capability / 10}: please report this, with the "
+                "output of `convnet doctor --speed`. Meanwhile use --kernels=plain or --device=cpu"
             )
     with suppress(OSError):  # the next process then checks again
         mark.parent.mkdir(parents=True, exist_ok=True)

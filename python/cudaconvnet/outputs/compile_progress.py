@@ -9,7 +9,7 @@ from cudaconvnet.engine import compiling
 if TYPE_CHECKING:
     from cudaconvnet._convnet import Compilation
 
-_LAYOUT = "Compiling for this GPU, once: {n}/{total} kernels |{bar:20}| {elapsed}"
+_LAYOUT = "Compiling, once: {n}/{total} kernels |{bar:20}| {elapsed}"
 
 
 def watch(compilation: "Compilation") -> None:
