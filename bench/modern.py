@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from cudaconvnet.cli.diagnosis.speed import STEADY
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.inputs import Shape
 
@@ -20,8 +21,6 @@ LARGE = {
     "efficientnet_b0": 2,
     "convnext_tiny": 1.3,
 }
-# A timing has no length for a schedule to span.
-STEADY = ("*.schedW=constant", "*.schedB=constant", "*.epsW=0.0001", "*.epsB=0.0001")
 
 
 def case_of(name: str, side: int = 0, changes: tuple[str, ...] = (), **options: Any) -> Case:

@@ -19,7 +19,7 @@ from cudaconvnet.support.errors import ConvnetError
 TIMED_NETS = {"resnet20": 128, "resnet18": 32}
 _STEPS, _SECONDS = 8, 0.5
 # A timing has no length for a schedule to span, and random labels would make the usual rates diverge.
-_STEADY = ("*.schedW=constant", "*.schedB=constant", "*.epsW=0.0001", "*.epsB=0.0001")
+STEADY = ("*.schedW=constant", "*.schedB=constant", "*.epsW=0.0001", "*.epsB=0.0001")
 _REPORT = "please report this with all of this output; meanwhile train with --kernels=plain or --device=cpu"
 
 
@@ -46,7 +46,7 @@ def examine(device: native.Device) -> Iterator[Finding]:
 def step_seconds(name: str, minibatch: int, device: native.Device) -> float:
     data, random, cases = catalogue.usual_data(name), np.random.default_rng(0), _STEPS * minibatch
     data = replace(data, inputs=data.inputs | {0: replace(data.inputs[0], element="uint8")})
-    net = normalisation.with_any_statistics(Net.from_cfg(CfgFile.read(name), None, data, overrides=_STEADY))
+    net = normalisation.with_any_statistics(Net.from_cfg(CfgFile.read(name), None, data, overrides=STEADY))
     model = Model(net, net.initial_state(0), device, minibatch)
     pixels = random.integers(0, 256, (cases, data.inputs[0].shape.size), np.uint8)
     batch = model.upload([pixels, random.integers(0, 10, (cases, 1)).astype(np.float32)])
