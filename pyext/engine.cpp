@@ -93,8 +93,9 @@ Settings make_settings(int minibatch, int gpu, Text precision, Text tier, int th
           exactly};
 }
 
-Goal make_goal(Text mode, bool costs, std::vector<NodeId> outputs, std::vector<ParamId> resting) {
-  return {named<Mode>(mode), costs, std::move(outputs), std::move(resting)};
+Goal make_goal(Text mode, bool costs, std::vector<NodeId> outputs, std::vector<ParamId> resting,
+               int variant) {
+  return {named<Mode>(mode), costs, std::move(outputs), std::move(resting), variant};
 }
 
 Holder<PythonEngine> make_engine(Graph graph, const Settings& settings) {
@@ -250,7 +251,7 @@ void bind_values(py::module_& module) {
            "as_gpu"_a = py::none(), "exactly"_a = false);
   py::class_<Goal>(module, "Goal")
       .def(py::init(&make_goal), "mode"_a, py::kw_only(), "costs"_a = true, "outputs"_a = py::tuple(),
-           "resting"_a = py::tuple());
+           "resting"_a = py::tuple(), "variant"_a = 0);
   py::class_<PythonBatch, Holder<PythonBatch>>(module, "Batch")
       .def_property_readonly("cases", [](const PythonBatch& self) { return self.batch->cases; });
   py::class_<PythonResult>(module, "Result")

@@ -125,5 +125,6 @@ void bind_graph(py::module_& module) {
            "filters"_a = 1, "trainable"_a, "optimiser"_a = "momentum", "rounds"_a = 3, "period"_a = 1,
            "averaged"_a = false, "spread"_a = std::pair(0.0F, 0.0F), "ball"_a = 0.0F,
            "ball_by_position"_a = false, "clip"_a = 0.0F)
-      .def("add", &add_node, "op"_a, "layer"_a, "inputs"_a, "shape"_a, py::pos_only());
+      .def("add", &add_node, "op"_a, "layer"_a, "inputs"_a, "shape"_a, py::pos_only())
+      .def("add_variant", &Graph::add_variant, "variant"_a);
 }

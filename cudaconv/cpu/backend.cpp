@@ -34,7 +34,8 @@ int thread_count(const Settings& settings) {
 // A prediction may be of a picture or two, whatever the minibatch. Those get a plan that keeps threads busy.
 struct Plans {
   Plans(const Graph& graph, const Goal& goal, const Settings& settings, int threads)
-      : usual(graph, goal, settings.share().largest, threads, settings.ranks.has_value()) {
+      : usual(graph.variant(goal.variant), goal, settings.share().largest, threads,
+              settings.ranks.has_value()) {
     const int cases = std::min(threads, kThreadsForFewCases) / 2;
     if (!goal.costs && !settings.ranks && cases > 0 && 2 * usual.minibatch > threads)
       few.emplace(graph, goal, cases, threads);

@@ -16,7 +16,9 @@
 
 namespace cudaconv::cuda {
 
-Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, const Target& target) {
+Plan make_plan(const Residence& residence, const Goal& goal, const Target& target) {
+  const Graph& graph = residence.graph.variant(goal.variant);
+  const Methods& methods = residence.methods.at(goal.variant);
   Program program = lower(graph, goal, methods, target);
   const bool learns = goal.mode != Mode::test && std::ranges::any_of(graph.params(), &Param::trainable);
   const Placement placement = place(graph, methods, program, goal.mode, target);
@@ -46,8 +48,8 @@ Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, con
   return plan;
 }
 
-Plan make_packing_plan(const Graph& graph, const Methods& methods, const Target& target) {
-  UpdatePlanner planner{graph, methods, target};
+Plan make_packing_plan(const Residence& residence, int variant, const Target& target) {
+  UpdatePlanner planner{residence.graph.variant(variant), residence.methods.at(variant), target};
   planner.plan({}, {}, Action::only_pack);
   Plan plan;
   for (const UpdateKernel& kernel : planner.kernels) plan.launches.push_back(write_launch(kernel, target));

@@ -4,14 +4,14 @@
 #include <string>
 
 #include "cudaconv/cuda/ir/plan.h"
-#include "cudaconv/cuda/lower/methods.h"
+#include "cudaconv/cuda/plan/residence.h"
 
 namespace cudaconv::cuda {
 
-Plan make_plan(const Graph& graph, const Goal& goal, const Methods& methods, const Target& target);
+Plan make_plan(const Residence& residence, const Goal& goal, const Target& target);
 
 // Writes the packed copies of all the weights.
-Plan make_packing_plan(const Graph& graph, const Methods& methods, const Target& target);
+Plan make_packing_plan(const Residence& residence, int variant, const Target& target);
 
 std::string describe(const Plan& plan);
 

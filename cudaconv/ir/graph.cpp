@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <set>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -12,6 +14,7 @@
 namespace cudaconv {
 
 ParamId Graph::add_param(Param param) {
+  if (!variants_.empty()) throw std::invalid_argument("a graph that has variants is complete");
   check(param);
   offsets_.push_back(offsets_.back() + round_up(param.size(), 64));
   params_.push_back(std::move(param));
@@ -19,9 +22,24 @@ ParamId Graph::add_param(Param param) {
 }
 
 NodeId Graph::add_node(Node node) {
+  if (!variants_.empty()) throw std::invalid_argument("a graph that has variants is complete");
   check(*this, node);
   nodes_.push_back(std::move(node));
   return static_cast<NodeId>(nodes_.size() - 1);
+}
+
+int Graph::add_variant(Graph variant) {
+  const auto alike = [&](NodeId own, NodeId other) { return node(own).shape == variant.node(other).shape; };
+  if (variant.params_ != params_ || !std::ranges::equal(costs(), variant.costs(), alike))
+    throw std::invalid_argument("a variant needs the parameters and the costs of its graph");
+  variants_.push_back(std::make_shared<const Graph>(std::move(variant)));
+  return last_variant();
+}
+
+const Graph& Graph::variant(int number) const {
+  if (number < 0 || number > last_variant())
+    throw std::invalid_argument("there is no variant " + std::to_string(number));
+  return number == 0 ? *this : *variants_[number - 1];
 }
 
 std::vector<NodeId> Graph::costs() const {

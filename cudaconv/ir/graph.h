@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@ struct Param {
   Learning learning;
 
   [[nodiscard]] std::int64_t size() const { return std::int64_t{positions} * channels * taps * filters; }
+  bool operator==(const Param&) const = default;
 };
 
 // After the last Param, so that a kernel may load a whole vector there. The weights' last is the loss scale.
@@ -35,17 +37,23 @@ struct Node {
   Shape shape;
 };
 
-// Whatever has been added is consistent: both methods throw std::invalid_argument, naming the layer, for
+// Whatever has been added is consistent: the methods throw std::invalid_argument, naming the layer, for
 // anything that a kernel could not run safely. That includes 2^31 elements in one case or one Param.
 class Graph {
  public:
   ParamId add_param(Param param);
   NodeId add_node(Node node);
+  // Another net on the same Params and with like costs, such as this one on smaller images, by which a pass
+  // may train. Returns its number, from 1. Nothing but variants may be added afterwards.
+  int add_variant(Graph variant);
 
   [[nodiscard]] const std::vector<Param>& params() const { return params_; }
   [[nodiscard]] const std::vector<Node>& nodes() const { return nodes_; }
   [[nodiscard]] const Node& node(NodeId id) const { return nodes_.at(id); }
   [[nodiscard]] const Param& param(ParamId id) const { return params_.at(id); }
+  // Number 0 is this graph.
+  [[nodiscard]] const Graph& variant(int number) const;
+  [[nodiscard]] int last_variant() const { return static_cast<int>(variants_.size()); }
 
   // The cost nodes, in order.
   [[nodiscard]] std::vector<NodeId> costs() const;
@@ -63,6 +71,7 @@ class Graph {
   std::vector<Param> params_;
   std::vector<Node> nodes_;
   std::vector<std::int64_t> offsets_{0};
+  std::vector<std::shared_ptr<const Graph>> variants_;
 };
 
 // For what is about to be added; in ops.cpp.

@@ -34,6 +34,7 @@ struct Learning {
   }
   // Whether each weight's update depends on no other.
   [[nodiscard]] bool elementwise() const { return optimiser != Optimiser::muon && !is_limited(); }
+  bool operator==(const Learning&) const = default;
 };
 
 // What may change between passes. A rate of 0 or less leaves all but the average as it is, and a decay below

@@ -55,6 +55,8 @@ struct Limits {
   float most_spread;
   float ball;        // the column's norm
   bool by_position;  // each position has its own columns, which `ball` only shrinks
+
+  bool operator==(const Limits&) const = default;
 };
 
 // No factor can change a spread or a norm of 0, so those are left alone.

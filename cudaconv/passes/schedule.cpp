@@ -73,6 +73,8 @@ std::vector<bool> needed_nodes(const Graph& graph, const Goal& goal) {
   if (!goal.costs && goal.mode != Mode::test) {
     throw std::invalid_argument("only a test pass can do without the costs");
   }
+  if (goal.variant != 0 && (goal.mode == Mode::test || !goal.outputs.empty()))
+    throw std::invalid_argument("a variant can neither test nor return outputs");
   std::vector<bool> needed(graph.nodes().size());
   for (const NodeId id : goal.outputs) {
     if (id < 0 || std::cmp_greater_equal(id, needed.size())) {

@@ -21,6 +21,7 @@ struct Goal {
   std::vector<NodeId> outputs;  // nodes whose values are returned
   // Params whose rates are 0 for now. The backward pass stops where only these lie below.
   std::vector<ParamId> resting;
+  int variant = 0;  // of the graph. Only 0 can test, or return outputs.
 
   auto operator<=>(const Goal&) const = default;
 };

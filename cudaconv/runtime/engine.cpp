@@ -291,15 +291,17 @@ void Engine::check_batch(const Batch* batch, const Pass& pass) const {
               pass.end_minibatch <= kMostCases && pass.first_minibatch * settings_.minibatch < batch->cases,
           "the batch has no minibatches from ", pass.first_minibatch, " up to ", pass.end_minibatch);
   require(!pass.rows_on_gpu || settings_.device.is_gpu(), "the CPU cannot leave its results on a GPU");
-  const std::vector<bool> needed = needed_nodes(graph_, pass.goal);
+  const Graph& graph = graph_.variant(pass.goal.variant);
+  const std::vector<bool> needed = needed_nodes(graph, pass.goal);
   for (NodeId id = 0; std::cmp_less(id, needed.size()); ++id) {
-    const auto* input = std::get_if<Input>(&graph_.node(id).op);
-    if (needed[id] && input != nullptr) check_input(graph_.node(id), *input, *batch, pass.view);
+    const auto* input = std::get_if<Input>(&graph.node(id).op);
+    if (needed[id] && input != nullptr) check_input(graph.node(id), *input, *batch, pass.view);
   }
 }
 
 Pass Engine::with_chosen_cases(const Batch& batch, Pass pass) const {
-  const auto* input = graph_.nodes().empty() ? nullptr : std::get_if<Input>(&graph_.node(0).op);
+  const Graph& graph = graph_.variant(pass.goal.variant);
+  const auto* input = graph.nodes().empty() ? nullptr : std::get_if<Input>(&graph.node(0).op);
   if (!pass.shuffle || input == nullptr || !input->balanced_by) return pass;
   const int source = *input->balanced_by;
   require(!batch.share && source >= 0 && std::cmp_less(source, batch.matrices.size()) &&

@@ -145,6 +145,7 @@ class Graph:
     ) -> int: ...
     def add(self, op: str, layer: str, inputs: Sequence[int], shape: _Shape, /, **fields: object) -> int:
         """Adds a node, and returns its number. A map is a dense matrix, and an enum's member its name."""
+    def add_variant(self, variant: Graph) -> int: ...
 
 # cudaconv/runtime/engine.h, passes/schedule.h
 
@@ -177,7 +178,13 @@ class Settings:
 
 class Goal:
     def __init__(
-        self, mode: _Mode, *, costs: bool = True, outputs: Sequence[int] = (), resting: Sequence[int] = ()
+        self,
+        mode: _Mode,
+        *,
+        costs: bool = True,
+        outputs: Sequence[int] = (),
+        resting: Sequence[int] = (),
+        variant: int = 0,
     ) -> None: ...
 
 class Batch:

@@ -81,9 +81,9 @@ def test_the_backward_pass_stops_above_a_bias_whose_schedule_has_ended():
         for step in 0, 2, 4:
             model.submit_train(model.upload(data), step, progress=progress)
     assert_same_state(*(model.state() for model in models))
-    first, last = map(models[0]._engine.describe, models[0]._training_goals())
+    first, last = map(models[0]._engine.describe, (phase.goal() for phase in models[0]._phases.likely()))
     assert "one: bias_gradient" in first and "one: bias_gradient" not in last
-    assert len(models[1]._training_goals()) == 1
+    assert len(models[1]._phases.likely()) == 1
 
 
 @pytest.mark.parametrize(

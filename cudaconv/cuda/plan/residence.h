@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <vector>
 
 #include "cudaconv/cuda/lower/methods.h"
 
@@ -11,9 +13,10 @@ namespace cudaconv::cuda {
 struct Residence {
   Residence(const Graph& given, const Target& target, bool learns);
 
-  Graph graph;  // with the Params' offsets on the GPU
-  Methods methods;
-  std::size_t held_bytes = 0;  // of the first weights, if the masters are on the host
+  Graph graph;                    // with the Params' offsets on the GPU
+  std::vector<Methods> methods;   // of each variant that can run
+  std::int64_t packed_bytes = 0;  // which the variants take in turn
+  std::size_t held_bytes = 0;     // of the first weights, if the masters are on the host
 };
 
 }  // namespace cudaconv::cuda

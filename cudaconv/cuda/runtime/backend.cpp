@@ -78,6 +78,13 @@ nvmatrix::CompileOptions compile_options(const nvmatrix::GpuProperties& planned,
           .oldest_capability = is_like_ampere ? 80 : lower};
 }
 
+std::size_t most_nodes(const Graph& graph) {
+  std::size_t most = 0;
+  for (int variant = 0; variant <= graph.last_variant(); ++variant)
+    most = std::max(most, graph.variant(variant).nodes().size());
+  return most;
+}
+
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Graph& graph, const Settings& settings, ParamStore& store)
@@ -91,7 +98,7 @@ class GpuBackend final : public Backend {
         stream_(gpu_, planned_.multiprocessors),
         uploader_(gpu_),
         sources_offset_(sizeof(PassState)),
-        rules_offset_(round_up(sources_offset_ + graph.nodes().size() * sizeof(void*), 16)),
+        rules_offset_(round_up(sources_offset_ + most_nodes(graph) * sizeof(void*), 16)),
         step_bytes_(graph.params().size() * sizeof(StepRule)),
         // The last step prefetches rules that are not there.
         control_(nvmatrix::allocate_device(gpu_, rules_offset_ + (kMostStepsInGraph + 1) * step_bytes_)) {
@@ -115,10 +122,10 @@ class GpuBackend final : public Backend {
     const auto chosen = moves ? std::make_shared<const Residence>(graph_, target_, on_gpu()) : residence_;
     const Residence& residence = *chosen;
     std::vector<Plan> plans;
-    plans.reserve(goals.size() + 1);
-    for (const Goal& goal : goals)
-      plans.push_back(make_plan(residence.graph, goal, residence.methods, target_));
-    if (moves) plans.push_back(make_packing_plan(residence.graph, residence.methods, target_));
+    plans.reserve(goals.size() + residence.methods.size());
+    for (const Goal& goal : goals) plans.push_back(make_plan(residence, goal, target_));
+    for (int variant = 0; moves && std::cmp_less(variant, residence.methods.size()); ++variant)
+      plans.push_back(make_packing_plan(residence, variant, target_));
 
     drain();
     std::vector<std::unique_ptr<Runner>> runners;
@@ -127,11 +134,11 @@ class GpuBackend final : public Backend {
       runners.push_back(std::make_unique<Runner>(std::move(plan), target_, stream_, gpus_.get()));
     if (moves) {
       // All or nothing, so that the earlier goals still run if there is no room.
-      std::tie(held_, packed_, muon_) =
-          std::tuple(zeros(residence.held_bytes), zeros(residence.methods.packed_bytes),
-                     zeros(on_gpu() ? muon_bytes(graph_, target_) : 0));
+      std::tie(held_, packed_, muon_) = std::tuple(zeros(residence.held_bytes), zeros(residence.packed_bytes),
+                                                   zeros(on_gpu() ? muon_bytes(graph_, target_) : 0));
       packed_from_ = nullptr;
-      packer_ = std::move(runners.back());
+      packers_.assign(std::make_move_iterator(runners.begin() + std::ssize(goals)),
+                      std::make_move_iterator(runners.end()));
       residence_ = chosen;
     }
     for (std::size_t i = 0; i < goals.size(); ++i) runners_[goals[i]] = std::move(runners[i]);
@@ -141,7 +148,7 @@ class GpuBackend final : public Backend {
   void submit(std::shared_ptr<const Batch> batch, const Pass& pass, std::vector<Rule> rules) override {
     const nvmatrix::NvtxRange range(pass.goal.mode == Mode::test ? "test batch" : "training batch");
     Runner& runner = *runners_.at(pass.goal);
-    load_kernels(runner);
+    load_kernels(runner, pass.goal);
     Flight flight = begin(std::move(batch), pass);
     if (pass.chosen_cases) send_chosen_cases(flight, *pass.chosen_cases);
     for (const auto [first, count, last_cases] : replays(flight)) {
@@ -164,7 +171,7 @@ class GpuBackend final : public Backend {
 
   void rehearse(const std::shared_ptr<const Batch>& batch, const Pass& pass, int queued) override {
     Runner& runner = *runners_.at(pass.goal);
-    load_kernels(runner);
+    load_kernels(runner, pass.goal);
     std::vector<Flight> flights;
     do {
       flights.push_back(begin(batch, pass));
@@ -203,9 +210,8 @@ class GpuBackend final : public Backend {
   std::vector<KernelProfile> profile(std::shared_ptr<const Batch> batch, const Goal& goal) override {
     Target stamping = target_;
     stamping.stamps = true;
-    Runner runner(make_plan(residence_->graph, goal, residence_->methods, stamping), target_, stream_,
-                  gpus_.get());
-    load_kernels(runner);
+    Runner runner(make_plan(*residence_, goal, stamping), target_, stream_, gpus_.get());
+    load_kernels(runner, goal);
     const Flight flight = begin(std::move(batch), {.goal = goal});
     send_control(flight, {.goal = goal}, {}, 0, 1);
     Addresses given = arguments(goal.mode);
@@ -227,12 +233,13 @@ class GpuBackend final : public Backend {
   }
 
   // Only once it is to run, so that no goal waits for another's. Each distinct one once.
-  void load_kernels(Runner& runner) {
-    if (runner.has_kernels() && packer_->has_kernels()) return;
+  void load_kernels(Runner& runner, const Goal& goal) {
+    Runner& packer = *packers_[goal.variant];
+    if (runner.has_kernels() && packer.has_kernels()) return;
     std::set<LoadedKernels::key_type> seen;
     std::vector<const Launch*> missing;
     std::vector<nvmatrix::Source> sources;
-    for (const Runner* each : {&runner, packer_.get()}) {
+    for (const Runner* each : {&runner, &packer}) {
       for (const Launch& launch : each->plan().launches) {
         const LoadedKernels::key_type key{launch.source.text, launch.shared_bytes};
         if (!launch.is_kernel() || kernels_.contains(key) || !seen.insert(key).second) continue;
@@ -247,7 +254,7 @@ class GpuBackend final : public Backend {
                            launch.threads, launch.shared_bytes);
     }
     runner.take_kernels(kernels_);
-    packer_->take_kernels(kernels_);
+    packer.take_kernels(kernels_);
   }
 
   void reserve_arena() {
@@ -319,15 +326,19 @@ class GpuBackend final : public Backend {
     if (!pass.rows_on_gpu) flight.results.reserve(nvmatrix::allocate_pinned, gpu_, result_bytes(flight));
     if (result_bytes(flight) > results_.bytes) drain();
     results_.reserve(nvmatrix::allocate_device, gpu_, result_bytes(flight));
-    pack_for(pass.goal.mode);
+    pack_for(pass.goal);
     return flight;
   }
 
-  // Tests and training share the packed copies, though they may use different weights.
-  void pack_for(Mode mode) {
-    if (packed_from_ == &store_.weights_for(mode)) return;
-    held_.bytes > 0 ? pack_from_host() : pack_on_gpu(mode);
-    packed_from_ = &store_.weights_for(mode);
+  // All goals share the packed copies, though they may use different weights, and variants other layouts.
+  void pack_for(const Goal& goal) {
+    if (std::exchange(packed_variant_, goal.variant) != goal.variant) {
+      if (packed_.bytes > 0) stream_.fill_bytes(packed_.data(), 0, packed_.bytes);
+      packed_from_ = nullptr;
+    }
+    if (packed_from_ == &store_.weights_for(goal.mode)) return;
+    held_.bytes > 0 ? pack_from_host() : pack_on_gpu(goal.mode);
+    packed_from_ = &store_.weights_for(goal.mode);
   }
 
   // The kernels read pinned memory in place.
@@ -345,7 +356,7 @@ class GpuBackend final : public Backend {
                     static_cast<std::size_t>(param.size())});
     }
     stream_.copy_to_device(held_.data(), given.weights, held_.bytes);
-    packer_->launch(given, 1, 1, target_.debug);
+    packers_[0]->launch(given, 1, 1, target_.debug);
     drain();
   }
 
@@ -356,7 +367,7 @@ class GpuBackend final : public Backend {
                                length * sizeof(float));
       }
     }
-    packer_->launch(arguments(mode), 1, 1, target_.debug);
+    packers_[packed_variant_]->launch(arguments(mode), 1, 1, target_.debug);
   }
 
   void send_chosen_cases(Flight& flight, const std::vector<int>& cases) {
@@ -425,8 +436,9 @@ class GpuBackend final : public Backend {
   Growing results_;
   Growing chosen_cases_;
   const nvmatrix::NVMatrix* packed_from_ = nullptr;
+  int packed_variant_ = 0;
   LoadedKernels kernels_;
-  std::unique_ptr<Runner> packer_;
+  std::vector<std::unique_ptr<Runner>> packers_;  // of each variant
   std::map<Goal, std::unique_ptr<Runner>> runners_;
   std::deque<Flight> flights_;
   std::vector<Flight> spare_flights_;
@@ -462,8 +474,10 @@ std::unique_ptr<nvmatrix::Compilation> compile_ahead(const Graph& graph, const S
       if (launch.is_kernel()) sources.push_back(std::move(launch.source));
     }
   };
-  for (const Goal& goal : goals) add(make_plan(residence.graph, goal, residence.methods, target));
-  add(make_packing_plan(residence.graph, residence.methods, target));
+  for (const Goal& goal : goals) {
+    add(make_plan(residence, goal, target));
+    add(make_packing_plan(residence, goal.variant, target));
+  }
   return std::make_unique<nvmatrix::Compilation>(
       sources, compile_options(planned, nvmatrix::Gpu::describe(settings.device.gpu), target));
 }
@@ -475,26 +489,26 @@ std::size_t memory_needed(const Graph& graph, const Settings& settings, std::spa
   std::int64_t arena_bytes = 0;
   std::size_t table_bytes = 0;
   for (const Goal& goal : goals) {
-    const Plan plan = make_plan(residence.graph, goal, residence.methods, target);
+    const Plan plan = make_plan(residence, goal, target);
     arena_bytes = std::max(arena_bytes, plan.arena_bytes);
     table_bytes += plan.tables.size();
   }
-  return residence.methods.packed_bytes + (learns(goals) ? muon_bytes(graph, target) : residence.held_bytes) +
+  return residence.packed_bytes + (learns(goals) ? muon_bytes(graph, target) : residence.held_bytes) +
          arena_bytes + table_bytes;
 }
 
 std::string describe_plan(const Graph& graph, const Settings& settings, const Goal& goal,
                           const nvmatrix::GpuProperties& gpu) {
   const Target target(settings, gpu);
-  return describe(make_plan(graph, goal, choose_methods(graph, target), target));
+  return describe(make_plan({graph, target, true}, goal, target));
 }
 
 std::vector<Launch> planned_launches(const Graph& graph, const Settings& settings, const Goal& goal,
                                      const nvmatrix::GpuProperties& gpu) {
   const Target target(settings, gpu);
-  const Methods methods = choose_methods(graph, target);
-  std::vector<Launch> launches = make_plan(graph, goal, methods, target).launches;
-  for (Launch& launch : make_packing_plan(graph, methods, target).launches)
+  const Residence residence(graph, target, true);
+  std::vector<Launch> launches = make_plan(residence, goal, target).launches;
+  for (Launch& launch : make_packing_plan(residence, goal.variant, target).launches)
     launches.push_back(std::move(launch));
   return launches;
 }

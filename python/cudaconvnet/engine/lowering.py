@@ -1,6 +1,7 @@
 """Turns a Net into ops. Layers say what they lower to; this keeps the books, and adds no op that is idle."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ FIRST_DATA_STREAM = 4 << 16
 
 
 def lower(net: Net) -> Program:
-    return _Lowering(net).program
+    return replace(_Lowering(net).program, variants=list(map(lower, net.early_nets)))
 
 
 class _Lowering(Ops):

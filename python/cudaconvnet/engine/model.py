@@ -1,10 +1,8 @@
 """A Net with weights, on a device."""
 
-import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import product, takewhile
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,13 +12,14 @@ from cudaconvnet.engine import compiling, gpu_arrays, native
 from cudaconvnet.engine.compiling import Tier
 from cudaconvnet.engine.gpu_arrays import GpuArray
 from cudaconvnet.engine.lowering import lower
+from cudaconvnet.engine.phases import Phase, Phases
 from cudaconvnet.engine.rank_engine import TeamEngine
 from cudaconvnet.engine.shares import OwnCases, Share
 from cudaconvnet.net.inputs import View
 from cudaconvnet.net.layers import BatchNorm, Cost, LogisticCost
 from cudaconvnet.net.layers.optimisers import Part
 from cudaconvnet.net.net import Net, State
-from cudaconvnet.net.rates import UNKNOWN_PROGRESS, Progress, engine_rule, has_ended, varies
+from cudaconvnet.net.rates import UNKNOWN_PROGRESS, Progress, engine_rule, varies
 from cudaconvnet.net.states import completed
 from cudaconvnet.net.views import Views, averaged_layer, combined, views_of
 from cudaconvnet.support.errors import ConvnetError
@@ -45,9 +44,14 @@ class Visit(NamedTuple):
     batch: int = 0
     minibatches: range | None = None
 
-    @property
-    def bounds(self) -> tuple[int, int] | None:
-        return None if self.minibatches is None else (self.minibatches.start, self.minibatches.stop)
+
+class Training(NamedTuple):
+    """The arguments of `submit_train` that decide which kernels run."""
+
+    batch: "Batch"
+    first_step: int
+    visit: Visit
+    progress: Progress
 
 
 _LEAST_NORM_VALUES = 16  # in a channel. With 3, a small net's test error rose from 7% to 12%.
@@ -80,9 +84,10 @@ class Model:
         net.check_state(state)
         self._native = native.load()
         self._settings = compiling.settings_for(device, minibatch, tier, debug, threads)
-        self._running: deque[Views | None] = deque()  # a test in several views is as many passes
+        self._running: deque[Views | int] = deque()  # a pass for each view, or so many to add up
         self._finished: deque[Costs] = deque()
         self._program = lower(net)
+        self._phases = Phases(net, self._program)
         self._start_engine()
         self.load_state(completed(state, net.rules))
 
@@ -109,6 +114,7 @@ class Model:
         self._finished.clear()
         previous, self._program = self._program, lower(net)
         self.net, self.seed, self._rules_set_for = net, seed, None
+        self._phases = Phases(net, self._program)
         if not self._program.same_as(previous):
             self._start_engine()
         self.load_state(completed(state, net.rules))
@@ -128,7 +134,7 @@ class Model:
 
         Those of later passes then compile in the background.
         """
-        goals = [*(self._training_goals() if train else ()), self._test_goal()]
+        goals = [*(phase.goal() for phase in self._phases.likely() if train), self._test_goal()]
         if self.device.gpu < 0:
             self._engine.prepare(goals)
             return
@@ -140,12 +146,14 @@ class Model:
         watch(first)
         self._compilations, self._prepared_to_train = [first, start(goals[1:])], train
 
-    def rehearse(self, training: Sequence[tuple["Batch", Visit]], tests: Sequence["Batch"]) -> None:
+    def rehearse(self, training: Iterable[Training], tests: Sequence["Batch"]) -> None:
         """Optional: does now what those passes would otherwise stop for. All the tests may then be queued."""
         views = views_of(self.net)
         queued = 2 + len(tests) * (len(views.views) if views else 1)
-        for goal, (batch, visit) in product(self._training_goals(), training):
-            self._engine.rehearse(batch, goal, minibatches=visit.bounds, queued=queued)
+        passes = {(each.batch, *part): None for each in training for part in self._parts_of(each)}
+        queued += len({phase for _, phase, _ in passes})
+        for batch, phase, part in passes:
+            self._engine.rehearse(batch, phase.goal(), minibatches=(part.start, part.stop), queued=queued)
         for batch in tests:
             self._engine.rehearse(batch, self._test_goal(), queued=queued)
 
@@ -206,28 +214,39 @@ class Model:
         progress: Progress = UNKNOWN_PROGRESS,
     ) -> None:
         """The i-th minibatch that runs draws its crops and masks as step `first_step + i`."""
-        first_step -= visit.minibatches.start if visit.minibatches else 0
+        parts = self._parts_of(Training(batch, first_step, visit, progress))
+        first_step -= parts[0][1].start
         self._set_rules(
             rate_factor, range(first_step, first_step - (-batch.cases // self.minibatch)), progress
         )
-        self._engine.submit(
-            batch,
-            self._native.Goal("train", resting=self._resting(first_step, progress)),
-            seed=self.seed,
-            first_step=first_step,
-            shuffle=self._shuffles,
-            epoch=visit.epoch,
-            batch_number=visit.batch,
-            minibatches=visit.bounds,
+        if len(parts) > 1:  # so that a lack of memory leaves no part running
+            self._engine.prepare([phase.goal() for phase, _ in parts])
+        for phase, part in parts:
+            self._engine.submit(
+                batch,
+                phase.goal(),
+                seed=self.seed,
+                first_step=first_step,
+                shuffle=self._shuffles,
+                epoch=visit.epoch,
+                batch_number=visit.batch,
+                minibatches=(part.start, part.stop),
+            )
+        self._running.append(len(parts))
+
+    def _parts_of(self, training: Training) -> list[tuple[Phase, range]]:
+        batch, first_step, visit, progress = training
+        minibatches = (
+            range(-(-batch.cases // self.minibatch)) if visit.minibatches is None else visit.minibatches
         )
-        self._running.append(None)
+        return self._phases.among(minibatches, first_step - minibatches.start, progress)
 
     def submit_test(self, batch: "Batch") -> None:
         """In each of the net's test views, if it has any."""
         views, goal = views_of(self.net), self._test_goal()
         for view in views.views if views else [None]:
             self._engine.submit(batch, goal, view=view)
-        self._running.append(views)
+        self._running.append(views or 1)
 
     def finish(self) -> Costs:
         """Waits for the oldest submitted pass."""
@@ -243,20 +262,16 @@ class Model:
         return costs
 
     def _collect(self) -> Costs:
-        views = self._running.popleft() if self._running else None
-        sums, cases = self._costs_over(views) if views else self._costs(self._engine.finish())
+        passes = self._running.popleft() if self._running else 1
+        sums, cases = self._costs_of(passes) if isinstance(passes, int) else self._costs_over(passes)
         return Costs(self.net.reported(sums), cases)
 
-    def _resting(self, step: float, progress: Progress) -> list[int]:
-        """The lowest Params, as far up as their schedules have ended: the backward pass can stop short."""
-        params, rules = self._program.params, self.net.rules
-        learning = (number for number, param in enumerate(params) if param.trainable)
-        return list(takewhile(lambda n: has_ended(rules[params[n].key].schedule, step, progress), learning))
-
-    def _training_goals(self) -> list["Goal"]:
-        """As a run starts, and as it may end."""
-        last = self._resting(math.inf, Progress(epoch_steps=1))
-        return [self._native.Goal("train", resting=resting) for resting in ([[], last] if last else [[]])]
+    def _costs_of(self, passes: int) -> Costs:
+        parts = [self._costs(self._engine.finish()) for _ in range(passes)]
+        columns = {name: zip(*(part.sums[name] for part in parts), strict=True) for name in parts[0].sums}
+        return Costs(
+            {name: list(map(sum, each)) for name, each in columns.items()}, sum(p.cases for p in parts)
+        )
 
     def _test_goal(self) -> "Goal":
         goal: Goal = self._native.Goal("test", outputs=self._nodes(self._viewed_layers()))

@@ -45,9 +45,13 @@ class Program:
     params: list[Param] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)  # each layer's last node
+    variants: list["Program"] = field(default_factory=list)  # on the same params
 
     def same_as(self, other: "Program") -> bool:
-        ours, theirs = ([node.meaning() for node in program.nodes] for program in (self, other))
+        ours, theirs = (
+            [[node.meaning() for node in each.nodes] for each in (program, *program.variants)]
+            for program in (self, other)
+        )
         return self.params == other.params and ours == theirs
 
     def graph(self) -> "Graph":
@@ -58,4 +62,6 @@ class Program:
             graph.param(fields.pop("key"), **fields.pop("learning"), **fields)
         for node in self.nodes:
             graph.add(node.op, node.layer, node.inputs, node.shape, **node.attributes)
+        for variant in self.variants:
+            graph.add_variant(variant.graph())
         return graph

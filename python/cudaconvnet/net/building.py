@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from cudaconvnet.net import sampling
+from cudaconvnet.net.cfg import Entry
 from cudaconvnet.net.drafts import CLASSES, Draft
 from cudaconvnet.net.inputs import DataSpec, Shape
 from cudaconvnet.net.layers import (
@@ -24,7 +25,7 @@ from cudaconvnet.net.layers import (
 )
 from cudaconvnet.net.layers.base import is_image, keys_of, require
 from cudaconvnet.net.layers.costs import BALANCED, WeightedCost
-from cudaconvnet.net.layers.keys import Key, KeyFault
+from cudaconvnet.net.layers.keys import Key, KeyFault, Pair
 from cudaconvnet.net.strays import refuse
 from cudaconvnet.support.errors import ConvnetError, warn
 
@@ -67,7 +68,38 @@ def build_layers(drafts: Sequence[Draft], data: DataSpec, seed: int | None = Non
     if objection := next(sampling.faults(built), None):
         draft = next(draft for draft in drafts if draft.name == objection.layer)
         raise ConvnetError(draft.message(objection.key, objection.problem))
+    if grower := sampling.grower(built):
+        _check_growth(drafts, built, grower, data, seed)
     return built
+
+
+def at_early_size(drafts: Sequence[Draft], grower: Data, size: Pair) -> list[Draft]:
+    copies = [replace(draft, entries=dict(draft.entries)) for draft in drafts]
+    own = next(draft for draft in copies if draft.name == grower.name)
+    place = own.entries["grow"].place
+    own.entries |= {key: Entry(key, text, place) for key, text in grower.keys_at(size).items()}
+    return copies
+
+
+def _check_growth(
+    drafts: Sequence[Draft], layers: Sequence[Layer], grower: Data, data: DataSpec, seed: int | None
+) -> None:
+    own = next(draft for draft in drafts if draft.name == grower.name)
+    for size in grower.early_sizes:
+        start = own.message("grow", f"the net cannot take images of size {size}")
+        try:
+            smaller = build_layers(at_early_size(drafts, grower, size), data, seed)
+        except ConvnetError as error:
+            raise ConvnetError(f"{start}: {error}") from error
+        for whole, early in zip(layers, smaller, strict=True):
+            if _weight_shapes(whole) != _weight_shapes(early):
+                raise ConvnetError(
+                    f"{start}, as {whole.name!r} would have other weights; put a globalpool layer below it"
+                )
+
+
+def _weight_shapes(layer: Layer) -> object:
+    return layer.own_shapes() if isinstance(layer, WeightLayer) else None
 
 
 def check_idle_parts(drafts: Sequence[Draft], layers: Sequence[Layer]) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaconvnet.net import reading, replicas
-from cudaconvnet.net.building import build_layers, check_idle_parts
+from cudaconvnet.net import reading, replicas, sampling
+from cudaconvnet.net.building import at_early_size, build_layers, check_idle_parts
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.dialects import CONVENTIONS, Conventions, Dialect, recognise
 from cudaconvnet.net.drafts import Draft, drafts_of
@@ -259,6 +259,14 @@ class Net:
     def shuffles(self) -> bool:
         """Whether the cfg asks for it; `data.shuffle` says whether the provider does."""
         return any(layer.shuffle or layer.balance for layer in self.data_layers)
+
+    @cached_property
+    def early_nets(self) -> list["Net"]:
+        """This net at each size that its images have before they are fully grown."""
+        if not (grower := sampling.grower(self.layers)):
+            return []
+        drafts = (at_early_size(drafts_of(self.layers), grower, size) for size in grower.early_sizes)
+        return [replace(self, layers=self.from_drafts(each, self._shapes()).layers) for each in drafts]
 
     def input_shape(self, layer: Data) -> Shape:
         """In which the engine reads the layer's matrix."""

@@ -1,4 +1,4 @@
-"""The keys of one data layer that concern all the others: mixing cases, and balancing classes."""
+"""The keys of one data layer that concern all the others: mixing cases, balancing classes, growing."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +16,11 @@ class Fault(NamedTuple):
 def mixer(layers: Sequence[Layer]) -> Data | None:
     """The layer that asks for mixup or CutMix."""
     return next((layer for layer in layers if isinstance(layer, Data) and layer.mixes), None)
+
+
+def grower(layers: Sequence[Layer]) -> Data | None:
+    """The layer whose images are smaller early in a run."""
+    return next((layer for layer in layers if isinstance(layer, Data) and layer.early_sizes), None)
 
 
 def label_layers(layers: Sequence[Layer]) -> list[Layer]:
@@ -39,6 +44,8 @@ def faults(layers: Sequence[Layer]) -> Iterator[Fault]:
         if isinstance(layer, Data) and layer.mixes:
             key = "cutmix" if layer.cutmix else "mixup"
             yield from (Fault(layer.name, key, f"{key} {why}") for why in _against_mixing(layer, layers))
+        if isinstance(layer, Data) and layer.early_sizes and (first := grower(layers)) and first is not layer:
+            yield Fault(layer.name, "grow", f"only one layer's images can grow, and {first.name!r} does")
 
 
 def _against_balancing(layers: Sequence[Layer]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from cudaconvnet.engine import compiling, first_run, native
 from cudaconvnet.engine.lowering import lower
 from cudaconvnet.engine.model import Model
 from cudaconvnet.engine.native import Device
+from cudaconvnet.engine.phases import Phases
 from cudaconvnet.engine.team import ALONE, Team
 from cudaconvnet.net.net import Net
 from cudaconvnet.options.settings import Options
@@ -44,8 +45,9 @@ def compile_ahead(options: Options, net: Net) -> "Future[Compilation | None]":
         if device.gpu < 0:
             return None
         settings = compiling.settings_for(device, options.minibatch_size, options.kernels, options.debug)
-        graph = lower(normalisation.with_any_statistics(net)).graph()
-        return compiling.start(graph, settings, [native.load().Goal("train")], learns=True)
+        program = lower(normalisation.with_any_statistics(net))
+        first = Phases(net, program).likely()[0]
+        return compiling.start(program.graph(), settings, [first.goal()], learns=True)
 
     # Nobody asks for the result. Whoever opens the model meets any fault again, and reports it.
     thread = ThreadPoolExecutor(1, "planner")

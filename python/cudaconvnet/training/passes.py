@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudaconvnet.data.batch_order import Schedule
 from cudaconvnet.data.feed import Feed, Work
-from cudaconvnet.engine.model import Costs, Model, Visit
+from cudaconvnet.engine.model import Costs, Model, Training, Visit
 from cudaconvnet.net.rates import Progress, needs_run_length
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.training.output_files import write_predictions
@@ -73,7 +73,8 @@ class Passes:
 
     def progress(self, work: Work) -> Progress:
         share = self.schedule.progress(work.epoch, work.batch, self.planned_epochs or self.options.num_epochs)
-        if not any(map(needs_run_length, self.model.net.rules.values())):
+        net = self.model.net
+        if not (net.early_nets or any(map(needs_run_length, net.rules.values()))):
             return Progress(share)  # counting the steps reads every batch
         return Progress(share, self.epoch_steps, self.run_steps)
 
@@ -153,11 +154,14 @@ class Passes:
         """Brings to the device as much data as it keeps, and has the engine record every kind of pass."""
         last = math.ceil(self.schedule.batches_in(self.options.num_epochs))
         first = self.schedule.batches_done(*self._fetched)
-        counts = [*range(first, min(first + len(self.schedule.batch_range), last) + 1), last]
-        training = self._resident(True, map(self.schedule.batch_at, counts if first <= last else []))
-        tests = self._resident(False, self._test_range())
-        visits = [(work.data, self._visit(work)) for work in training]
-        self.model.rehearse(visits, [work.data for work in tests])
+        order = list(map(self.schedule.batch_at, range(first, last + 1)))
+        data = {work.batch: work for work in self._resident(True, order[: len(self.schedule.batch_range)])}
+        training, step = [], self._next_step
+        for epoch, batch in takewhile(lambda place: place[1] in data, order):
+            work = data[batch]._replace(epoch=epoch)
+            training.append(Training(work.data, step, self._visit(work), self.progress(work)))
+            step += len(self.minibatches(work))
+        self.model.rehearse(training, [work.data for work in self._resident(False, self._test_range())])
 
     def _resident(self, train: bool, batches: Iterable[tuple[int, int]]) -> list[Work]:
         works = (

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudaconvnet.engine import native
-from cudaconvnet.net import catalogue, freezing, surgery
+from cudaconvnet.net import catalogue, freezing, sampling, surgery
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.dialects import CONVENTIONS, recognise
 from cudaconvnet.net.inputs import DataSpec
@@ -163,7 +163,9 @@ def require_unedited_definition(start: Checkpoint) -> None:
 
 
 def scheduled_layer(net: Net) -> str | None:
-    """The first whose rates depend on the length of the run."""
+    """The first whose rates or images depend on the length of the run."""
+    if grower := sampling.grower(net.layers):
+        return grower.name
     scheduled = (layer for layer in net.weight_layers if any(map(spans_run, layer.own_rules().values())))
     return next((layer.name for layer in scheduled), None)
 

@@ -1,6 +1,7 @@
 """The data layer, with the keys that say how the device prepares and augments its cases."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,11 +27,13 @@ from cudaconvnet.net.layers.ops import Ops
 from cudaconvnet.support.errors import warn
 
 _MOST_SHIFTS = 64
+_MOST_EARLY_SIZES = 8  # each has kernels of its own
 _LEAST_DEVIATION = 1e-30
 _MOST_ALPHA = 1000  # Beta(alpha, alpha) is then all but one half
 _MOST_RATIO = 100
 _UNSHIFTED = (Pair(0, 0),)
 _FLOATS = listed("floats", parse_float)
+_SIZES = listed("sizes", PAIR.parse)
 
 
 class Data(Layer, name="data", title="data"):
@@ -108,6 +111,15 @@ class Data(Layer, name="data", title="data"):
         default=(0.75, 1.333),
         switch="crop_areas",
     )
+    early_sizes: tuple[Pair, ...] = parameter(
+        "grow", _SIZES, "Training starts on images of these smaller sizes, in turn.", default=()
+    )
+    given_growth: tuple[float, ...] = parameter(
+        "growAt",
+        _FLOATS,
+        "The share of the run at which each gives way to the next; evenly spaced if left out.",
+        default=(),
+    )
     cutout: int = parameter(
         "cutout", INT, "Side of a square of zeros in each training image.", default=0, at_least=0
     )
@@ -167,7 +179,7 @@ class Data(Layer, name="data", title="data"):
     )
     test_shifts: tuple[Pair, ...] = parameter(
         "testShifts",
-        listed("sizes", PAIR.parse),
+        _SIZES,
         "Tests average the logits over crops this far down and right of the central one.",
         default=_UNSHIFTED,
     )
@@ -195,6 +207,17 @@ class Data(Layer, name="data", title="data"):
     @property
     def resamples(self) -> bool:
         return bool(self.crop_areas) or self.test_crop < 1 or self.resized not in {None, self.matrix[1:]}
+
+    @property
+    def growth(self) -> tuple[float, ...]:
+        """The share of the run at which each early size ends."""
+        sizes = len(self.early_sizes)
+        return self.given_growth or tuple((number + 1) / (sizes + 1) for number in range(sizes))
+
+    def keys_at(self, size: Pair) -> dict[str, str]:
+        """Those that differ while training has that early size."""
+        cutout = self.cutout * max(size) / max(self.shape[1:])
+        return {"resize": str(size), "cutout": str(round(cutout)), "grow": "", "growAt": ""}
 
     def resampled(self, image: Shape) -> Shape:
         return Shape(image.channels, *(self.resized or image[1:]))
@@ -246,6 +269,7 @@ class Data(Layer, name="data", title="data"):
             "its channels' means and deviations are damaged",
         )
         self._check_resampling()
+        self._check_growth()
         # Of a longer vector, only the layers that read it can say whether it is an image.
         if is_image(self.matrix) or self.matrix.size == 1:
             self.check_image(self.matrix)
@@ -265,6 +289,18 @@ class Data(Layer, name="data", title="data"):
             require(not used or self.rows == slice(0, self.matrix.size), name, problem)
         problem = "resize needs an image, and the data does not say that it is one"
         require(not self.resized or is_image(self.matrix), "resize", problem)
+
+    def _check_growth(self) -> None:
+        sizes, shares, (_, height, width) = self.early_sizes, self.growth, self.resampled(self.matrix)
+        require(len(sizes) <= _MOST_EARLY_SIZES, "grow", f"grow takes at most {_MOST_EARLY_SIZES} sizes")
+        problem = "grow needs an image, and the data does not say that it is one"
+        require(not sizes or is_image(self.matrix), "grow", problem)
+        problem = f"the sizes of grow must be from 1 to that of the layer's output, {height}x{width}"
+        require(all(0 < size.y <= height and 0 < size.x <= width for size in sizes), "grow", problem)
+        problem = f"growAt needs a share for each size of grow, and has {len(shares)} for {len(sizes)}"
+        require(len(shares) == len(sizes) or not sizes, "growAt", problem)
+        problem = "the shares of growAt must rise, from above 0 to below 1"
+        require(all(early < late for early, late in pairwise((0, *shares, 1))), "growAt", problem)
 
     def check_image(self, image: Shape) -> None:
         for name, values in self._given().items():
