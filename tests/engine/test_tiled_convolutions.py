@@ -57,7 +57,7 @@ def test_a_residual_block_with_staged_operands_and_resident_weights(tiled_backen
     y = net.conv(net.relu(net.conv(x, 16, 1, terms=2)), channels, 1, terms=2)
     net.square_cost(net.sum(x, y))
     tiled_backend.check(net, exact=True, minibatch=3)
-    if tiled_backend.tier == "hopper":
+    if tiled_backend.tier == "hopper" and not tiled_backend.as_gpu:  # staging takes a producer warp
         assert "weights resident, operands staged" in tiled_backend.plan(net, 2000)
     tiled_backend.check_copies(net, 2000)
 

@@ -47,17 +47,17 @@ void KernelText::end_stage(Effort effort) {
   stages_.emplace_back();
 }
 
-void KernelText::stamp(int index) {
-  if (target_.stamps) line(concat("block.stamp(", index, ");"));
+void KernelText::stamp(int index, int block) {
+  if (target_.stamps) line(concat("block.stamp(", index, ", ", block, ");"));
 }
 
-void KernelText::wait_for_previous_kernel() {
+void KernelText::wait_for_previous_kernel(int stamping_block) {
   if (target_.hopper) {
     // In this order, a kernel that starts can count on all but the one just before it having ended.
     line("wait_for_previous_kernel();");
     line("let_next_kernel_start();");
   }
-  stamp(0);
+  stamp(0, stamping_block);
 }
 
 void KernelText::producers(const std::vector<std::string>& statements, int registers) {
@@ -76,6 +76,7 @@ void KernelText::add_problem(Problem problem, const std::function<std::string()>
   first_slot_ = static_cast<int>(slots_.size());
   const std::string name = declare_struct();
   const std::string place = concat(", At<", problem_blocks_, ", ", first_slot_, ">");
+  if (problem.waits == true && !first_waiting_block_) first_waiting_block_ = problem_blocks_;
   problem_blocks_ += problem.blocks;
   const auto like = std::ranges::find_if(problems_, [&](const LikeProblems& known) {
     return known.name == name && known.problem == problem && !target_.stamps;
@@ -104,7 +105,10 @@ std::vector<std::string> KernelText::producers_of_problems() const {
 void KernelText::solve_problems(bool timed) {
   for (const LikeProblems& like : problems_) {
     line(like.test() + "{");
-    line(concat("  ", like.problem.function, "<", like.name, ">(own.block, own.number);"));
+    line(concat("  ", like.problem.function, "<", like.name, ">(own.block, own.number",
+                like.problem.waits.has_value() ? ", [&] {" : ");"));
+    if (like.problem.waits == true) wait_for_previous_kernel(first_waiting_block_.value_or(0));
+    if (like.problem.waits.has_value()) line("  });");
     if (timed && target_.stamps)
       line(concat("  block.stamp(", 2 + (&like - problems_.data()), ", block.item);"));
     line("  return exit_thread();");

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,8 @@ class KernelText {
     std::string producer;
     int blocks;
     Effort effort;
+    // If set, the function takes a third argument, and this says whether that waits for the kernel before.
+    std::optional<bool> waits;
 
     bool operator==(const Problem&) const = default;
   };
@@ -36,10 +39,10 @@ class KernelText {
   void line(std::string_view statement);
   // The lines so far leave nothing in registers, so a part may end here.
   void end_stage(Effort effort);
-  void stamp(int index);
+  void stamp(int index, int block = 0);
   // From here on, the kernel sees all that the one before it wrote.
   // The next kernel's blocks may then take their places, and wait in turn.
-  void wait_for_previous_kernel();
+  void wait_for_previous_kernel(int stamping_block = 0);
   // Adds producer warps, which keep this many registers, and run `statements` and no more.
   void producers(const std::vector<std::string>& statements, int registers);
 
@@ -80,6 +83,7 @@ class KernelText {
   int first_slot_ = 0;  // of the problem that is being declared
   std::vector<LikeProblems> problems_;
   int problem_blocks_ = 0;
+  std::optional<int> first_waiting_block_;
 };
 
 std::string dims_type(const Shape& shape);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-
+#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
@@ -311,9 +311,12 @@ Launch write_launch(const UpdateKernel& kernel, const Target& target) {
                 .flops = kernel.flops,
                 .bytes = kernel.bytes};
   KernelText text(target);
-  text.wait_for_previous_kernel();
-  for (const auto& [call, blocks] : kernel.problems) {
-    text.add_problem({snake_case(name_in(call)), "", blocks, Effort::slight},
+  const bool waits_late = std::holds_alternative<calls::Update>(kernel.problems.front().call);
+  if (kernel.lets_next_start) text.line("let_next_kernel_start();");
+  if (!waits_late) text.wait_for_previous_kernel();
+  for (const auto& [call, blocks, waits] : kernel.problems) {
+    text.add_problem({snake_case(name_in(call)), "", blocks, Effort::slight,
+                      waits_late ? std::optional(waits) : std::nullopt},
                      [&, &fields = call] { return Members(text).fields(fields).declare(); });
   }
   text.solve_problems(false);

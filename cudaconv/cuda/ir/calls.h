@@ -145,10 +145,11 @@ CUDACONV_STRUCT(PackedCopy, (Array, to), (int, channels), (int, rows), (int, col
 CUDACONV_STRUCT(Publish, (Own, own), (bool, averaged), (std::vector<PackedCopy>, copies));
 CUDACONV_STRUCT(Learn, (Publish, publish), (kernels::Action, action), (Optimiser, optimiser), (bool, gathers),
                 (int, width));
-CUDACONV_STRUCT(Partials, (Array, sums), (int, splits), (bool, per_case), (float, scale));
+// Here and in Update, `channels` gives the order; see kernels/common/partial_sums.cuh.
+CUDACONV_STRUCT(Partials, (Array, sums), (int, channels), (int, splits), (bool, per_case), (float, scale));
 CUDACONV_STRUCT(Squares, (Array, place), (int, columns), (Element, element), (bool, transposed));
 CUDACONV_STRUCT(Clipping, (Array, norm), (float, clip), (int, period));
-CUDACONV_STRUCT(Update, (Learn, learn), (int, ways), (std::vector<Partials>, uses),
+CUDACONV_STRUCT(Update, (Learn, learn), (int, channels), (int, ways), (std::vector<Partials>, uses),
                 (std::optional<Squares>, direction), (std::optional<Clipping>, clipping),
                 (std::optional<Array>, loss_scale), (std::optional<Array>, checked_norm));
 CUDACONV_STRUCT(AddUpSquares, (Array, chunks), (Array, sums));

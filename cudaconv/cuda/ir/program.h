@@ -65,7 +65,13 @@ struct PartialSums {
   ParamId param = 0;
   float scale = 1;
   int per_split = 1;
+  int channels = 0;  // which give their order; see kernels/common/partial_sums.cuh
 };
+
+inline std::int64_t floats_of_sums(const Param& param, int channels) {
+  if (channels == 0) return param.size();
+  return param.size() / param.filters / channels * round_up(channels, 8) * round_up(param.filters, 8);
+}
 
 // How a stage's work is shared out. Those that multiply are named after their functions.
 CUDACONV_ENUM(Kind, vectors, one_block, convolve_plainly, multiply_dense, convolve, weight_gradient_of_case,
@@ -153,12 +159,14 @@ struct UpdateKernel {
   struct Problem {
     calls::UpdateCall call;
     int blocks;
+    bool waits = true;  // for the kernel before. At least one must, or the next might overtake that.
   };
   std::string kind;
   std::vector<Problem> problems;
   std::vector<std::string> layers;
   int shared_bytes = 0;
   bool without_cases = true;
+  bool lets_next_start = false;  // even before the kernel ahead of it has ended
   double flops = 0;
   double bytes = 0;
 };

@@ -192,6 +192,7 @@ bool Products::sum_weight_gradient(const Conv& op, const Convolution& how, Value
     const bool by_pixel = stage.kind == Kind::weight_gradient_across && !bias->per_pixel;
     stage.sums.push_back({SumsName::bias_partials, bias->param, 1, by_pixel ? g.out.pixels() : 1});
   }
+  if (how.method == Method::spatial) stage.sums[0].channels = g.channels();
   if (how.method == Method::spatial && has_few_weights(g) && tile_gradient_of_case(g, biased, target_))
     stage.kind = Kind::weight_gradient_of_case;
   stage.head = {call};

@@ -25,6 +25,9 @@ bool can_recompute(const Stage& reader, bool in_head) {
   if (reader.kind == Kind::convolve_planes) return true;
   if (reader.kind != Kind::grid_stride) return false;
   const auto* pool = std::get_if<calls::MaxWindows>(&reader.head.function);
+  if (const auto* spread = std::get_if<calls::SpreadWindows>(&reader.head.function);
+      spread != nullptr && in_head)
+    return spread->y.size <= spread->y.stride && spread->x.size <= spread->x.stride;
   return !in_head || is_any_of<calls::Copy, calls::SumPixels>(reader.head.function) ||
          (pool != nullptr && pool->y.size < 2 * pool->y.stride && pool->x.size < 2 * pool->x.stride);
 }

@@ -25,8 +25,10 @@ constexpr int kMostRegistersWithCopies = 196;
 // The best way found to do one gradient with each number of blocks.
 class Options {
  public:
-  Options(const Geometry& g, const Target& target)
-      : cycles_per_split_(static_cast<double>(g.weights()) * 4 / target.rates.global /
+  // A small net's update is too short to reach the full rate.
+  Options(const Stage& stage, const Target& target)
+      : cycles_per_split_((stage.kind == Kind::weight_gradient ? 1.5 : 1) *
+                          static_cast<double>(stage.geometry.weights()) * 4 / target.rates.global /
                           target.multiprocessors) {}
 
   // What the update then spends on reading the partial sums.
@@ -110,8 +112,8 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
                             (depth > 2 ? 0.1 : 0.4) * std::min(multiplying, loading(count));
   };
   const double written = 512.0 * tile.fragments * kWarps / ways;
-  const double fixed = (tile.product_warps > 1 ? 5.5 : 3.5) * kGlobalLatency + loading(per_round) +
-                       tile.scratch_bytes(ways) / 64.0 + 1.2 * written / target.rates.global;
+  const double fixed = (tile.product_warps > 1 ? 4.0 : 3.5) * kGlobalLatency + loading(per_round) +
+                       tile.scratch_bytes(ways) / 64.0 + 0.8 * written / target.rates.global;
   const auto most_splits =
       static_cast<int>(std::clamp<std::int64_t>(target.multiprocessors / weight_blocks, 1, bands));
   for (int splits = 1; splits <= most_splits; ++splits) {
@@ -180,7 +182,9 @@ void offer_across(Options& options, const Geometry& g, bool updates, const Targe
         const double bytes = rounds * in_flight * matrices * 128.0 + sets * planes * 512 * (updates ? 4 : 1);
         const double task = (rounds + 0.5) * kGlobalLatency + kWarps * bytes / target.rates.global;
         for (int blocks = 1; blocks <= target.multiprocessors; ++blocks) {
-          const auto turns = static_cast<double>(ceil_div(tasks * splits, std::int64_t{blocks} * kWarps));
+          // A last turn that few warps take is the quicker for it.
+          const double even = std::max(static_cast<double>(tasks * splits) / blocks / kWarps, 1.0);
+          const double turns = (even + std::ceil(even)) / 2;
           options.offer({AcrossGradientShape{sets, planes, in_flight}, turns * task, 0, blocks, splits});
         }
       }
@@ -204,7 +208,7 @@ std::vector<Tiling> tile_gradients(std::span<const Stage* const> stages, const T
   std::vector<Options> all;
   bool only_plain = true;
   for (const Stage* stage : stages) {
-    Options& options = all.emplace_back(stage->geometry, target);
+    Options& options = all.emplace_back(*stage, target);
     const Geometry& g = stage->geometry;
     const bool biased = stage->sums.size() > 1;
     if (stage->kind == Kind::weight_gradient) offer_spatial(options, g, biased, target);

@@ -200,7 +200,7 @@ Tiling tile_across_cases(const Geometry& g, Direction direction, const Target& t
 }
 
 double FilterTile::cycles(int warps, double tasks) const {
-  const double all_multiplying = ceil_div(warps, 4) * multiplying;
+  const double all_multiplying = std::max(ceil_div(warps, 4) * multiplying, multiplying_alone);
   if (product_warps == 1)
     return tasks * (100 + std::max(all_multiplying, warps * loading) +
                     0.15 * std::min(all_multiplying, warps * loading));
@@ -224,7 +224,8 @@ std::vector<FilterTile> filter_tiles(const Geometry& g, bool biased, const Targe
             rows * sets * 4 + stacks * round_up(rows_read(rows, g.y.size, g.y.stride), 2) * 2 * addressing;
         tiles.push_back({1, rows, 2 * sets, stacks, fragments, g.out.width,
                          rows * fragments * target.rates.product_cycles, matrices * kMatrixCycles,
-                         registers + (addressing > 1 ? 3 * stacks : 0)});
+                         registers + (addressing > 1 ? 3 * stacks : 0),
+                         rows * fragments * kLoneProductCycles});
       }
     }
   }

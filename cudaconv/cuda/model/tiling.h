@@ -52,7 +52,8 @@ struct FilterTile {
   // What one warp spends on 16 columns of a strip.
   double multiplying = 0;
   double loading = 0;
-  int registers = 0;  // with the addresses of taps that are known only at run time
+  int registers = 0;             // with the addresses of taps that are known only at run time
+  double multiplying_alone = 0;  // at the least, with no other warp to fill its gaps
 
   [[nodiscard]] int column_sets(int band) const { return ceil_div(ceil_div(band, rows) * walked_width, 16); }
   // For `warps` warps that each take `tasks` such sets of columns.

@@ -14,6 +14,7 @@
 #include "cudaconv/cuda/model/gradient_tiling.h"
 #include "cudaconv/cuda/model/large_tiling.h"
 #include "cudaconv/cuda/plan/buckets.h"
+#include "cudaconv/cuda/plan/overlaps.h"
 #include "cudaconv/cuda/plan/spreading.h"
 #include "cudaconv/cuda/plan/updates.h"
 
@@ -97,19 +98,6 @@ std::vector<Group> group_stages(const Graph& graph, const Program& program, cons
   }
   run_gradients();
   return groups;
-}
-
-// Stages that read only the data may run beside the last step's update, which writes only weights.
-int count_early_stages(const Program& program, const Group& first) {
-  const auto late = std::ranges::find_if(first.stages, [&](int id) {
-    bool reads_weights = false;
-    program.stages[id].for_each_operand([&](const Operand& operand, bool /*of_head*/) {
-      const auto* array = std::get_if<Array>(&operand);
-      reads_weights |= array != nullptr && array->memory != Memory::tables && array->memory != Memory::none;
-    });
-    return reads_weights;
-  });
-  return late == first.stages.end() ? 0 : static_cast<int>(late - first.stages.begin());
 }
 
 // A large local or fully connected layer's step is mostly moving its weights. If their gradient's kernel
@@ -250,10 +238,10 @@ class Placer {
       }
       for (int i = stage.update ? 1 : 0; std::cmp_less(i, stage.sums.size()); ++i) {
         const PartialSums& sums = stage.sums[i];
-        placement_.arena.use(
-            SumsId{id, i},
-            graph_.param(sums.param).size() * 4 * sums.per_split * placement_.tilings[id].splits, index,
-            end());
+        placement_.arena.use(SumsId{id, i},
+                             floats_of_sums(graph_.param(sums.param), sums.channels) * 4 * sums.per_split *
+                                 placement_.tilings[id].splits,
+                             index, end());
       }
     }
   }

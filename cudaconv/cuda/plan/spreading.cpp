@@ -16,6 +16,7 @@ namespace {
 
 constexpr int kMostBands = 64;
 constexpr std::int64_t kMostBlocksPerCase = 1024;
+constexpr double kTasksThatFill = 4096;  // a multiprocessor, even at several for each thread
 
 struct Option {
   double cycles = kNever;
@@ -65,9 +66,13 @@ class Estimator {
     if (stage.kind != Kind::vectors) return {};
     const std::int64_t tasks =
         ceil_div(vectors_of(program_.values[stage.head.result].shape), stage.vectors_per_task);
+    int each = tasks > 4 * kThreads ? 2 : 1;
+    // A thread first works out its case's crop and colours, which takes longer than reading several vectors.
+    if (is_any_of<calls::ReadInput>(stage.head.function) && stage.vectors_per_task == 1 &&
+        cases * static_cast<double>(tasks) >= kTasksThatFill)
+      each = stage.tasks_together;
     return {kLaunchCycles + std::max(cases * 0.8 * vector_cycles(program_, stage), moving),
-            static_cast<int>(std::min(ceil_div(tasks, tasks > 4 * kThreads ? 2 * kThreads : kThreads),
-                                      kMostBlocksPerCase))};
+            static_cast<int>(std::min(ceil_div(tasks, each * kThreads), kMostBlocksPerCase))};
   }
 
   // What a chain costs more for starting or ending here.

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "cudaconv/cuda/plan/muon.h"
+#include "cudaconv/cuda/plan/overlaps.h"
 
 namespace cudaconv::cuda {
 namespace {
@@ -34,6 +35,7 @@ std::vector<calls::Partials> uses_of(ParamId id, const Program& program, const P
     const PartialSums& sums = stage.sums[use->second];
     if (sums.param != id) continue;
     uses.push_back({{Memory::arena, buffer.offset},
+                    sums.channels,
                     placement.tilings[use->first].splits * sums.per_split,
                     stage.kind == Kind::weight_gradient_of_case,
                     sums.scale});
@@ -53,7 +55,8 @@ void add_update(const UpdatePlanner& planner, ParamId id, Action action, std::ve
   }
   const auto ways = static_cast<int>(std::min(
       std::bit_ceil(static_cast<unsigned>(ceil_div(most_splits, kernels::kPartialsInFlight))), 8U * kWarps));
-  calls::Update call{planner.learn(id, action, width), ways, std::move(uses)};
+  const int channels = uses.empty() ? 0 : uses.front().channels;
+  calls::Update call{planner.learn(id, action, width), channels, ways, std::move(uses)};
   if (muon) call.direction = muon_input(planner.graph, id, planner.target);
   if (planner.norm && param.learning.clip > 0)
     call.clipping = {*planner.norm, param.learning.clip, param.learning.period};
@@ -62,7 +65,8 @@ void add_update(const UpdatePlanner& planner, ParamId id, Action action, std::ve
     call.checked_norm = planner.norm;
   }
   kernel.bytes += bytes_moved(call.learn);
-  kernel.problems.push_back({call, static_cast<int>(ceil_div(param.size() / width * ways, kThreads))});
+  kernel.problems.push_back(
+      {call, static_cast<int>(ceil_div(floats_of_sums(param, channels) / width * ways, kThreads))});
   kernel.without_cases = action == Action::apply_gradient || action == Action::only_pack;
 }
 
@@ -119,11 +123,18 @@ void UpdatePlanner::plan(const Program& program, const Placement& placement, Act
         *this, id, action,
         action == Action::apply_gradient ? std::vector<calls::Partials>() : uses_of(id, program, placement),
         kernel);
+    kernel.problems.back().waits = action != Action::update || !is_ready_early(id, program, placement);
   });
+  for (UpdateKernel& kernel : kernels) {
+    if (std::ranges::none_of(kernel.problems, &UpdateKernel::Problem::waits))
+      kernel.problems.back().waits = true;
+  }
   if (!kernels::learns(action)) return;
   plan_muon(*this, *params);
   std::erase_if(*params, [&](ParamId id) { return !graph.param(id).learning.is_limited(); });
   add("limit", *params, [&](ParamId id, UpdateKernel& kernel) { add_limit(*this, id, kernel); });
+  if (action == Action::update && kernels.size() == 1)
+    kernels[0].lets_next_start = frees_early_stages(program, placement);
 }
 
 void UpdatePlanner::add(const std::string& kind, std::span<const ParamId> params,

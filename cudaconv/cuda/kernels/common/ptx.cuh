@@ -211,6 +211,11 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, Word word) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(wanted ? 1 : 0),
                "l"(__cvta_generic_to_global(to)), "r"(word));
 }
+__device__ __forceinline__ void store_if(bool wanted, void* to, const Words<2>& words) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(wanted ? 1 : 0),
+      "l"(__cvta_generic_to_global(to)), "r"(words.at[0]), "r"(words.at[1]));
+}
 
 // ---- Shared memory ----
 
@@ -222,6 +227,12 @@ __device__ __forceinline__ char* shared_memory() {
 
 __device__ __forceinline__ Word shared_address(int offset) {
   return static_cast<Word>(__cvta_generic_to_shared(shared_memory())) + offset;
+}
+
+// As store_if.
+__device__ __forceinline__ void store_shared_if(bool wanted, int offset, Word word) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.b32 [%1], %2; }" ::"r"(wanted ? 1 : 0),
+               "r"(shared_address(offset)), "r"(word));
 }
 
 inline constexpr bool kHasAsyncCopies = __CUDA_ARCH__ >= 800;

@@ -11,6 +11,7 @@ template <class Base, Element E, class Ops, class Last = void>
 struct Recomputed : Dims<Base::channels, Base::height, Base::width> {
   static constexpr Element type = E;
   static constexpr bool wide = bytes_of(E) == 4;
+  static constexpr bool shared = false;
   static constexpr bool clips = requires { Last::of_pair(0); };
 
   template <int N, class B>
@@ -35,6 +36,14 @@ struct Recomputed : Dims<Base::channels, Base::height, Base::width> {
       pairs.at[i] = Pair<E>::pack(values[2 * i], values[2 * i + 1]);
       if constexpr (clips) pairs.at[i] = Last::of_pair(pairs.at[i]);
     }
+    return pairs;
+  }
+
+  template <class B>
+  CUDACONV_INLINE static Words<4> words_if(const B& block, const Spot& at, bool present) {
+    Words<4> pairs = words(block, at);
+#pragma unroll
+    for (Word& pair : pairs.at) pair = present ? pair : 0;
     return pairs;
   }
 

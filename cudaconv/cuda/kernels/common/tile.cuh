@@ -162,7 +162,7 @@ struct Tile : Shape, Place {
   template <class B>
   CUDACONV_INLINE static char* address(const B& block, const Spot& at) {
     // Spots share pixels or planes, and in this form their addresses are single sums of shared parts.
-    if constexpr (by_plane && !wide)
+    if constexpr (!Place::shared && !wide)
       return of_case(block, at.item) + (at.pixel * PixelStride + at.within * 2) + at.plane * UnitStride;
     return of_case(block, at.item) +
            (wide ? unit(2 * at.plane + over(at.within, 4), at.pixel) + modulo(at.within, 4) * 4
@@ -194,6 +194,11 @@ struct Tile : Shape, Place {
     Words<N> words{};
     if (present) words = *reinterpret_cast<const Words<N>*>(from);
     return words;
+  }
+
+  template <class B>
+  CUDACONV_INLINE static Words<4> words_if(const B& block, const Spot& at, bool present) {
+    return words_at<4>(address(block, at), present);
   }
 
   template <int N, class B>
@@ -230,7 +235,10 @@ struct Tile : Shape, Place {
       values[i] = Shape::channels % 8 == 0 || at.channel() + i < Shape::channels ? given[i] : 0.0F;
     }
     char* to = address(block, at);
-    if constexpr (by_plane && !wide && N == 2) {
+    if constexpr (Place::shared && !wide && N == 2) {
+      store_shared_if(at.valid, Place::offset + unit(0, at.pixel) + at.within * 2 + unit(at.plane, 0),
+                      Pair<E>::pack(values[0], values[1]));
+    } else if constexpr (!wide && N == 2) {
       store_if(at.valid, to, Pair<E>::pack(values[0], values[1]));
     } else if (!at.valid) {
       return;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cudaconv/cuda/kernels/common/fragments.cuh"
+#include "cudaconv/cuda/kernels/common/partial_sums.cuh"
 
 namespace cudaconv::kernels {
 
@@ -24,6 +25,7 @@ struct FilterSums {
   using X = typename S::X;
   static constexpr int channels = S::channels / S::groups;
   static constexpr int all_stacks = (channels + 7) / 8 * X::size;
+  using Order = SumsOrder<1LL * Y::size * X::size * channels * S::filters, channels, S::filters>;
   static constexpr int sets = S::planes / 2;
   static constexpr int walked_width = G::width;
   static constexpr int per_set = S::stacks * Y::size + (S::biased ? 1 : 0);
@@ -88,13 +90,14 @@ struct FilterSums {
   // Writes partial sum number `split`. The whole block calls it.
   template <class B>
   CUDACONV_INLINE void finish(const B& block, int scratch, bool active, long long split) {
-    constexpr int size = Y::size * X::size * channels * S::filters;
+    float* partials = S::Partials::template as<float>(block) + split * Order::size;
     reduce_over_warps<S::ways>(scratch, active, sums, [&](int fragment, const float (&total)[4]) {
-      const int filter = (first_plane + over(fragment, per_set) * 2) * 8 + over(lane_index(), 4);
+      const int plane = first_plane + over(fragment, per_set) * 2;
       const int index = modulo(fragment, per_set);
       if constexpr (S::biased) {
         if (index == per_set - 1) {
           float* to = S::BiasPartials::template as<float>(block) + split * S::filters;
+          const int filter = plane * 8 + over(lane_index(), 4);
           if (first_stack != 0 || modulo(lane_index(), 4) != 0) return;
           if (filter < S::filters) to[filter] = total[0];
           if (filter + 8 < S::filters) to[filter + 8] = total[2];
@@ -103,13 +106,13 @@ struct FilterSums {
       }
       const int stack = first_stack + over(index, Y::size);
       const int tap = modulo(index, Y::size) * X::size + modulo(stack, X::size);
-      const int channel = over(stack, X::size) * 8 + modulo(lane_index(), 4) * 2;
-      float* to = S::Partials::template as<float>(block) + split * size +
-                  (tap * channels + channel) * S::filters + filter;
+      float* to = partials + Order::matrix(tap, over(stack, X::size), plane) +
+                  Order::row(modulo(lane_index(), 4) * 2) + over(lane_index(), 4);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (channel + i % 2 < channels && filter + i / 2 * 8 < S::filters)
-          to[i % 2 * S::filters + i / 2 * 8] = total[i];
+        if ((all_stacks % S::stacks == 0 || stack < all_stacks) &&
+            (Order::filter_planes % S::planes == 0 || plane + i / 2 < Order::filter_planes))
+          to[i / 2 * 64 + Order::row(i % 2)] = total[i];
       }
     });
   }

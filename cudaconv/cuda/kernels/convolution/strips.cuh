@@ -116,8 +116,11 @@ struct Strips {
       const int y = top() + over(column, Shape::width) * S::rows + row;
       const int plane = first_plane(tile) + skipped + n;
       const bool in_band = whole || y < least(top() + S::band, Shape::height);
-      at[m] = Spot{block.item, plane, in_band ? y * Shape::width + modulo(column, Shape::width) : 0,
-                   modulo(lane_index(), 4) * 2, in_band && plane >= tile * S::planes};
+      const bool is_own = Shape::planes % S::planes == 0 || plane >= tile * S::planes;
+      // Clamped, as the compiler would branch round the divisions for a choice.
+      const int pixel =
+          (whole ? y : least(y, Shape::height - 1)) * Shape::width + modulo(column, Shape::width);
+      at[m] = Spot{block.item, plane, pixel, modulo(lane_index(), 4) * 2, in_band && is_own};
       values[m][0] = sums[row * planes + n][m % 2 * 2];
       values[m][1] = sums[row * planes + n][m % 2 * 2 + 1];
     }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cudaconv/cuda/kernels/common/fragments.cuh"
+#include "cudaconv/cuda/kernels/common/partial_sums.cuh"
 
 namespace cudaconv::kernels {
 
@@ -93,17 +94,18 @@ struct WarpgroupSums {
 
   template <class B>
   CUDACONV_INLINE void finish(const B& block, int scratch, bool active, long long split) {
-    constexpr int size = Y::size * X::size * S::channels * S::filters;
+    using Order = SumsOrder<1LL * Y::size * X::size * S::channels * S::filters, S::channels, S::filters>;
+    float* own = S::Partials::template as<float>(block) + split * Order::size +
+                 Order::row(over(lane_index(), 4)) + modulo(lane_index(), 4) * 2;
     reduce_over_warps<S::ways, 4>(scratch, active, sums, [&](int fragment, const float (&total)[4]) {
-      const int filter = (first_plane + modulo(fragment, S::planes)) * 8 + modulo(lane_index(), 4) * 2;
+      const int plane = first_plane + modulo(fragment, S::planes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int stack = stack_of(over(fragment, S::planes * Y::size), half);
         const int tap = modulo(over(fragment, S::planes), Y::size) * X::size + modulo(stack, X::size);
-        const int channel = over(stack, X::size) * 8 + over(lane_index(), 4);
-        float* row = S::Partials::template as<float>(block) + split * size +
-                     (tap * S::channels + channel) * S::filters;
-        if (channel < S::channels) store_filter_pair<S::filters>(row, filter, total + 2 * half);
+        const bool exists = stack < all_stacks && (G::planes % S::planes == 0 || plane < G::planes);
+        store_if(exists, own + Order::matrix(tap, over(stack, X::size), plane),
+                 Words<2>{{as_word(total[2 * half]), as_word(total[2 * half + 1])}});
       }
     });
     if constexpr (S::biased) {

@@ -196,7 +196,7 @@ CUDACONV_INLINE void spread_windows(const B& block) {
         Words<4> packed{};
         Words<4> winners{};
         if constexpr (in_halves) {
-          packed = In::template words_at<4>(In::address(block, window), exists);
+          packed = In::words_if(block, window, exists);
           winners = S::Winners::words(block, window);
         } else {
           In::load(block, window, g, exists);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cudaconv/cuda/kernels/common/number.cuh"
+#include "cudaconv/cuda/kernels/common/partial_sums.cuh"
 #include "cudaconv/cuda/kernels/update/clipping.cuh"
 #include "cudaconv/cuda/kernels/update/limits.cuh"
 #include "cudaconv/cuda/kernels/update/muon.cuh"
@@ -13,18 +14,21 @@ namespace cudaconv::kernels {
 // S::splits partial sums from one use of the parameter, or with S::per_case one for each case.
 template <class S>
 struct Partials {
-  template <int Size, int Ways, int N, class B>
-  CUDACONV_INLINE static void add(const B& block, int index, int way, float (&total)[N]) {
-    const float* first = S::Sums::template as<float>(block) + index;
+  // Weight `index` has that `place` in the order that update U walks in.
+  template <class U, int N, class B>
+  CUDACONV_INLINE static void add(const B& block, int index, int place, int way, float (&total)[N]) {
+    using Order = SumsOrder<U::size, S::channels, U::filters>;
+    const float* first =
+        S::Sums::template as<float>(block) + (S::channels == U::channels ? place : Order::place_of(index));
     const int splits = S::per_case ? block.arguments.cases : S::splits;
-    constexpr int in_flight = least(ceil_div(S::splits, Ways), kPartialsInFlight);
+    constexpr int in_flight = least(ceil_div(S::splits, U::ways), kPartialsInFlight);
 #pragma unroll 1
-    for (int done = way; done < splits; done += in_flight * Ways) {
+    for (int done = way; done < splits; done += in_flight * U::ways) {
       float parts[in_flight][N] = {};
 #pragma unroll
       for (int k = 0; k < in_flight; ++k) {
-        const long long split = done + k * Ways;
-        if (split < splits) load_floats<N>(first + split * Size, parts[k]);
+        const long long split = done + k * U::ways;
+        if (split < splits) load_floats<N>(first + split * Order::size, parts[k]);
       }
 #pragma unroll
       for (int k = 0; k < in_flight * N; ++k) total[k % N] += S::scale * parts[k / N][k % N];
@@ -150,8 +154,10 @@ CUDACONV_INLINE void update_rows(const B& block, int first, int rows, int first_
   }
 }
 
-template <class S, class B>
-CUDACONV_INLINE void update(const B& block, int own_block) {
+// The kernel before writes only gradients, so all else is asked for before `wait_for_them`.
+template <class S, class B, class F>
+CUDACONV_INLINE void update(const B& block, int own_block, F wait_for_them) {
+  using Order = SumsOrder<S::size, S::channels, S::filters>;
   constexpr int width = S::width;
   constexpr int per_warp = 32 / least(S::ways, 8);
   constexpr int warps = ceil_div(S::ways, 8);
@@ -159,9 +165,11 @@ CUDACONV_INLINE void update(const B& block, int own_block) {
       ((static_cast<long long>(own_block) * (B::warps / warps) + over(warp_index(), warps)) * per_warp +
        modulo(lane_index(), per_warp)) *
       width;
-  const int index = wanted < S::size ? static_cast<int>(wanted) : 0;
+  const int place = wanted < Order::size ? static_cast<int>(wanted) : 0;
+  const int weight = Order::weight_at(place);
+  const int index = most(weight, 0);
   const int way = modulo(warp_index(), warps) * 8 + over(lane_index(), per_warp);
-  const bool writes = way == 0 && wanted < S::size;
+  const bool writes = way == 0 && wanted < Order::size && weight >= 0;
 
   Learnt<S> learnt;
   if (writes) learnt.load(block, index);
@@ -172,23 +180,24 @@ CUDACONV_INLINE void update(const B& block, int own_block) {
     if (wanted == 0) prefetch(rule_of<S>(block) + block.arguments.params);
   }
 
+  wait_for_them();
   float gradient[width] = {};
   if constexpr (S::action == Action::apply_gradient)
     load_floats<width>(own<S>(block, block.arguments.gradient, index), gradient);
-  S::Uses::visit([&](auto use) { use.template add<S::size, S::ways>(block, index, way, gradient); });
+  S::Uses::visit([&](auto use) { use.template add<S>(block, index, place, way, gradient); });
 #pragma unroll
   for (int mask = per_warp; mask < 32; mask *= 2) {
 #pragma unroll
     for (float& sum : gradient) sum += from_lane_xor(sum, mask);
   }
   if constexpr (warps > 1) {
-    const auto place = [&](int warp) { return shared_memory() + (warp * per_warp + lane_index()) * 16; };
-    if (lane_index() < per_warp) store_floats<width>(place(warp_index()), gradient);
+    const auto of_warp = [&](int warp) { return shared_memory() + (warp * per_warp + lane_index()) * 16; };
+    if (lane_index() < per_warp) store_floats<width>(of_warp(warp_index()), gradient);
     sync_block();
 #pragma unroll
     for (int other = 1; writes && other < warps; ++other) {
       float part[width];
-      load_floats<width>(place(warp_index() + other), part);
+      load_floats<width>(of_warp(warp_index() + other), part);
 #pragma unroll
       for (int i = 0; i < width; ++i) gradient[i] += part[i];
     }

@@ -100,6 +100,9 @@ void sync_first_threads() {
 inline void store_if(bool wanted, void* to, Word word) {
   if (wanted) *static_cast<Word*>(to) = word;
 }
+inline void store_if(bool wanted, void* to, const Words<2>& words) {
+  if (wanted) *static_cast<Words<2>*>(to) = words;
+}
 inline int afresh(int value) { return value; }
 // The parts of a kernel are one function here, which then returns.
 inline void exit_thread() {}
@@ -127,6 +130,9 @@ inline void prefetch(const void*) {}
 // ---- Shared memory ----
 
 inline char* shared_memory() { return emulator::place.shared; }
+inline void store_shared_if(bool wanted, int offset, Word word) {
+  store_if(wanted, shared_memory() + offset, word);
+}
 inline Word shared_address(int offset) { return offset; }
 
 inline constexpr bool kHasAsyncCopies = __CUDA_ARCH__ >= 800;
