@@ -42,6 +42,7 @@ struct PythonResult {
   std::int64_t cases;
   std::vector<std::vector<double>> costs;
   std::vector<Floats> outputs;
+  Floats case_costs;
 };
 
 // Without the GIL, something else must keep two Python threads from using one Engine together.
@@ -118,7 +119,7 @@ void write_param(PythonEngine& self, ParamId param, Text part, const Floats& val
 
 void set_rule(PythonEngine& self, ParamId param, float rate, float momentum, float decay, int cases,
               float square_momentum, float epsilon, const std::tuple<float, float, float>& polynomial,
-              float average_keeps, const Floats& rates, std::vector<bool> rescales) {
+              float average_keeps, const Floats& rates, std::vector<bool> rescales, const Floats& pulls) {
   const auto [a, b, c] = polynomial;
   Rule rule{rate,
             momentum,
@@ -131,7 +132,8 @@ void set_rule(PythonEngine& self, ParamId param, float rate, float momentum, flo
             c,
             average_keeps,
             {rates.data(), rates.data() + rates.size()},
-            std::move(rescales)};
+            std::move(rescales),
+            {pulls.data(), pulls.data() + pulls.size()}};
   self.use([&](Engine& engine) { engine.set_rule(param, std::move(rule)); });
 }
 
@@ -200,8 +202,12 @@ void rehearse(PythonEngine& self, const PythonBatch& batch, const Goal& goal, co
 void submit(PythonEngine& self, const PythonBatch& batch, const Goal& goal, std::uint64_t seed,
             std::uint64_t first_step, const std::optional<std::tuple<int, int, bool>>& view, bool shuffle,
             std::uint64_t epoch, std::uint64_t batch_number, const Minibatches& minibatches,
-            const std::optional<nvmatrix::NVMatrix>& rows_to) {
+            const std::optional<nvmatrix::NVMatrix>& rows_to,
+            const std::optional<py::array_t<int, py::array::c_style>>& order) {
   Pass pass = make_pass(goal, minibatches);
+  if (order)
+    pass.chosen_cases =
+        std::make_shared<const std::vector<int>>(order->data(), order->data() + order->size());
   if (rows_to) {
     std::size_t width = 0;
     for (const NodeId id : returned_nodes(self.graph(), goal)) width += self.graph().node(id).shape.size();
@@ -228,7 +234,10 @@ Floats to_array(std::vector<float> values, py::ssize_t rows) {
 
 PythonResult finish(PythonEngine& self) {
   Result result = self.use([](Engine& engine) { return engine.finish(); });
-  PythonResult converted{result.cases, std::move(result.costs), {}};
+  PythonResult converted{result.cases,
+                         std::move(result.costs),
+                         {},
+                         Floats(std::ssize(result.case_costs), result.case_costs.data())};
   for (auto& output : result.outputs) converted.outputs.push_back(to_array(std::move(output), result.cases));
   return converted;
 }
@@ -257,7 +266,8 @@ void bind_values(py::module_& module) {
   py::class_<PythonResult>(module, "Result")
       .def_readonly("cases", &PythonResult::cases)
       .def_readonly("costs", &PythonResult::costs)
-      .def_readonly("outputs", &PythonResult::outputs);
+      .def_readonly("outputs", &PythonResult::outputs)
+      .def_readonly("case_costs", &PythonResult::case_costs);
   py::class_<KernelProfile>(module, "KernelProfile")
       .def_readonly("name", &KernelProfile::name)
       .def_readonly("layers", &KernelProfile::layers)
@@ -279,7 +289,8 @@ void bind_engine(py::module_& module) {
       .def("write", &write_param, "param"_a, "part"_a, "values"_a)
       .def("set_rule", &set_rule, "param"_a, py::kw_only(), "rate"_a, "momentum"_a, "decay"_a, "cases"_a = 0,
            "square_momentum"_a = 0.999F, "epsilon"_a = 1e-8F, "polynomial"_a = std::tuple(1.0F, 0.0F, 0.0F),
-           "average_keeps"_a = 0.0F, "rates"_a = py::tuple(), "rescales"_a = py::tuple())
+           "average_keeps"_a = 0.0F, "rates"_a = py::tuple(), "rescales"_a = py::tuple(),
+           "pulls"_a = py::tuple())
       .def("upload", &upload, "matrices"_a, py::kw_only(), "share_of"_a = py::none())
       .def(
           "prepare",
@@ -289,7 +300,7 @@ void bind_engine(py::module_& module) {
           "goals"_a)
       .def("submit", &submit, "batch"_a, "goal"_a, py::kw_only(), "seed"_a = 0, "first_step"_a = 0,
            "view"_a = py::none(), "shuffle"_a = false, "epoch"_a = 0, "batch_number"_a = 0,
-           "minibatches"_a = py::none(), "rows_to"_a = py::none())
+           "minibatches"_a = py::none(), "rows_to"_a = py::none(), "order"_a = py::none())
       .def("rehearse", &rehearse, "batch"_a, "goal"_a, py::kw_only(), "minibatches"_a = py::none(),
            "queued"_a = 1)
       .def("loss_scale",

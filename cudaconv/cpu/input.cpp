@@ -175,8 +175,8 @@ void read_input(const Input& op, const Shape& shape, const Minibatch& minibatch,
   if (pass.shuffle) {
     number = RandomSequence(pass.seed, pass.first_step, kShuffleStream, 0)
                  .permuted(static_cast<unsigned>(number), static_cast<unsigned>(minibatch.batch.cases));
-    if (pass.chosen_cases) number = (*pass.chosen_cases)[number];
   }
+  if (pass.chosen_cases) number = (*pass.chosen_cases)[number];
   const void* matrix = minibatch.batch.matrices[op.source].data.get();
   const Reader reader(op, shape, minibatch, item, number);
   const Index row = minibatch.batch.share ? minibatch.first_row + item : number;

@@ -57,6 +57,7 @@ class Updater {
     for (Index i = 0; rule.average_share > 0 && i < count; ++i) {
       average[i] += rule.average_share * (weights[i] - average[i]);
     }
+    if (rule.looks_ahead && rule.average_share > 0) std::copy_n(average, count, weights);
   }
 
  private:

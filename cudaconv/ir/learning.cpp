@@ -47,7 +47,10 @@ StepRule step_rule(const Learning& learning, const Rule& rule, std::uint64_t ste
                   .b = rule.b,
                   .c = rule.c};
   if (rate <= 0) result.turn = Turn::rest;
-  if (learning.averaged && due) {
+  if (learning.averaged && !rule.pulls.empty()) {
+    result.looks_ahead = true;
+    result.average_share = rule.pulls[minibatch];
+  } else if (learning.averaged && due) {
     result.average_share =
         static_cast<float>(filled(rule.average_keeps, 1) / filled(rule.average_keeps, update));
   }
@@ -80,6 +83,8 @@ void check(const std::string& name, const Learning& learning, const Rule& rule) 
           "the rate, momentum or decay is not finite");
   require(name, is_finite(rule.a) && is_finite(rule.b) && is_finite(rule.c), "a coefficient is not finite");
   require(name, is_share(rule.average_keeps), "an average keeps from 0 to less than 1 of itself");
+  require(name, std::ranges::all_of(rule.pulls, [](float pull) { return pull >= 0 && pull <= 1; }),
+          "an average goes from none to all of the way to its weights");
   if (!learning.keeps_squares()) return;
   require(name, is_share(rule.momentum) && is_share(rule.square_momentum),
           "AdamW's momenta are from 0 to below 1");

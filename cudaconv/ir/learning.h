@@ -54,6 +54,9 @@ struct Rule {
   // Unless empty, these have an entry for each minibatch of the batch.
   std::vector<float> rates;
   std::vector<bool> rescales;
+  // For lookahead, in place of `average_keeps`: the share of the way that the average goes towards the
+  // weights. Where that is above 0, the weights then become the average.
+  std::vector<float> pulls;
 };
 
 // Both throw std::invalid_argument, naming the Param.

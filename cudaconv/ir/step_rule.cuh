@@ -21,6 +21,7 @@ struct alignas(16) StepRule {
 
   Turn turn;
   bool rescales;
+  bool looks_ahead;  // the weights go back to their average, whenever that has changed
   float average_share;
   // AdamW moves by correction * v / (sqrt(s) + epsilon): these two allow for the moments' start at zero.
   float correction;

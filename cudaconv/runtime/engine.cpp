@@ -290,6 +290,12 @@ void Engine::check_batch(const Batch* batch, const Pass& pass) const {
   require(pass.first_minibatch >= 0 && pass.first_minibatch < pass.end_minibatch &&
               pass.end_minibatch <= kMostCases && pass.first_minibatch * settings_.minibatch < batch->cases,
           "the batch has no minibatches from ", pass.first_minibatch, " up to ", pass.end_minibatch);
+  if (pass.chosen_cases) {
+    const auto exists = [&](int number) { return number >= 0 && number < batch->cases; };
+    require(!batch->share && std::ssize(*pass.chosen_cases) == batch->cases &&
+                std::ranges::all_of(*pass.chosen_cases, exists),
+            "an order needs a case of the whole batch for each of its places");
+  }
   require(!pass.rows_on_gpu || settings_.device.is_gpu(), "the CPU cannot leave its results on a GPU");
   const Graph& graph = graph_.variant(pass.goal.variant);
   const std::vector<bool> needed = needed_nodes(graph, pass.goal);
@@ -319,8 +325,8 @@ void Engine::submit(std::shared_ptr<const Batch> batch, const Pass& pass) {
   const std::int64_t steps = std::min(pass.end_minibatch, (batch->cases - 1) / settings_.minibatch + 1);
   const auto covers = [&](const auto& entries) { return entries.empty() || std::ssize(entries) >= steps; };
   for (const Rule& rule : rules) {
-    require(covers(rule.rates) && covers(rule.rescales), "a rule has too few entries for ", steps,
-            " minibatches");
+    require(covers(rule.rates) && covers(rule.rescales) && covers(rule.pulls),
+            "a rule has too few entries for ", steps, " minibatches");
   }
   const Pass completed = with_chosen_cases(*batch, pass);
   backend_->submit(std::move(batch), completed, std::move(rules));
@@ -357,6 +363,9 @@ std::vector<KernelProfile> Engine::profile(std::shared_ptr<const Batch> batch, c
 Result gather_result(const Graph& graph, const Goal& goal, const float* rows, std::int64_t cases,
                      std::int64_t row_width) {
   Result result{.cases = cases};
+  result.case_costs.resize(goal.costs && !graph.costs().empty() ? cases : 0);
+  for (std::int64_t row = 0; row < std::ssize(result.case_costs); ++row)
+    result.case_costs[row] = rows[row * row_width];
   for (const NodeId id : goal.costs ? graph.costs() : std::vector<NodeId>{}) {
     for (double& sum : result.costs.emplace_back(graph.node(id).shape.size())) {
       for (std::int64_t row = 0; row < cases; ++row) sum += rows[row * row_width];

@@ -95,7 +95,8 @@ struct Pass {
   // If set, this memory of the engine's GPU gets the rows that a Schedule describes, and the Result no
   // values.
   std::shared_ptr<void> rows_on_gpu;
-  // Engine sets it where the Inputs are balanced. The shuffle then gives a place in it, and not a case.
+  // If set, the case at each place, after any shuffle of the places. Engine sets it where Inputs are
+  // balanced.
   std::shared_ptr<const std::vector<int>> chosen_cases;
 };
 
@@ -104,6 +105,7 @@ struct Result {
   std::int64_t cases = 0;
   std::vector<std::vector<double>> costs;   // for each of Graph::costs(), its values summed over the cases
   std::vector<std::vector<float>> outputs;  // for each of Goal::outputs, [place][original index]
+  std::vector<float> case_costs;            // for each place, the first value of the first cost
 };
 
 // From the rows that a Schedule describes.

@@ -195,6 +195,7 @@ class Result:
     cases: int
     costs: list[list[float]]
     outputs: list[_Floats]  # each (cases, features)
+    case_costs: _Floats
 
 class KernelProfile:
     name: str
@@ -228,6 +229,7 @@ class Engine:
         average_keeps: float = 0.0,
         rates: _Floats = ...,
         rescales: Sequence[bool] = (),
+        pulls: _Floats = ...,
     ) -> None: ...
     def upload(
         self,
@@ -253,6 +255,7 @@ class Engine:
         batch_number: int = 0,
         minibatches: tuple[int, int] | None = None,
         rows_to: Matrix | None = None,
+        order: NDArray[np.int32] | None = None,
     ) -> None: ...
     def rehearse(
         self, batch: Batch, goal: Goal, *, minibatches: tuple[int, int] | None = None, queued: int = 1

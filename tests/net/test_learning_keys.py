@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from cudaconvnet.engine.model import Model, Visit
+from cudaconvnet.engine.native import Device
 from cudaconvnet.net import rates
 from cudaconvnet.net.layers.learning import RATE, StepSchedule
 from cudaconvnet.net.layers.optimisers import Interval
@@ -209,3 +210,29 @@ def test_any_options_train_or_are_refused(key, name, options, value):
         assert model.finish().cases == 6
     except ConvnetError as error:
         assert "one" in str(error)
+
+
+@pytest.mark.parametrize("optimiser", ["momentum", "muon"])
+def test_lookahead_goes_back_to_an_average_that_keeps_ever_more(backend, optimiser):
+    device, progress = Device(backend.gpu, backend.precision, "", as_gpu=backend.as_gpu), Progress(0, 1, 6)
+    nets = [net_with(f"optW={optimiser} momW=0.5 {keys}") for keys in ("average=0.8 lookahead=2", "")]
+    state, data = random_state(nets[1]), random_data(nets[1], MINIBATCH)
+    looking, plain = (Model(net, state, device, MINIBATCH, tier=backend.tier, threads=1) for net in nets)
+    slow = {key: state[key] for key in ("one/weights/0", "one/biases")}
+    for step in range(6):
+        plain.load_state({key: values for key, values in looking.state().items() if key in state})
+        for model in looking, plain:
+            model.submit_train(model.upload(data), step, progress=progress)
+        assert looking.finish() == plain.finish()  # so the packed copies have followed too
+        expected, keeps = plain.state(), 0.8**2 * (step / 6) ** 3
+        if step % 2 == 1:
+            slow = {key: keeps * values + (1 - keeps) * expected[key] for key, values in slow.items()}
+            expected |= slow
+        expected |= {part_key(key, "average"): values for key, values in slow.items()}
+        for key, values in looking.state().items():
+            assert_allclose(values, expected[key], atol=2e-7, err_msg=f"{key} after step {step}")
+
+
+def test_lookahead_needs_an_average():
+    with pytest.raises(ConvnetError, match=r"layer 'one': lookahead .* such as average=0\.95"):
+        net_with("lookahead=5")

@@ -384,21 +384,22 @@ class GpuBackend final : public Backend {
     char* control = flight.controls.data() + first_minibatch / flight.most_steps * control_bytes(flight);
     const View view = pass.view.value_or(View{});
     const std::optional<RankShare>& share = flight.batch->share;
-    const PassState state{.seed = pass.seed,
-                          .first_step = pass.first_step,
-                          .first_minibatch = first_minibatch,
-                          .cases = flight.batch->cases,
-                          .rows = share ? share->of(flight.batch->cases) : flight.batch->cases,
-                          .results = reinterpret_cast<float*>(results_.data()),
-                          .batch_number = pass.batch_number,
-                          .epoch = pass.epoch,
-                          .only_share = share ? 1 : 0,
-                          .shuffle = pass.shuffle ? 1 : 0,
-                          .has_view = pass.view ? 1 : 0,
-                          .view_top = view.top,
-                          .view_left = view.left,
-                          .view_mirror = view.mirror ? 1 : 0,
-                          .chosen_cases = reinterpret_cast<const int*>(chosen_cases_.data())};
+    const PassState state{
+        .seed = pass.seed,
+        .first_step = pass.first_step,
+        .first_minibatch = first_minibatch,
+        .cases = flight.batch->cases,
+        .rows = share ? share->of(flight.batch->cases) : flight.batch->cases,
+        .results = reinterpret_cast<float*>(results_.data()),
+        .batch_number = pass.batch_number,
+        .epoch = pass.epoch,
+        .only_share = share ? 1 : 0,
+        .shuffle = pass.shuffle ? 1 : 0,
+        .has_view = pass.view ? 1 : 0,
+        .view_top = view.top,
+        .view_left = view.left,
+        .view_mirror = view.mirror ? 1 : 0,
+        .chosen_cases = pass.chosen_cases ? reinterpret_cast<const int*>(chosen_cases_.data()) : nullptr};
     std::memcpy(control, &state, sizeof(state));
     std::ranges::transform(runners_.at(pass.goal)->plan().sources,
                            reinterpret_cast<void**>(control + sources_offset_),

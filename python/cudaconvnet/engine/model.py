@@ -37,12 +37,20 @@ class Costs(NamedTuple):
     cases: int
 
 
+class Order(NamedTuple):
+    """In place of a shuffle."""
+
+    cases: NDArray[np.int32]  # at each place of the batch
+    costs: NDArray[np.float32]  # by case; the pass fills in the first cost of those that it runs
+
+
 class Visit(NamedTuple):
     """Which of a run's batches a training pass is, and the minibatches of it that run if not all do."""
 
     epoch: int = 0
     batch: int = 0
     minibatches: range | None = None
+    order: Order | None = None
 
 
 class Training(NamedTuple):
@@ -52,6 +60,13 @@ class Training(NamedTuple):
     first_step: int
     visit: Visit
     progress: Progress
+
+
+class _Parts(NamedTuple):
+    """Passes whose costs add up."""
+
+    count: int = 1
+    order: Order | None = None  # from the first place that runs
 
 
 _LEAST_NORM_VALUES = 16  # in a channel. With 3, a small net's test error rose from 7% to 12%.
@@ -84,7 +99,7 @@ class Model:
         net.check_state(state)
         self._native = native.load()
         self._settings = compiling.settings_for(device, minibatch, tier, debug, threads)
-        self._running: deque[Views | int] = deque()  # a pass for each view, or so many to add up
+        self._running: deque[Views | _Parts] = deque()  # a test in several views is as many passes
         self._finished: deque[Costs] = deque()
         self._program = lower(net)
         self._phases = Phases(net, self._program)
@@ -219,6 +234,7 @@ class Model:
         self._set_rules(
             rate_factor, range(first_step, first_step - (-batch.cases // self.minibatch)), progress
         )
+        order = visit.order
         if len(parts) > 1:  # so that a lack of memory leaves no part running
             self._engine.prepare([phase.goal() for phase, _ in parts])
         for phase, part in parts:
@@ -227,12 +243,14 @@ class Model:
                 phase.goal(),
                 seed=self.seed,
                 first_step=first_step,
-                shuffle=self._shuffles,
+                shuffle=self._shuffles and not order,
+                order=order.cases if order else None,
                 epoch=visit.epoch,
                 batch_number=visit.batch,
                 minibatches=(part.start, part.stop),
             )
-        self._running.append(len(parts))
+        rest = order._replace(cases=order.cases[parts[0][1].start * self.minibatch :]) if order else None
+        self._running.append(_Parts(len(parts), rest))
 
     def _parts_of(self, training: Training) -> list[tuple[Phase, range]]:
         batch, first_step, visit, progress = training
@@ -246,7 +264,7 @@ class Model:
         views, goal = views_of(self.net), self._test_goal()
         for view in views.views if views else [None]:
             self._engine.submit(batch, goal, view=view)
-        self._running.append(views or 1)
+        self._running.append(views or _Parts())
 
     def finish(self) -> Costs:
         """Waits for the oldest submitted pass."""
@@ -262,12 +280,16 @@ class Model:
         return costs
 
     def _collect(self) -> Costs:
-        passes = self._running.popleft() if self._running else 1
-        sums, cases = self._costs_of(passes) if isinstance(passes, int) else self._costs_over(passes)
+        passes = self._running.popleft() if self._running else _Parts()
+        sums, cases = self._costs_of(passes) if isinstance(passes, _Parts) else self._costs_over(passes)
         return Costs(self.net.reported(sums), cases)
 
-    def _costs_of(self, passes: int) -> Costs:
-        parts = [self._costs(self._engine.finish()) for _ in range(passes)]
+    def _costs_of(self, passes: _Parts) -> Costs:
+        results = [self._engine.finish() for _ in range(passes.count)]
+        if passes.order:
+            found = np.concatenate([result.case_costs for result in results])
+            passes.order.costs[passes.order.cases[: len(found)]] = found
+        parts = list(map(self._costs, results))
         columns = {name: zip(*(part.sums[name] for part in parts), strict=True) for name in parts[0].sums}
         return Costs(
             {name: list(map(sum, each)) for name, each in columns.items()}, sum(p.cases for p in parts)

@@ -18,6 +18,7 @@ class _Result(NamedTuple):
     cases: int
     costs: Sequence[Sequence[float]]
     outputs: Sequence[NDArray[np.float32]]
+    case_costs: NDArray[np.float32]
 
 
 class TeamEngine:
@@ -37,11 +38,15 @@ class TeamEngine:
 
     def finish(self) -> _Result:
         own = self._engine.finish()
-        parts = self._team.gather(_Result(own.cases, own.costs, own.outputs))
+        parts = self._team.gather(_Result(own.cases, own.costs, own.outputs, own.case_costs))
         cases = sum(part.cases for part in parts)
         costs = [np.sum(values, axis=0).tolist() for values in zip(*(p.costs for p in parts), strict=True)]
         outputs = [np.empty((cases, rows.shape[1]), np.float32) for rows in parts[0].outputs]
+        case_costs = np.empty(cases if costs else 0, np.float32)
         for rank, part in enumerate(parts):
+            places = Share(self._minibatch, rank, len(parts)).places(cases)
+            if costs:
+                case_costs[places] = part.case_costs
             for output, rows in zip(outputs, part.outputs if part.cases else (), strict=False):
-                output[Share(self._minibatch, rank, len(parts)).places(cases)] = rows
-        return _Result(cases, costs, outputs)
+                output[places] = rows
+        return _Result(cases, costs, outputs, case_costs)

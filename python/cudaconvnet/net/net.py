@@ -258,7 +258,7 @@ class Net:
     @property
     def shuffles(self) -> bool:
         """Whether the cfg asks for it; `data.shuffle` says whether the provider does."""
-        return any(layer.shuffle or layer.balance for layer in self.data_layers)
+        return any(layer.shuffle or layer.balance or layer.skipped for layer in self.data_layers)
 
     @cached_property
     def early_nets(self) -> list["Net"]:

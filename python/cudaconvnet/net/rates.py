@@ -26,18 +26,19 @@ UNKNOWN_PROGRESS = Progress()
 
 
 def needs_run_length(rule: Rule) -> bool:
-    return rule.schedule.varies or rule.optimiser.rescaling.first != rule.optimiser.rescaling.last
+    first, last = rule.optimiser.rescaling
+    return rule.schedule.varies or first != last or rule.lookahead > 0
 
 
 def spans_run(rule: Rule) -> bool:
     """Whether what it learns depends on how many epochs the whole run has."""
     first, last = rule.optimiser.rescaling
     stretched = rule.schedule.varies and not rule.schedule.epochs
-    return rule.rate > 0 and (stretched or first != last or isinstance(rule.rate, Rate))
+    return rule.rate > 0 and (stretched or first != last or rule.lookahead > 0 or isinstance(rule.rate, Rate))
 
 
 def varies(rule: Rule) -> bool:
-    return isinstance(rule.rate, Rate) or rule.schedule.varies or any(rule.optimiser.rescaling)
+    return isinstance(rule.rate, Rate) or needs_run_length(rule) or any(rule.optimiser.rescaling)
 
 
 def engine_learning(rule: Rule) -> dict[str, Any]:
@@ -68,7 +69,16 @@ def engine_rule(key: str, rule: Rule, factor: float, steps: range, progress: Pro
         "average_keeps": rule.average,
         "rates": rate * factors,
         "rescales": rescales(optimiser.rescaling, steps, progress) if any(optimiser.rescaling) else (),
+        "pulls": pulls(rule, steps, progress) if rule.lookahead else (),
     }
+
+
+def pulls(rule: Rule, steps: range, progress: Progress) -> NDArray[np.float64]:
+    """For each step, the share of the way that lookahead takes the average towards the weights."""
+    step = np.arange(steps.start, steps.stop)
+    done = np.minimum(step / progress.run_steps, 1) if progress.run_steps else 1.0
+    is_due = (step + 1) % (rule.lookahead * rule.period) == 0
+    return np.where(is_due, 1 - rule.average**rule.lookahead * done**3, 0.0)
 
 
 def batch_rate(rate: float, share: float) -> float:

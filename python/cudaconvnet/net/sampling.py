@@ -1,4 +1,4 @@
-"""The keys of one data layer that concern all the others: mixing cases, balancing classes, growing."""
+"""The keys of one data layer that concern all the others: mixing, balancing, skipping, growing."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -23,6 +23,10 @@ def grower(layers: Sequence[Layer]) -> Data | None:
     return next((layer for layer in layers if isinstance(layer, Data) and layer.early_sizes), None)
 
 
+def skipped_share(layers: Sequence[Layer]) -> float:
+    return max((layer.skipped for layer in layers if isinstance(layer, Data)), default=0.0)
+
+
 def label_layers(layers: Sequence[Layer]) -> list[Layer]:
     """Those that give a classifier its class numbers, in the order of the classifiers."""
     by_name = {layer.name: layer for layer in layers}
@@ -44,6 +48,8 @@ def faults(layers: Sequence[Layer]) -> Iterator[Fault]:
         if isinstance(layer, Data) and layer.mixes:
             key = "cutmix" if layer.cutmix else "mixup"
             yield from (Fault(layer.name, key, f"{key} {why}") for why in _against_mixing(layer, layers))
+        if isinstance(layer, Data) and layer.skipped:
+            yield from (Fault(layer.name, "skipEasy", f"skipEasy {why}") for why in _against_skipping(layers))
         if isinstance(layer, Data) and layer.early_sizes and (first := grower(layers)) and first is not layer:
             yield Fault(layer.name, "grow", f"only one layer's images can grow, and {first.name!r} does")
 
@@ -57,6 +63,13 @@ def _against_balancing(layers: Sequence[Layer]) -> Iterator[str]:
         )
     elif not isinstance(labels[0], Data) or labels[0].matrix.size != 1:
         yield f"balance=1 needs the labels in a matrix of their own, and {labels[0].name!r} is none"
+
+
+def _against_skipping(layers: Sequence[Layer]) -> Iterator[str]:
+    if balanced_by(layers) is not None:
+        yield "and balance both choose an epoch's cases, so give only one of the two"
+    if mixer(layers):
+        yield "needs each case's own cost, which mixup and cutmix blend with another's"
 
 
 def _against_mixing(own: Data, layers: Sequence[Layer]) -> Iterator[str]:

@@ -27,6 +27,7 @@ from cudaconvnet.support.errors import ConvnetError, warn
 __all__ = ["Best", "Checkpoint", "Position", "is_best_name", "is_new_format", "new_run_id"]
 
 _STATE = "state/"
+_CASE_COSTS = "case_costs/"
 
 
 def number_of(name: str) -> tuple[int, int] | None:
@@ -105,6 +106,7 @@ def write(saved: Checkpoint, path: str | os.PathLike[str], log: HistoryLog | Non
     if key := saved.first_non_finite_array():
         raise ConvnetError(f"{key} is not finite, so {path} was not written")
     tensors: dict[str, NDArray[Any]] = {_STATE + key: values for key, values in saved.state.items()}
+    tensors |= {f"{_CASE_COSTS}{epoch}": costs for epoch, costs in saved.case_costs.items()}
     histories = {"train": saved.train_history, "test": saved.test_history}
     logged = {name: log.store(name, history) for name, history in histories.items()} if log else {}
     for name, history in histories.items():
@@ -158,6 +160,11 @@ def _from_document(document: Mapping[str, Any], tensors: Tensors, path: Path) ->
         options=replace(options, extra=extra_options),
         position=Position(*(restore(int, document["position"][name]) for name in Position._fields)),
         unfinished=unfinished,
+        case_costs={
+            int(key.removeprefix(_CASE_COSTS)): costs.ravel()
+            for key, costs in tensors.items()
+            if key.startswith(_CASE_COSTS)
+        },
         train_history=train,
         test_history=test,
         best=restore(Best | None, document["best"]),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cudaconvnet.data.batch_order import Schedule, Unfinished
+from cudaconvnet.data.easy_cases import CaseCosts
 from cudaconvnet.net.cfg import CfgFile
 from cudaconvnet.net.inputs import DataSpec
 from cudaconvnet.net.net import Net, State
@@ -56,6 +57,7 @@ class Checkpoint:
     options: Options = field(default_factory=Options)
     position: Position = field(default_factory=Position)
     unfinished: Unfinished | None = None  # if the batch of `position` is
+    case_costs: CaseCosts = field(default_factory=dict)  # for `skipEasy`
     train_history: History = field(default_factory=History)
     test_history: History = field(default_factory=History)
     best: Best | None = None

@@ -9,6 +9,7 @@ from cudaconvnet.data.feed import Feed
 from cudaconvnet.engine import compiling
 from cudaconvnet.engine.model import Model
 from cudaconvnet.engine.team import ALONE, Team
+from cudaconvnet.net import sampling
 from cudaconvnet.net.net import Net
 from cudaconvnet.options.settings import Options
 from cudaconvnet.runs.checkpoint import Checkpoint
@@ -41,6 +42,8 @@ class Job:
         if start.options.load_file and start.options.trains:
             team.from_leader(lambda: require_unedited_definition(start))
         feed.join(start.net.shuffles and not start.options.test_only)
+        if sampling.skipped_share(start.net.layers) and not (feed.train.static or start.options.test_only):
+            raise ConvnetError("skipEasy needs the same cases in every epoch, but this data is made anew")
         if start.net.shuffles and not feed.train.static:
             warn("this provider's batches cannot be joined, so shuffle=1 shuffles each of them on its own")
         self.start, self.feed, self._team = feeding.with_statistics(start, feed), feed, team

@@ -286,6 +286,7 @@ class Trainer(Passes):
             snapshot,
             position=self.position,
             unfinished=self.unfinished,
+            case_costs=self.case_costs,
             best=self.best,
             train_history=self.train_history.copy(),
             test_history=self.test_history.copy(),

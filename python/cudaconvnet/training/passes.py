@@ -8,9 +8,13 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
+
+from cudaconvnet.data import easy_cases
 from cudaconvnet.data.batch_order import Schedule
 from cudaconvnet.data.feed import Feed, Work
-from cudaconvnet.engine.model import Costs, Model, Training, Visit
+from cudaconvnet.engine.model import Costs, Model, Order, Training, Visit
+from cudaconvnet.net import sampling
 from cudaconvnet.net.rates import Progress, needs_run_length
 from cudaconvnet.runs.checkpoint import Checkpoint
 from cudaconvnet.training.output_files import write_predictions
@@ -37,6 +41,8 @@ class Passes:
         self._began = start.position, start.unfinished
         self._fetched = self.schedule.last_whole(*start.position[:2], start.unfinished)
         self._tests_fetched = 0
+        self.case_costs = start.case_costs if sampling.skipped_share(model.net.layers) else {}
+        self._orders: dict[int, Order] = {}  # of the epochs that are running, with `skipEasy`
         self._next_step = start.position.step
         self._first_cases = start.train_history[0].cases if start.train_history else 0
 
@@ -90,7 +96,10 @@ class Passes:
     def finish_batch(self) -> Costs:
         """Waits for the oldest batch that was started."""
         self.latest = work, train, _ = self._running.popleft()
-        return self.collect(work, train)
+        costs = self.collect(work, train)
+        if train and (order := self._orders.pop(work.epoch, None)):
+            self.case_costs = easy_cases.with_costs(self.case_costs, work.epoch, order.costs)
+        return costs
 
     def submit(self, work: Work, train: bool) -> None:
         if train:
@@ -99,8 +108,12 @@ class Passes:
             self.model.submit_test(work.data)
 
     def submit_training(self, work: Work, first_step: int) -> None:
-        rate_factor = self.options.rate_factor(work.epoch)
-        self.model.submit_train(work.data, first_step, rate_factor, self._visit(work), self.progress(work))
+        rate_factor, visit = self.options.rate_factor(work.epoch), self._visit(work)
+        if share := sampling.skipped_share(self.model.net.layers):
+            cases = easy_cases.order_of(work.epoch, work.data.cases, share, self.case_costs, self.model.seed)
+            self._orders[work.epoch] = Order(cases, np.full(len(cases), np.nan, np.float32))
+            visit = visit._replace(order=self._orders[work.epoch])
+        self.model.submit_train(work.data, first_step, rate_factor, visit, self.progress(work))
 
     def collect(self, work: Work, train: bool) -> Costs:
         if train or not self.options.multiview_test:

@@ -137,8 +137,8 @@ CUDACONV_INLINE void read_input(const B& block) {
   if (pass.shuffle != 0) {
     place = nvmatrix::RandomSequence(pass.seed, pass.first_step, kShuffleStream, 0)
                 .permuted(static_cast<unsigned>(place), static_cast<unsigned>(pass.cases));
-    if constexpr (S::has_balanced_by) place = pass.chosen_cases[place];
   }
+  if (pass.chosen_cases != nullptr) place = pass.chosen_cases[place];
   const long long row = pass.only_share != 0 ? block.row(block.item) : place;
   const auto* stored =
       static_cast<const typename StoredAs<S::element>::Type*>(block.arguments.sources[S::slot]) +

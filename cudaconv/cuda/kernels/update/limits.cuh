@@ -45,8 +45,9 @@ CUDACONV_INLINE void limit(const B& block, int own_block) {
                       square_root(deviations) / S::rows, square_root(deviations + S::rows * mean * mean));
   for_each([&](int index, float& weight) {
     if (rule.turn == Turn::move) weight *= factor;
-    const float limited[1] = {weight};
+    float limited[1] = {weight};
     publish<S>(block, rule, index, limited);
+    weight = limited[0];
   });
 }
 

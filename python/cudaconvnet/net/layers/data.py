@@ -86,6 +86,14 @@ class Data(Layer, name="data", title="data"):
     balance: bool = parameter(
         "balance", BOOL, "Shuffles likewise, and each epoch draws evenly from the classes.", default=False
     )
+    skipped: float = parameter(
+        "skipEasy",
+        FLOAT,
+        "Shuffles likewise, and each epoch replaces this share of the cases, the easiest, by others.",
+        default=0.0,
+        at_least=0,
+        at_most=0.9,
+    )
     pad: int = parameter(
         "pad", INT, "Training crops may reach this many pixels beyond the image.", default=0, at_least=0
     )

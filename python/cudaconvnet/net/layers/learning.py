@@ -121,6 +121,7 @@ class Rule(NamedTuple):
     ball: float = 0.0
     ball_by_position: bool = False
     clip: float = 0.0
+    lookahead: int = 0
 
 
 class Learner(Layer):
@@ -163,6 +164,13 @@ class Learner(Layer):
         at_least=0,
         at_most=MOST_KEPT,
     )
+    lookahead: int = parameter(
+        "lookahead",
+        INT,
+        "Above 0, the weights [go back to that average](learning.md#lookahead) after every so many updates.",
+        default=0,
+        at_least=0,
+    )
     clip: float = parameter(
         "clipNorm",
         FLOAT,
@@ -184,6 +192,8 @@ class Learner(Layer):
 
     def check(self) -> None:
         weights, biases = self.optimiser, self.bias_optimiser
+        problem = "lookahead goes back to an average of the weights, so it needs a key such as average=0.95"
+        require(self.average > 0 or not self.lookahead, "lookahead", problem)
         require(not biases.needs_matrix, "optB", f"{biases.name} is for matrices, not for biases")
         require(
             not (self.local and weights.needs_matrix), "optW", f"{weights.name} is for conv and fc layers"
@@ -208,6 +218,7 @@ class Learner(Layer):
             ball=self.balls[index],
             ball_by_position=self.local,
             clip=self.clip,
+            lookahead=self.lookahead,
         )
 
     def bias_rule(self) -> Rule:
@@ -220,4 +231,5 @@ class Learner(Layer):
             max(self.period, 1),
             self.average,
             clip=self.clip,
+            lookahead=self.lookahead,
         )
