@@ -157,7 +157,7 @@ EXAMPLE_PAIRS = {
 # Too large for most tests of the above.
 MODERN_PAIRS = {
     name: (EXAMPLES / f"layers-{name}.cfg", EXAMPLES / f"layer-params-{name}.cfg", "cifar")
-    for name in ("94pct", "resnet18")
+    for name in ("94pct", "95pct", "96pct", "resnet18")
 }
 
 

@@ -108,7 +108,7 @@ def test_each_modern_example_trains_by_its_command(name):
     assert not err and out.splitlines()[-1].startswith("Test accuracy")
     run = checkpoint.load(out.split("Saved checkpoint to ")[1].splitlines()[0])
     assert [key for key, values in run.state.items() if not values.any()] == ["whiten/weightsInc/0"] * (
-        name == "94pct"
+        name != "resnet18"
     )
 
 
