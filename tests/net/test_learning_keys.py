@@ -214,18 +214,18 @@ def test_any_options_train_or_are_refused(key, name, options, value):
 
 @pytest.mark.parametrize("optimiser", ["momentum", "muon"])
 def test_lookahead_goes_back_to_an_average_that_keeps_ever_more(backend, optimiser):
-    device, progress = Device(backend.gpu, backend.precision, "", as_gpu=backend.as_gpu), Progress(0, 1, 6)
+    device, progress = Device(backend.gpu, backend.precision, "", as_gpu=backend.as_gpu), Progress(0, 1, 5)
     nets = [net_with(f"optW={optimiser} momW=0.5 {keys}") for keys in ("average=0.8 lookahead=2", "")]
     state, data = random_state(nets[1]), random_data(nets[1], MINIBATCH)
     looking, plain = (Model(net, state, device, MINIBATCH, tier=backend.tier, threads=1) for net in nets)
     slow = {key: state[key] for key in ("one/weights/0", "one/biases")}
-    for step in range(6):
+    for step in range(5):
         plain.load_state({key: values for key, values in looking.state().items() if key in state})
         for model in looking, plain:
             model.submit_train(model.upload(data), step, progress=progress)
         assert looking.finish() == plain.finish()  # so the packed copies have followed too
-        expected, keeps = plain.state(), 0.8**2 * (step / 6) ** 3
-        if step % 2 == 1:
+        expected, keeps = plain.state(), 0.8**2 * (step / 5) ** 3
+        if step in (1, 3, 4):
             slow = {key: keeps * values + (1 - keeps) * expected[key] for key, values in slow.items()}
             expected |= slow
         expected |= {part_key(key, "average"): values for key, values in slow.items()}

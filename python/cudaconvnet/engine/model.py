@@ -65,7 +65,7 @@ class Training(NamedTuple):
 class _Parts(NamedTuple):
     """Passes whose costs add up."""
 
-    count: int = 1
+    number: int = 1
     order: Order | None = None  # from the first place that runs
 
 
@@ -285,7 +285,7 @@ class Model:
         return Costs(self.net.reported(sums), cases)
 
     def _costs_of(self, passes: _Parts) -> Costs:
-        results = [self._engine.finish() for _ in range(passes.count)]
+        results = [self._engine.finish() for _ in range(passes.number)]
         if passes.order:
             found = np.concatenate([result.case_costs for result in results])
             passes.order.costs[passes.order.cases[: len(found)]] = found

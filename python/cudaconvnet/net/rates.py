@@ -77,7 +77,7 @@ def pulls(rule: Rule, steps: range, progress: Progress) -> NDArray[np.float64]:
     """For each step, the share of the way that lookahead takes the average towards the weights."""
     step = np.arange(steps.start, steps.stop)
     done = np.minimum(step / progress.run_steps, 1) if progress.run_steps else 1.0
-    is_due = (step + 1) % (rule.lookahead * rule.period) == 0
+    is_due = ((step + 1) % (rule.lookahead * rule.period) == 0) | (step + 1 == progress.run_steps)
     return np.where(is_due, 1 - rule.average**rule.lookahead * done**3, 0.0)
 
 
