@@ -67,7 +67,9 @@ def test_kernels_compile(example, target, request):
         pytest.skip("the emulator stands in for NVRTC")
     if example != "19pct" and not request.config.getoption("compile_examples"):
         pytest.skip("only 19pct is compiled without --compile-examples")
-    if example in ("95pct", "96pct", "resnet18") or (example == "94pct" and target.capability not in (80, 90)):
+    if example in ("95pct", "96pct", "resnet18") or (
+        example == "94pct" and target.capability not in (80, 90)
+    ):
         pytest.skip("this takes minutes, and its kinds of kernel are compiled for other nets or GPUs")
     sources = sorted({(name, text) for name, text, _ in kernels(example, target)})
     for log in compile_for(target, sources):

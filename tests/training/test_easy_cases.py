@@ -6,13 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from cudaconvnet import Network
 from cudaconvnet.data import easy_cases
 from cudaconvnet.engine.model import Model, Order, Visit
 from cudaconvnet.engine.native import Device
 from cudaconvnet.runs import checkpoint
 from cudaconvnet.support.errors import ConvnetError
 from mpi_runs import assert_same_within_rounding, needs_mpi, run_on
-from nets import CLASSIFIER, CPU, assert_same_state, build, random_data, random_state
+from nets import CLASSIFIER, CPU, assert_same_state, build, cfg_pair, random_data, random_state
 from projects import CASES, assert_same_run, bits, run
 
 LAYERS = f"scores fc inputs=data outputs=3 initW=0.3\n{CLASSIFIER}"
@@ -91,3 +92,17 @@ def test_a_run_skips_from_its_third_epoch_and_resumes_exactly(anywhere):
 def test_ranks_skip_the_same_cases(project):
     flags = SKIPPING, "--epochs=4"
     assert_same_within_rounding(run_on(2, *project.flags, *flags).saved, project.train(*flags).saved)
+
+
+def test_fits_that_share_a_run_skip_and_grow_as_one_does():
+    layers = "one conv filters=4 filterSize=3\nall globalpool pool=avg\nscores fc outputs=3" + CLASSIFIER
+    files = [file.text for file in cfg_pair(f"data data dataIdx=0 | skipEasy=0.5 grow=4\n{layers}")]
+    nets = [
+        Network.from_cfg(*files, [(1, 6, 6), 1], seed=3, minibatch=4, device="cpu", threads=1) for _ in "ab"
+    ]
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=(16, 1, 6, 6)).astype(np.float32), random.integers(3, size=16)]
+    nets[0].fit(*arrays, epochs=5)
+    for epochs in 2, 3:
+        nets[1].fit(*arrays, epochs=epochs, total_epochs=5)
+    assert_same_state(*(net.get_weights() for net in nets))
