@@ -21,6 +21,7 @@ namespace {
 // Updating more in one task makes code that crowds the instruction cache.
 constexpr int kMostUpdatedFragments = 8;
 constexpr int kMostRegistersWithCopies = 196;
+constexpr int kMostRegistersWithoutProducers = 204;  // since the same warps work out the copies
 
 // The best way found to do one gradient with each number of blocks.
 class Options {
@@ -78,6 +79,7 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
   const int room = target.shared_bytes - kernels::kFirstBuffer;
   const auto bands_that_fit = static_cast<int>(room / band_bytes);
   if (bands_that_fit < 2 || tile.scratch_bytes(ways) > room) return;
+  if (!target.warpgroups && tile.registers > kMostRegistersWithoutProducers) return;
   if (tile.product_warps > 1 && (g.out.height % shape.band != 0 || input_vectors < 8)) return;
 
   const int column_sets = tile.column_sets(shape.band);
