@@ -85,6 +85,7 @@ def test_the_backward_pass_stops_above_a_bias_whose_schedule_has_ended():
     first, last = map(models[0]._engine.describe, (phase.goal() for phase in models[0]._phases.likely()))
     assert "one: bias_gradient" in first and "one: bias_gradient" not in last
     assert len(models[1]._phases.likely()) == 1
+    assert models[0]._phases.earliest() == models[0]._phases.likely()
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,22 @@ def test_what_the_clock_covers(anywhere, trainers, monkeypatch):
         ]
 
 
+def test_a_test_is_queued_behind_its_batch_and_gives_the_same(project, monkeypatch):
+    flags, calls = ["--epochs=2", "--test-freq=2"], []
+    waiting = project.train(*flags).saved
+    monkeypatch.setattr(Trainer, "is_fast", lambda self: True)
+    for name, letter in ("submit_train", "b"), ("submit_test", "t"), ("finish", "."):
+
+        def noted(*arguments, letter=letter, usual=getattr(Model, name), **keywords):  # noqa: B008
+            calls.append(letter)
+            return usual(*arguments, **keywords)
+
+        monkeypatch.setattr(Model, name, noted)
+    queued = project.train(*flags).saved
+    assert "".join(calls) == "bb..t.bb.t..bb.t.."  # the first test has to upload its batch
+    assert bits(queued) == bits(waiting) and list(queued.test_history) == list(waiting.test_history)
+
+
 def test_the_clock_works_on_data_that_is_not_kept(anywhere):
     timed = anywhere.train("--clock", "--data-memory=0", "--test-freq=2")
     assert re.fullmatch(LAST_LINE, timed.out.splitlines()[-1]) and bits(timed.saved) == bits(

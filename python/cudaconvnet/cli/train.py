@@ -1,5 +1,6 @@
 """`convnet train [SOURCE] [FLAGS]`: trains, resumes, tests, profiles or checks the gradients of a net."""
 
+import gc
 import os
 import threading
 from collections.abc import Sequence
@@ -31,7 +32,11 @@ def _train(argv: Sequence[str], team: Team) -> int:
     if team is ALONE and len(asked.gpu) < 2:
         wake_gpu(asked)
 
-    from cudaconvnet.cli.train_actions import run
+    gc.disable()  # imports make many objects and no garbage
+    try:
+        from cudaconvnet.cli.train_actions import run
+    finally:
+        gc.enable()
 
     return run(asked, source_flags.wishes(given) if "source" in given else None, argv, team)
 

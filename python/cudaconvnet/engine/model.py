@@ -145,7 +145,7 @@ class Model:
         self._engine.set_loss_scale(scale)
 
     def prepare(self, train: bool = True, watch: compiling.Watcher = compiling.wait) -> None:
-        """Optional: finds a lack of memory before any work is done, and waits for the first pass's kernels.
+        """Optional: finds a lack of memory before any work is done, and waits for the first batch's kernels.
 
         Those of later passes then compile in the background.
         """
@@ -156,10 +156,11 @@ class Model:
         if self._compilations and self._prepared_to_train >= train:
             return
         start = partial(compiling.start, self._program.graph(), self._settings, learns=train)
-        first = start(goals[:1])
+        early = len(self._phases.earliest()) if train else 1
+        first = start(goals[:early])
         self._engine.prepare(goals)
         watch(first)
-        self._compilations, self._prepared_to_train = [first, start(goals[1:])], train
+        self._compilations, self._prepared_to_train = [first, start(goals[early:])], train
 
     def rehearse(self, training: Iterable[Training], tests: Sequence["Batch"]) -> None:
         """Optional: does now what those passes would otherwise stop for. All the tests may then be queued."""

@@ -38,6 +38,10 @@ class Phases:
         later = (Phase(variant, resting) for variant in self._variants)
         return list(dict.fromkeys([Phase(self._variants[0]), *later]))
 
+    def earliest(self) -> list[Phase]:
+        """Those of them that a first data batch may reach, since a schedule can end within it."""
+        return [phase for phase in self.likely() if phase.variant == self._variants[0]]
+
     def among(self, minibatches: range, first_step: int, progress: Progress) -> list[tuple[Phase, range]]:
         """Of a data batch whose minibatch 0 is `first_step`."""
 

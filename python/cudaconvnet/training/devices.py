@@ -46,8 +46,8 @@ def compile_ahead(options: Options, net: Net) -> "Future[Compilation | None]":
             return None
         settings = compiling.settings_for(device, options.minibatch_size, options.kernels, options.debug)
         program = lower(normalisation.with_any_statistics(net))
-        first = Phases(net, program).likely()[0]
-        return compiling.start(program.graph(), settings, [first.goal()], learns=True)
+        goals = [phase.goal() for phase in Phases(net, program).earliest()]
+        return compiling.start(program.graph(), settings, goals, learns=True)
 
     # Nobody asks for the result. Whoever opens the model meets any fault again, and reports it.
     thread = ThreadPoolExecutor(1, "planner")

@@ -157,7 +157,8 @@ class Trainer(Passes):
             # Batches that cannot be had again cannot be replayed, so they need a recent copy of the weights.
             if not due and (self.feed.repeatable or not self._snapshot_is_due()):
                 self._queue(upcoming)
-            if upcoming is None and self.options.clock and self._data_failure is None:
+            scheduled = due or (upcoming is None and self._data_failure is None)
+            if scheduled and (self.options.clock or self.look_ahead) and self._tests_whole(upcoming is None):
                 self._queue_test()
             record = self._advance(work, self.finish_batch())
             for callback in self.callbacks:
@@ -165,7 +166,6 @@ class Trainer(Passes):
             if cost := first_non_finite(record.costs.items()):
                 self._diverged(cost)
 
-            scheduled = due or (upcoming is None and self._data_failure is None)
             saving = scheduled or upcoming is None or (self._stopping() and not self._running)
             if saving:
                 self._ending = upcoming is None or self._stopping()
@@ -230,10 +230,13 @@ class Trainer(Passes):
         self.train_history.append(record)
         return record
 
+    def _tests_whole(self, final: bool) -> bool:
+        test = self.feed.test
+        return test is None or len(test.batch_range) == 1 or not self.options.tests_one_batch(final)
+
     def _test_and_save(self, upcoming: Work | None, scheduled: bool) -> None:
         trained, test = self.latest, self.feed.test
-        final = scheduled and upcoming is None
-        whole = test is None or len(test.batch_range) == 1 or not self.options.tests_one_batch(final)
+        whole = self._tests_whole(final=scheduled and upcoming is None)
         queued = self._timed_test(whole) if self._running else None
         self.latest = trained  # for weights that are not finite are the fault of that one
         self.take_snapshot()

@@ -186,7 +186,7 @@ class Passes:
         return [(1, batch) for batch in self.feed.test.batch_range] if self.feed.test else []
 
     def _queue_test(self) -> None:
-        """Puts the last test behind the last training batch, so that the device need not wait for it."""
+        """Puts a whole test behind the training batch, so that the device need not wait for it."""
         batches = self._test_range()
         if not self.options.multiview_test and all(self.feed.is_resident(False, b) for _, b in batches):
             for work in self._resident(False, batches):
