@@ -145,6 +145,29 @@ class Writer {
     return needed;
   }
 
+  // Whether this stage and the next read inputs, and nothing has to come between them.
+  [[nodiscard]] bool reads_with_next(int since, int time) const {
+    const int next = time + 1;
+    return next < length() && is_any_of<calls::ReadInput>(stage(time).head.function) &&
+           is_any_of<calls::ReadInput>(stage(next).head.function) && next != shared_.early_stages &&
+           !needs_barrier(since, next) &&
+           std::ranges::none_of(
+               shared_.all,
+               [&](const SharedBuffer& buffer) { return buffer.fetched && buffer.first_use == next; });
+  }
+
+  // What an earlier kernel made, and found no room for in shared memory, may have left the L2 cache too.
+  void prefetch_for(int time) {
+    for (const Read& read : program_.stored_reads(stage(time))) {
+      const Tile tile(program_, read);
+      if (read.layout != Layout::by_case || shared_.find(tile, time) != nullptr ||
+          program_.values[read.value].producer >= group_.stages[0])
+        continue;
+      const std::string type = structs_.tile_type(tile, structs_.in_arena(tile));
+      text_.line(concat("prefetch_case<", Members(text_).type("from", type).declare(), ">(block);"));
+    }
+  }
+
   // Whether it may be filled while the kernel before still runs, since that writes nothing of it.
   [[nodiscard]] bool starts_early(const SharedBuffer& buffer) const {
     if (!target_.hopper || buffer.first > 0 || &group_ == placement_.groups.data()) return false;
@@ -193,7 +216,9 @@ class Writer {
     }
     text_.producers(producing, kProducerRegisters);
     start_copies(0, names, true);
+    bool is_put_off = false;
     for (int time = 0, since = 0; time < length(); ++time) {
+      text_.line("assume_no_producer();");
       if (time == shared_.early_stages) {
         if (time > 0) text_.stamp(1 + time);
         text_.wait_for_previous_kernel();
@@ -209,8 +234,16 @@ class Writer {
       if (wait_for_fetches(time, started) || banded) text_.line("sync_block();");
       if (time != shared_.early_stages) text_.stamp(1 + time);
 
-      text_.line(concat("cudaconv::kernels::", stage(time).function(),
-                        tiling(time).product_warps > 1 ? "_in_warpgroups<" : "<", names[time], ">(block);"));
+      if (time + 1 < length()) prefetch_for(time + 1);
+      if (std::exchange(is_put_off, false)) {
+        text_.line(concat("read_inputs<", names[time - 1], ", ", names[time], ">(block);"));
+      } else if (reads_with_next(since, time)) {
+        is_put_off = true;
+      } else {
+        text_.line(concat("cudaconv::kernels::", stage(time).function(),
+                          tiling(time).product_warps > 1 ? "_in_warpgroups<" : "<", names[time],
+                          ">(block);"));
+      }
       text_.end_stage(effort_of(stage(time)));
     }
     text_.stamp(1 + length());
@@ -226,8 +259,12 @@ class Writer {
       if (target_.warpgroups)
         text_.producers({concat("produce_tiles<", name, ">(block);")}, kTiledProducerRegisters);
     }
-    text_.wait_for_previous_kernel();
-    if (own.kind == Kind::grid_stride) {
+    if (own.kind != Kind::multiply_across) text_.wait_for_previous_kernel();
+    if (own.kind == Kind::multiply_across) {
+      text_.line(concat("multiply_across<", name, ">(block, [&] {"));
+      text_.wait_for_previous_kernel();
+      text_.line("});");
+    } else if (own.kind == Kind::grid_stride) {
       text_.line(concat("const auto strider = begin_grid_stride<", name, ">(block);"));
       text_.line(concat("cudaconv::kernels::", own.function(), "<", name, ">(strider);"));
       text_.line(concat("end_grid_stride<", name, ">(strider);"));

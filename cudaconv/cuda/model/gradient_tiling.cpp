@@ -52,6 +52,15 @@ class Options {
     return best;
   }
 
+  // The next that takes more blocks and less time, without more partial sums.
+  [[nodiscard]] const Tiling* after(const Tiling& slower) const {
+    const auto found =
+        std::find_if(by_blocks_.upper_bound(slower.blocks), by_blocks_.end(), [&](const auto& entry) {
+          return entry.second.cycles < slower.cycles && entry.second.splits <= slower.splits;
+        });
+    return found != by_blocks_.end() ? &found->second : nullptr;
+  }
+
  private:
   double cycles_per_split_;
   std::map<int, Tiling> by_blocks_;
@@ -76,8 +85,9 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
   const std::int64_t input_vectors = std::int64_t{input_planes} * input_rows * g.in.width;
   const std::int64_t band_bytes =
       (std::int64_t{gradient_planes} * shape.band * g.out.width + input_vectors) * 16;
+  const std::int64_t buffer_bytes = kernels::kZeroBytes + band_bytes;
   const int room = target.shared_bytes - kernels::kFirstBuffer;
-  const auto bands_that_fit = static_cast<int>(room / band_bytes);
+  const auto bands_that_fit = static_cast<int>(room / buffer_bytes);
   if (bands_that_fit < 2 || tile.scratch_bytes(ways) > room) return;
   if (!target.warpgroups && tile.registers > kMostRegistersWithoutProducers) return;
   if (tile.product_warps > 1 && (g.out.height % shape.band != 0 || input_vectors < 8)) return;
@@ -96,8 +106,9 @@ void offer_splits(Options& options, const Geometry& g, const BlockShape& shape, 
     if (--per_round == 0) return;
   }
   const int depth = std::min(bands_that_fit / per_round, target.warpgroups ? 6 : target.async_copies ? 3 : 2);
-  const int shared_bytes = kernels::kFirstBuffer + std::max(static_cast<int>(band_bytes) * depth * per_round,
-                                                            tile.scratch_bytes(ways));
+  const int shared_bytes =
+      kernels::kFirstBuffer +
+      std::max(static_cast<int>(buffer_bytes) * depth * per_round, tile.scratch_bytes(ways));
   const int weight_blocks = ceil_div(planes_of(g.channels()) * g.x.size, block_stacks) *
                             ceil_div(planes_of(g.out.channels), gradient_planes);
   const std::int64_t bands = std::int64_t{target.minibatch} * ceil_div(g.out.height, shape.band);
@@ -204,6 +215,26 @@ void offer_plain(Options& options, const Geometry& g, const Target& target) {
   }
 }
 
+// A small gradient across cases waits for memory, which the others' traffic can make twice as slow as
+// estimated.
+void use_idle_slots(std::span<const Stage* const> stages, std::span<const Options> all, int slots,
+                    std::span<const Tiling*> chosen) {
+  double longest = 0;
+  for (const Tiling* tiling : chosen) {
+    slots -= tiling->blocks;
+    longest = std::max(longest, tiling->cycles);
+  }
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    if (stages[i]->kind != Kind::weight_gradient_across || stages[i]->update) continue;
+    while (chosen[i]->cycles > 0.6 * longest) {
+      const Tiling* faster = all[i].after(*chosen[i]);
+      if (faster == nullptr || faster->blocks - chosen[i]->blocks > slots) break;
+      slots -= faster->blocks - chosen[i]->blocks;
+      chosen[i] = faster;
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Tiling> tile_gradients(std::span<const Stage* const> stages, const Target& target) {
@@ -248,6 +279,7 @@ std::vector<Tiling> tile_gradients(std::span<const Stage* const> stages, const T
     }
   }
   if (best.empty()) throw std::logic_error("no tiling suits the weight gradient of " + stages[0]->layers[0]);
+  use_idle_slots(stages, all, slots, best);
   std::vector<Tiling> tilings(best.size());
   std::ranges::transform(best, tilings.begin(), [](const Tiling* tiling) { return *tiling; });
   return tilings;

@@ -47,7 +47,10 @@ void add_update(const UpdatePlanner& planner, ParamId id, Action action, std::ve
                 UpdateKernel& kernel) {
   const Param& param = planner.graph.param(id);
   const bool muon = kernels::learns(action) && param.learning.optimiser == Optimiser::muon;
-  const int width = width_of(muon || is_packed(planner.methods, id) ? param.filters : param.size());
+  // Single weights take less code, and a small net's step hardly fits the instruction cache.
+  const int width = param.size() <= kThreads
+                        ? 1
+                        : width_of(muon || is_packed(planner.methods, id) ? param.filters : param.size());
   int most_splits = 1;
   for (const calls::Partials& use : uses) {
     most_splits = std::max(most_splits, use.splits);

@@ -48,6 +48,8 @@ CUDACONV_INLINE int lane_index() { return modulo(thread_index(), 32); }
 CUDACONV_INLINE int warp_index() { return over(thread_index(), 32); }
 
 CUDACONV_INLINE bool is_producer() { return thread_index() >= kThreads; }
+// With this many a loop is seen to run once, or a fixed number of times.
+CUDACONV_INLINE void assume_no_producer() { assume(inside(thread_index(), kThreads)); }
 // Producer warps take no part.
 CUDACONV_INLINE void sync_block() { sync_first_threads<kThreads>(); }
 
@@ -93,25 +95,30 @@ struct Block {
   const Arguments& arguments;
   char* const* slots;
   int item;  // the case's place in the rank's share, or in a kernel that spans cases the block's number
-  unsigned long long seed;
-  unsigned long long step;
-  long long earlier;  // minibatches of the batch
-  float* results;     // read this early, or a whole chain would wait for it in the middle
+  // Copies, so that whatever a kernel needs of these is asked for at once.
+  PassState pass;
+  const void* first_sources[2];
 
   CUDACONV_INLINE Block(const Arguments& given, char* const* given_slots, bool in_pieces = false)
       : arguments(given),
         slots(given_slots),
         item(block_x() + (in_pieces ? given.first_block : 0)),
-        seed(given.pass->seed),
-        step(given.pass->first_step + given.pass->first_minibatch + given.minibatch),
-        earlier(given.pass->first_minibatch + given.minibatch),
-        results(given.pass->results) {}
+        pass(*given.pass),
+        first_sources{given.sources[0], given.sources[1]} {}
+
+  CUDACONV_INLINE const void* source(int slot) const {
+    return slot < 2 ? first_sources[slot] : arguments.sources[slot];
+  }
+
+  // Minibatches of the batch.
+  CUDACONV_INLINE long long earlier() const { return pass.first_minibatch + arguments.minibatch; }
+  CUDACONV_INLINE unsigned long long step() const { return pass.first_step + earlier(); }
 
   // A case's place in the whole minibatch, by which its random draws are keyed.
   CUDACONV_INLINE int draw_item(int own) const { return arguments.first_item + own; }
   // Its place in the batch, and among this rank's cases of the batch.
-  CUDACONV_INLINE long long place(int own) const { return earlier * arguments.whole + draw_item(own); }
-  CUDACONV_INLINE long long row(int own) const { return earlier * arguments.share + own; }
+  CUDACONV_INLINE long long place(int own) const { return earlier() * arguments.whole + draw_item(own); }
+  CUDACONV_INLINE long long row(int own) const { return earlier() * arguments.share + own; }
 
   CUDACONV_INLINE static int worker() { return thread_index() + (Blocks > 1 ? block_y() * kThreads : 0); }
 

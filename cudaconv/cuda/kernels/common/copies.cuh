@@ -37,13 +37,19 @@ CUDACONV_INLINE void store_vector(int to, const Words<4>& vector) {
 // Starts copying locate(number) for each number below `Count`, as one group for wait_for_copies.
 template <int Count, class Locate>
 CUDACONV_INLINE void start_copies(Locate locate) {
+  constexpr int rounds = ceil_div(Count, kThreads);
   if constexpr (kHasAsyncCopies) {
-#pragma unroll 2
-    for (int number = thread_index(); number < Count; number += kThreads)
-      copy_async(locate(number).to, locate(number).from);
+    // A loop would wait for each copy to have read its address, before it could work out the next.
+    constexpr int together = least(rounds, 8);
+#pragma unroll(together)
+    for (int round = 0; round < Count / kThreads; ++round) {
+      const Copied own = locate(round * kThreads + thread_index());
+      copy_async(own.to, own.from);
+    }
+    if (const int last = Count / kThreads * kThreads + thread_index(); Count % kThreads > 0 && last < Count)
+      copy_async(locate(last).to, locate(last).from);
     commit_copies();
   } else {
-    constexpr int rounds = ceil_div(Count, kThreads);
     constexpr int together = ceil_div(rounds, ceil_div(rounds, 16));
 #pragma unroll 1
     for (int first = 0; first < rounds; first += together) {

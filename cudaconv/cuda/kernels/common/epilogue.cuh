@@ -171,8 +171,9 @@ template <class S>
 struct Mask : EpilogueOp<Mask<S>> {
   template <int N, class B>
   CUDACONV_INLINE static void map(const B& block, const Spot& at, float (&values)[N]) {
-    const nvmatrix::RandomSequence draws(
-        block.seed, block.step, static_cast<unsigned>(S::Stream::number(block)), block.draw_item(at.item));
+    const nvmatrix::RandomSequence draws(block.pass.seed, block.step(),
+                                         static_cast<unsigned>(S::Stream::number(block)),
+                                         block.draw_item(at.item));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int index = S::whole_cases ? 0 : (at.channel() + i) * S::Shape::pixels + at.pixel;
@@ -187,11 +188,12 @@ template <class S>
 struct Emit : EpilogueOp<Emit<S>> {
   template <int N, class B>
   CUDACONV_INLINE static void map(const B& block, const Spot& at, float (&values)[N]) {
-    float* row = block.results + block.row(at.item) * S::row_width + S::column;
+    float* row = block.pass.results + block.row(at.item) * S::row_width + S::column;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int channel = at.channel() + i;
-      if (at.valid && channel < S::Shape::channels) row[channel * S::Shape::pixels + at.pixel] = values[i];
+      store_if(at.valid && channel < S::Shape::channels, row + channel * S::Shape::pixels + at.pixel,
+               as_word(values[i]));
     }
   }
 };

@@ -14,9 +14,14 @@ template <int Pairs, int Fillers = 1, class B>
 CUDACONV_INLINE void prepare_shared_memory(const B&) {
   if (thread_index() < kZeroBytes / 4) reinterpret_cast<Word*>(shared_memory())[thread_index()] = 0;
   if constexpr (Pairs > 0) {
-    if (thread_index() < Pairs) {
-      init_barrier(full_barrier(thread_index()), Fillers);
-      init_barrier(empty_barrier(thread_index()), B::threads);
+    // Lanes would take turns at it, but warps work side by side.
+    const int warp = uniform(warp_index());
+    if (warp < least(Pairs, B::warps) && is_elected()) {
+#pragma unroll 1
+      for (int pair = warp; pair < Pairs; pair += B::warps) {
+        init_barrier(full_barrier(pair), Fillers);
+        init_barrier(empty_barrier(pair), B::threads);
+      }
       fence_bulk_copies();
     }
   }
@@ -28,8 +33,8 @@ template <class S, class B>
 CUDACONV_INLINE void start_fetch(const B& block) {
   const char* from = S::From::base(block) + block.item * S::case_stride;
   if constexpr (S::bulk) {
-    // Warps take turns, so that several fetches start side by side.
-    if (thread_index() == S::barrier % B::warps * 32) {
+    // Warps take turns, so that several fetches start side by side. Those must not become a table of jumps.
+    if (afresh(warp_index()) == S::barrier % B::warps && is_elected()) {
       if constexpr (S::reuses_memory) fence_bulk_copies();
       arrive_announcing(full_barrier(S::barrier), S::bytes);
       copy_bulk(S::To::offset, from, S::bytes, full_barrier(S::barrier));
@@ -38,6 +43,16 @@ CUDACONV_INLINE void start_fetch(const B& block) {
     start_copies<S::bytes / 16>(
         [&](int vector) { return Copied{S::To::offset + vector * 16, from + vector * 16}; });
   }
+}
+
+// Asks the L2 cache for the block's case of S::From, a tile that is laid out by case.
+template <class S, class B>
+CUDACONV_INLINE void prefetch_case(const B& block) {
+  using T = typename S::From;
+  constexpr long long bytes = T::planes * (T::wide ? 2 : 1) * T::unit_stride;
+#pragma unroll 1
+  for (int line = thread_index(); line * 128LL < bytes; line += B::threads)
+    prefetch(T::of_case(block, block.item) + line * 128LL);
 }
 
 // `Depth` buffers that producer warps fill in turn, with the barriers from pair `FirstPair`. Every other warp

@@ -232,4 +232,35 @@ CUDACONV_INLINE void reduce_over_warps(int scratch, bool active, float (&fragmen
   }
 }
 
+// The same, but a warp is given its whole share: fragment way + k * Ways, or else the last, in share[k].
+template <int Ways, int N>
+CUDACONV_INLINE void share_over_warps(bool active, const float (&fragments)[N][4],
+                                      float (&share)[ceil_div(N, Ways)][4]) {
+  const auto place = [&](int warp, int n) {
+    return shared_memory() + ((warp * N + n) * 32 + lane_index()) * 16;
+  };
+  const int way = modulo(warp_index(), Ways);
+  if constexpr (Ways > 1) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      if (active) store_floats<4>(place(warp_index(), n), fragments[n]);
+    }
+    sync_block();
+  }
+  if (!active) return;
+#pragma unroll
+  for (int k = 0; k < ceil_div(N, Ways); ++k) {
+#pragma unroll
+    for (int other = 0; other < Ways; ++other) {
+      float part[4] = {fragments[k][0], fragments[k][1], fragments[k][2], fragments[k][3]};
+      if constexpr (Ways > 1)
+        load_floats<4>(
+            place(warp_index() - way + other, N % Ways == 0 ? way + k * Ways : least(way + k * Ways, N - 1)),
+            part);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) share[k][i] = other == 0 ? part[i] : share[k][i] + part[i];
+    }
+  }
+}
+
 }  // namespace cudaconv::kernels

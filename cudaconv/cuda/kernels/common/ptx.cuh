@@ -69,6 +69,21 @@ __device__ __forceinline__ Word pick_bytes(Word a, Word b, Word selector) {
   return __byte_perm(a, b, selector);
 }
 
+// Each bit from `a` where the mask has a one, and else from `b`. The compiler would take up to three steps.
+__device__ __forceinline__ Word pick_bits(Word mask, Word a, Word b) {
+  Word picked;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(picked) : "r"(mask), "r"(a), "r"(b));
+  return picked;
+}
+
+// Sets each of the two to 0 where that half of `pair` is at most 0. It compares as equal_halves does.
+__device__ __forceinline__ void clear_unless_positive(Word pair, float& low, float& high) {
+  asm("{ .reg .pred p, q; setp.le.f16x2 p|q, %2, %3; selp.f32 %0, 0f00000000, %0, p; "
+      "selp.f32 %1, 0f00000000, %1, q; }"
+      : "+f"(low), "+f"(high)
+      : "r"(pair), "r"(0));
+}
+
 // 0xFFFF in each half where a and b are equal as float16. That suits small integers, and bf16 below 2^121.
 __device__ __forceinline__ Word equal_halves(Word a, Word b) {
   Word mask;
@@ -156,6 +171,7 @@ __device__ __forceinline__ void sync_first_threads() {
 __device__ __forceinline__ void exit_thread() { asm volatile("exit;" ::: "memory"); }
 // No load or store is moved across it, or left out on account of what lies beyond it.
 __device__ __forceinline__ void keep_memory() { asm volatile("" ::: "memory"); }
+__device__ __forceinline__ void assume(bool fact) { __builtin_assume(fact); }
 __device__ __forceinline__ void sync_warp() { __syncwarp(); }
 // For a value that all lanes share. The compiler then knows that they do.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
@@ -163,6 +179,11 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFF
 __device__ __forceinline__ int afresh(int value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+// Constants that are added to the result stay apart from it, and so become parts of the loads.
+__device__ __forceinline__ const char* opaque(const char* address) {
+  asm("" : "+l"(address));
+  return address;
 }
 __device__ __forceinline__ float from_lane_xor(float value, int mask) {
   return __shfl_xor_sync(0xFFFFFFFF, value, mask);
@@ -215,6 +236,15 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, const Words<2>& 
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(wanted ? 1 : 0),
       "l"(__cvta_generic_to_global(to)), "r"(words.at[0]), "r"(words.at[1]));
+}
+
+// Likewise from global memory, or else 0.
+__device__ __forceinline__ Word load_if(bool wanted, const void* from) {
+  Word word = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+               : "+r"(word)
+               : "r"(wanted ? 1 : 0), "l"(__cvta_generic_to_global(from)));
+  return word;
 }
 
 // ---- Shared memory ----

@@ -10,10 +10,28 @@
 
 namespace cudaconv::kernels {
 
+// A lane's part of the matrices of T at one pixel, from a case and a plane on. They lie at fixed distances,
+// so one address serves them all.
 template <class T>
-CUDACONV_INLINE Row row_across(int item, int plane, int pixel, bool valid) {
-  return Row{T::unit(plane, pixel) + item * static_cast<int>(T::case_stride), valid && plane < T::planes};
-}
+struct Matrices {
+  const char* first;
+  int cases_left;
+  int planes_left;
+
+  template <class B>
+  CUDACONV_INLINE Matrices(const B& block, int item, int plane, int pixel, bool exist)
+      : first(opaque(T::address(
+            block, Spot{item + over(lane_index(), 4), plane, pixel, modulo(lane_index(), 4) * 2}))),
+        cases_left(exist ? block.arguments.cases - item - over(lane_index(), 4) : 0),
+        planes_left(T::planes - plane) {}
+
+  // Zeros beyond the last case or plane. `Whole` promises that the plane exists.
+  template <bool Whole>
+  [[nodiscard]] CUDACONV_INLINE Word load(int later_cases, int later_planes) const {
+    return load_if(later_cases < cases_left && (Whole || later_planes < planes_left),
+                   first + later_cases * T::case_stride + later_planes * T::unit_stride);
+  }
+};
 
 // Along one axis, the `count` pairs of a tap and a place in the operand that bear on one place of the result.
 template <class A, int Extent, bool Backward>
@@ -34,9 +52,9 @@ struct Reach {
 };
 
 // Forward, or (S::backward) the gradient at the input. S::ways warps share the reduction for one pixel,
-// 16 S::case_sets cases and S::planes planes.
-template <class S, class B>
-CUDACONV_INLINE void multiply_across(const B& block) {
+// 16 S::case_sets cases and S::planes planes. The first weights are asked for before `wait_for_input`.
+template <class S, class B, class F>
+CUDACONV_INLINE void multiply_across(const B& block, F wait_for_input) {
   using In = typename S::In;
   using Shape = typename S::Shape;
   using P = Product<S>;
@@ -57,34 +75,50 @@ CUDACONV_INLINE void multiply_across(const B& block) {
   const int group = P::group_of(first_plane);
   const bool active = pixel < Shape::pixels && first_case < cases;
   float sums[sets * planes][4] = {};
+  const int way = modulo(warp_index(), S::ways);
 
+  struct Step {
+    int pair;
+    int tap;
+    int from;
+    bool valid;
+  };
+  const auto step_at = [&](int step) {
+    const Y y(over(pixel, Shape::width), over(step, P::pairs * X::count));
+    const X x(modulo(pixel, Shape::width), modulo(over(step, P::pairs), X::count));
+    const bool valid = step < steps && y.valid && x.valid;
+    return Step{modulo(step, P::pairs), y.tap * S::X::size + x.tap, valid ? y.from * In::width + x.from : 0,
+                valid};
+  };
+
+  if (!active || way >= steps) wait_for_input();
 #pragma unroll 1
-  for (int first = modulo(warp_index(), S::ways); active && first < steps; first += in_flight * S::ways) {
+  for (int first = way; active && first < steps; first += in_flight * S::ways) {
     Words<4> inputs[in_flight][sets];
     Word operands[in_flight][planes][2];
 #pragma unroll
     for (int i = 0; i < in_flight; ++i) {
-      const int step = first + i * S::ways;
-      const int pair = modulo(step, P::pairs);
-      const Y y(over(pixel, Shape::width), over(step, P::pairs * X::count));
-      const X x(modulo(pixel, Shape::width), modulo(over(step, P::pairs), X::count));
-      const bool valid = step < steps && y.valid && x.valid;
-      const int tap = y.tap * S::X::size + x.tap;
-      const int from = valid ? y.from * In::width + x.from : 0;
-      const long long position = !S::local ? 0 : S::backward ? from : pixel;
-      P::load(
-          S::Weights::base(block) + (position * P::taps + tap) * P::Packed::tap_bytes, operands[i],
-          [&](int n, int half) {
-            return P::matrix(group, P::template plane_at<planes>(first_plane, n), pair, half);
-          },
-          valid);
+      const Step step = step_at(first + i * S::ways);
+      const long long position = !S::local ? 0 : S::backward ? step.from : pixel;
+      const char* weights =
+          opaque(S::Weights::base(block) + (position * P::taps + step.tap) * P::Packed::tap_bytes +
+                 (P::matrix(group, first_plane, step.pair, 0) + lane_index() * 4));
 #pragma unroll
-      for (int set = 0; set < sets; ++set) {
-        inputs[i][set] = load_fragment<4, false, In>(In::base(block), [&](int m, int r) {
-          const int item = first_case + set * 16 + m % 2 * 8 + r;
-          return row_across<In>(item, P::input_plane(group, pair, m / 2), from, valid && item < cases);
-        });
+      for (int m = 0; m < 2 * planes; ++m) {
+        const bool exists = Shape::planes % planes == 0 || first_plane + m / 2 < Shape::planes;
+        operands[i][m / 2][m % 2] = load_if(step.valid && exists, weights + P::matrix(0, m / 2, 0, m % 2));
       }
+    }
+    if (first == way) wait_for_input();
+#pragma unroll
+    for (int i = 0; i < in_flight; ++i) {
+      const Step step = step_at(first + i * S::ways);
+      const Matrices<In> matrices(block, first_case, P::input_plane(group, step.pair, 0), step.from,
+                                  step.valid);
+#pragma unroll
+      for (int m = 0; m < 4 * sets; ++m)
+        inputs[i][m / 4].at[m % 4] =
+            matrices.template load<In::planes % 2 == 0>(m / 4 * 16 + m % 2 * 8, m % 4 / 2);
     }
 #pragma unroll
     for (int i = 0; i < in_flight; ++i) {
@@ -98,18 +132,24 @@ CUDACONV_INLINE void multiply_across(const B& block) {
     }
   }
 
-  reduce_over_warps<S::ways>(0, active, sums, [&](int fragment, const float (&total)[4]) {
-    const int n = modulo(fragment, planes);
-    Spot at[2];
-    float values[2][2] = {{total[0], total[1]}, {total[2], total[3]}};
+  constexpr int own = ceil_div(sets * planes, S::ways);
+  float totals[own][4];
+  share_over_warps<S::ways>(active, sums, totals);
+  if (!active) return;
+  Spot at[2 * own];
+  float values[2 * own][2];
 #pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      const int item = first_case + over(fragment, planes) * 16 + m * 8 + over(lane_index(), 4);
-      at[m] = Spot{least(item, cases - 1), P::template plane_at<planes>(first_plane, n), pixel,
-                   modulo(lane_index(), 4) * 2, item < cases && first_plane + n < Shape::planes};
-    }
-    S::Epilogue::apply(block, at, values);
-  });
+  for (int m = 0; m < 2 * own; ++m) {
+    const int fragment = way + m / 2 * S::ways;
+    const int n = modulo(fragment, planes);
+    const int item = first_case + over(fragment, planes) * 16 + m % 2 * 8 + over(lane_index(), 4);
+    at[m] = Spot{least(item, cases - 1), P::template plane_at<planes>(first_plane, n), pixel,
+                 modulo(lane_index(), 4) * 2,
+                 fragment < sets * planes && item < cases && first_plane + n < Shape::planes};
+    values[m][0] = totals[m / 2][m % 2 * 2];
+    values[m][1] = totals[m / 2][m % 2 * 2 + 1];
+  }
+  S::Epilogue::apply(block, at, values);
 }
 
 // On S::blocks blocks. A warp takes one tap at one position, 16 S::channel_sets channels and S::planes
@@ -153,23 +193,20 @@ CUDACONV_INLINE void weight_gradient_across(const B& block, int own_block) {
          first += S::splits * 16 * in_flight) {
       Words<4> inputs[in_flight][sets];
       Words<2> gradients[in_flight][planes];
+      const Matrices<In> of_input(block, first, over(group * channels + first_channel, 8), y * In::width + x,
+                                  in_image);
+      const Matrices<G> of_gradient(block, first, first_plane, pixel, true);
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {
 #pragma unroll
-        for (int set = 0; set < sets; ++set) {
-          inputs[i][set] = load_fragment<4, false, In>(In::base(block), [&](int m, int r) {
-            const int item = first + i * 16 + m / 2 * 8 + r;
-            const int plane = over(group * channels + first_channel, 8) + set * 2 + m % 2;
-            return row_across<In>(item, plane, y * In::width + x, in_image && item < cases);
-          });
+        for (int m = 0; m < 4 * sets; ++m) {
+          inputs[i][m / 4].at[m % 4] =
+              of_input.template load<channels % (16 * sets) == 0>(i * 16 + m % 4 / 2 * 8, m / 4 * 2 + m % 2);
         }
 #pragma unroll
-        for (int n = 0; n < planes; ++n) {
-          gradients[i][n] = load_fragment<2, false, G>(G::base(block), [&](int m, int r) {
-            const int item = first + i * 16 + m * 8 + r;
-            return row_across<G>(item, first_plane + n, pixel, item < cases);
-          });
-        }
+        for (int m = 0; m < 2 * planes; ++m)
+          gradients[i][m / 2].at[m % 2] =
+              of_gradient.template load<G::planes % planes == 0>(i * 16 + m % 2 * 8, m / 2);
       }
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {

@@ -134,7 +134,9 @@ CUDACONV_INLINE void weight_gradient_of_case(const B& block) {
     sums.template add<G, In>(
         set * 16, 0, G::of_case(block, block.item),
         [](int plane, int y, int x) {
-          return Row{G::unit(plane, y * G::width + x), y < G::height && plane < G::planes};
+          constexpr bool whole = column_sets * 16 * S::rows == G::pixels && G::height % S::rows == 0;
+          return Row{G::unit(plane, y * G::width + x),
+                     (whole || y < G::height) && (G::planes % S::planes == 0 || plane < G::planes)};
         },
         In::of_case(block, block.item),
         [](int plane, int y, int x) {

@@ -11,6 +11,7 @@
 namespace cudaconv::kernels {
 
 // The bands of one block. In its buffer, a band is the gradient's planes and then the input's, without gaps.
+// Each has its own zeros before it, so that a lane's places are the same in every buffer.
 template <class S, class B>
 struct Bands {
   using In = typename S::In;
@@ -54,7 +55,14 @@ struct Bands {
     return clamped(S::Y::input(top(band), 0), In::height - S::input_rows + 1);
   }
   CUDACONV_INLINE static int buffer(int round, int index) {
-    return kFirstBuffer + (Buffers::slot(round) * S::bands_per_round + index) * band_bytes;
+    return kFirstBuffer + kZeroBytes +
+           (Buffers::slot(round) * S::bands_per_round + index) * (kZeroBytes + band_bytes);
+  }
+  CUDACONV_INLINE static void write_zeros() {
+    constexpr int vectors = kZeroBytes / 16;
+#pragma unroll 1
+    for (int i = thread_index(); i < S::depth * S::bands_per_round * vectors; i += B::threads)
+      store_vector(buffer(0, over(i, vectors)) - kZeroBytes + modulo(i, vectors) * 16, {});
   }
   [[nodiscard]] CUDACONV_INLINE int first(int round) const { return begin + round * S::bands_per_round; }
   [[nodiscard]] CUDACONV_INLINE int count(int round) const {
@@ -121,8 +129,9 @@ CUDACONV_INLINE void produce_bands(const B& block, int own_block) {
   using Own = Bands<S, B>;
   const Own bands(block, own_block);
   const int warp = uniform(warp_index()) - B::warps;
+  if (!is_elected()) return;
 #pragma unroll 1
-  for (int round = 0; lane_index() == 0 && warp < bands.count(round) * Own::pieces; ++round) {
+  for (int round = 0; warp < bands.count(round) * Own::pieces; ++round) {
     int bytes = 0;
 #pragma unroll 1
     for (int band = bands.first(round); band < bands.first(round) + bands.count(round); ++band) {
@@ -151,8 +160,11 @@ CUDACONV_INLINE void weight_gradient(const B& block, int own_block) {
   } else {
     copies.open(bands);
   }
+  Own::write_zeros();
+  if constexpr (S::bulk) sync_block();
   const int consumer = over(uniform(warp_index()), S::product_warps);
   const int tile = over(consumer, S::ways);
+  const int way = modulo(consumer, S::ways);
   Sums sums{bands.first_plane + over(tile, S::stack_tiles) * S::planes,
             bands.first_stack + modulo(tile, S::stack_tiles) * S::stacks};
   const bool active = sums.first_plane < G::planes && sums.first_stack < Sums::all_stacks;
@@ -164,14 +176,13 @@ CUDACONV_INLINE void weight_gradient(const B& block, int own_block) {
       copies.acquire(bands, round);
     }
 #pragma unroll 1
-    for (int task = modulo(consumer, S::ways); active && task < bands.count(round) * column_sets;
-         task += S::ways) {
+    for (int task = way; active && task < bands.count(round) * column_sets; task += S::ways) {
       const int band = bands.first(round) + over(task, column_sets);
       const int top = Own::top(band);
       const int input_top = Own::input_top(band);
       const int buffer = Own::buffer(round, over(task, column_sets));
       sums.template add<Shared, Shared>(
-          modulo(task, column_sets) * 16, top, nullptr,
+          modulo(S::ways % column_sets == 0 ? way : task, column_sets) * 16, top, nullptr,
           [&](int plane, int y, int x) {
             constexpr bool whole =
                 column_sets * 16 * S::rows == S::band * G::width && G::height % S::band == 0;
@@ -183,8 +194,9 @@ CUDACONV_INLINE void weight_gradient(const B& block, int own_block) {
           [&](int plane, int y, int x) {
             const int vector =
                 ((plane - bands.first_input_plane) * S::input_rows + y - input_top) * In::width + x;
-            return Row{buffer + Own::gradient_planes * Own::gradient_bytes + vector * 16,
-                       inside(y - input_top, S::input_rows) && inside(x, In::width)};
+            return Row{buffer - kZeroBytes +
+                       or_zeros(kZeroBytes + Own::gradient_planes * Own::gradient_bytes + vector * 16,
+                                inside(y - input_top, S::input_rows) && inside(x, In::width))};
           });
     }
     if constexpr (S::bulk) Own::Buffers::release(round);

@@ -8,7 +8,7 @@ namespace cudaconv::kernels {
 
 template <class S, class B>
 CUDACONV_INLINE nvmatrix::RandomSequence draws_of_case(const B& block) {
-  return {block.seed, block.step, S::stream, static_cast<unsigned>(block.draw_item(block.item))};
+  return {block.pass.seed, block.step(), S::stream, static_cast<unsigned>(block.draw_item(block.item))};
 }
 
 // A thread filters all the taps of its own pixel. Its neighbours' taps overlap those, so the first-level

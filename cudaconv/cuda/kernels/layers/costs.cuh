@@ -84,7 +84,7 @@ CUDACONV_INLINE void softmax(const B& block) {
 #pragma unroll
     for (int i = 1; i < In::channels; ++i) top = larger(top, logits[i / 8][i % 8]);
 #pragma unroll
-    for (int i = 0; i < In::channels; ++i) total += exponential(logits[i / 8][i % 8] - top);
+    for (int i = 0; i < In::channels; ++i) total += power_of_two((logits[i / 8][i % 8] - top) * 1.44269504F);
   } else {
     top = largest_element<In>(block);
     for_own_elements<In>(block, [&](float logit) { total += exponential(logit - top); });
@@ -182,7 +182,7 @@ CUDACONV_INLINE void logistic_cost(const B& block) {
   }
   write_elements<S>(block, [&](int channel, int) {
     const float places = (channel == 1 ? 1.0F : static_cast<float>(S::top_k)) - likelier;
-    const float error = ties == 0 || places <= 0 ? 1.0F : places >= ties ? 0.0F : 1 - places / ties;
+    const float error = ties == 0 || places <= 0 ? 1.0F : places >= ties ? 0.0F : 1 - quotient(places, ties);
     return channel == 0 || label < 0 ? loss : error;
   });
 }

@@ -121,37 +121,48 @@ struct Tint {
   }
 };
 
-template <class S, class B>
-CUDACONV_INLINE void read_input(const B& block) {
+// The case that a block reads.
+struct ChosenCase {
+  int item;
+  long long number;  // in its batch
+  long long row;     // of the matrices
+
+  template <class B>
+  CUDACONV_INLINE ChosenCase(const B& block, bool partner) : item(block.item) {
+    const PassState& pass = block.pass;
+    if (partner) {
+      // It may be another rank's, and so lie outside this one's share.
+      item = partner_of(block.draw_item(item), block.arguments.all_cases, pass.seed, block.step()) -
+             block.arguments.first_item;
+    }
+    number = block.place(item);
+    if (pass.shuffle != 0) {
+      number = nvmatrix::RandomSequence(pass.seed, pass.first_step, kShuffleStream, 0)
+                   .permuted(static_cast<unsigned>(number), static_cast<unsigned>(pass.cases));
+    }
+    if (pass.chosen_cases != nullptr) number = pass.chosen_cases[number];
+    row = pass.only_share != 0 ? block.row(block.item) : number;
+  }
+};
+
+// A case of one vector calls `meanwhile` while that is on its way.
+template <class S, class B, class F>
+CUDACONV_INLINE void read_case(const B& block, const ChosenCase& chosen, F meanwhile) {
   using Shape = typename S::Image;
   using Stored = typename S::Stored;
-  const PassState& pass = *block.arguments.pass;
-
-  int item = block.item;
-  if constexpr (S::partner) {
-    // It may be another rank's, and so lie outside this one's share.
-    item = partner_of(block.draw_item(item), block.arguments.all_cases, block.seed, block.step) -
-           block.arguments.first_item;
-  }
-  long long place = block.place(item);
-  if (pass.shuffle != 0) {
-    place = nvmatrix::RandomSequence(pass.seed, pass.first_step, kShuffleStream, 0)
-                .permuted(static_cast<unsigned>(place), static_cast<unsigned>(pass.cases));
-  }
-  if (pass.chosen_cases != nullptr) place = pass.chosen_cases[place];
-  const long long row = pass.only_share != 0 ? block.row(block.item) : place;
+  const PassState& pass = block.pass;
+  constexpr int size = Stored::channels * Stored::pixels;
   const auto* stored =
-      static_cast<const typename StoredAs<S::element>::Type*>(block.arguments.sources[S::slot]) +
-      row * (Stored::channels * Stored::pixels);
+      static_cast<const typename StoredAs<S::element>::Type*>(block.source(S::slot)) + chosen.row * size;
 
   // A data batch outgrows the L2 cache, so this asks for the case that the next step reads here.
-  constexpr int size = Stored::channels * Stored::pixels;
   const int line = B::worker() * (128 / static_cast<int>(sizeof(*stored)));
   const long long ahead = pass.only_share != 0 ? block.arguments.share : block.arguments.whole;
-  if (pass.shuffle == 0 && row + ahead < pass.rows && line < size) prefetch(stored + ahead * size + line);
+  if (pass.shuffle == 0 && chosen.row + ahead < pass.rows && line < size)
+    prefetch(stored + ahead * size + line);
 
-  const nvmatrix::RandomSequence draws(block.seed, block.step, S::source, block.draw_item(item));
-  const Crop<S> crop(pass, draws, place);
+  const nvmatrix::RandomSequence draws(pass.seed, block.step(), S::source, block.draw_item(chosen.item));
+  const Crop<S> crop(pass, draws, chosen.number);
   Tint<S> tint;
   if constexpr (S::has_channels && Shape::planes == 1) tint.set(block, draws, 0);
   constexpr bool recolours = S::saturation > 0 || S::hue > 0;
@@ -165,12 +176,12 @@ CUDACONV_INLINE void read_input(const B& block) {
 
   const auto vector_at = [&](const Spot& at, int y, int x, float (&values)[8]) {
     if constexpr (S::has_channels && Shape::planes > 1) tint.set(block, draws, at.channel());
-    const int from = crop.stored_pixel(y, x);
+    const auto* pixel = stored + crop.stored_pixel(y, x);
     const bool blank = crop.is_blank(y, x);
     float rgb[8] = {};
     if constexpr (recolours) {
 #pragma unroll
-      for (int c = 0; c < 3; ++c) rgb[c] = static_cast<float>(stored[c * Stored::pixels + from]);
+      for (int c = 0; c < 3; ++c) rgb[c] = static_cast<float>(pixel[c * Stored::pixels]);
       recolour(rgb, chroma[0], chroma[1]);
     }
 #pragma unroll
@@ -178,7 +189,7 @@ CUDACONV_INLINE void read_input(const B& block) {
       values[i] = 0;
       if (i >= Shape::channels) continue;
       const int channel = Shape::planes == 1 ? i : least(at.channel() + i, Shape::channels - 1);
-      float value = recolours ? rgb[i] : static_cast<float>(stored[channel * Stored::pixels + from]);
+      float value = recolours ? rgb[i] : static_cast<float>(pixel[channel * Stored::pixels]);
       if constexpr (S::has_mean)
         value -= S::Mean::template as<float>(block)[channel * Shape::pixels + at.pixel];
       value = S::has_channels ? (value + tint.shift[i]) * tint.factor[i] : value * S::scale;
@@ -189,8 +200,35 @@ CUDACONV_INLINE void read_input(const B& block) {
     S::Folded::template fold<S, Shape>(block, [&](int y, int x, float (&values)[8]) {
       vector_at(Spot{block.item, 0, y * Shape::width + x}, y, x, values);
     });
+  } else if constexpr (Shape::vectors == 1) {
+    const Spot at[1] = {{block.item, 0, 0}};
+    float values[1][8];
+    vector_at(at[0], 0, 0, values[0]);
+    meanwhile();
+    if (B::worker() == 0) S::Epilogue::apply(block, at, values);
+    return;
   } else {
     for_each_vector<S>(block, vector_at);
+  }
+  meanwhile();
+}
+
+template <class S, class B>
+CUDACONV_INLINE void read_input(const B& block) {
+  read_case<S>(block, ChosenCase(block, S::partner), [] {});
+}
+
+// Two stages as one, so that a label and its image wait for memory together.
+template <class First, class Second, class B>
+CUDACONV_INLINE void read_inputs(const B& block) {
+  if constexpr (Second::Image::vectors < First::Image::vectors) {
+    read_inputs<Second, First>(block);
+  } else {
+    const ChosenCase chosen(block, First::partner);
+    read_case<First>(block, chosen, [&] {
+      read_case<Second>(
+          block, Second::partner == First::partner ? chosen : ChosenCase(block, Second::partner), [] {});
+    });
   }
 }
 

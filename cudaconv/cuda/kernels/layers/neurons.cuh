@@ -54,6 +54,23 @@ struct Activate : EpilogueOp<Activate<S>> {
 // S::Other is the neuron's input or its output, as its Formula says.
 template <class S>
 struct TimesSlope : Combining<TimesSlope<S>, S> {
+  template <int M, int N, class B>
+  CUDACONV_INLINE static void apply(const B& block, const Spot (&at)[M], float (&values)[M][N]) {
+    // A ReLU's outputs need not be unpacked to tell which are positive.
+    if constexpr (S::function == Function::relu &&
+                  requires { requires S::Other::case_stride >= 0 && !S::Other::wide; }) {
+#pragma unroll
+      for (int m = 0; m < M; ++m) {
+        const Words<N / 2> outputs = S::Other::template words<N / 2>(block, at[m]);
+#pragma unroll
+        for (int i = 0; i < N / 2; ++i)
+          clear_unless_positive(outputs.at[i], values[m][2 * i], values[m][2 * i + 1]);
+      }
+    } else {
+      Combining<TimesSlope, S>::apply(block, at, values);
+    }
+  }
+
   CUDACONV_INLINE static float combine(float g, float other) {
     if constexpr (S::quick && S::function == Function::gelu) return g * quick_gelu_slope(other);
     return Formula<S::function, Number<S::quick, S::Other::type>>::gradient(g, other, S::a, S::b).v;

@@ -71,7 +71,7 @@ struct AddShifted : EpilogueOp<AddShifted<S>> {
 template <class S, class B>
 CUDACONV_INLINE void zoom(const B& block) {
   using In = typename S::In0;
-  const nvmatrix::RandomSequence draws(block.seed, block.step, S::stream, 0);
+  const nvmatrix::RandomSequence draws(block.pass.seed, block.step(), S::stream, 0);
   const Framing framing = S::training ? random_framing(In::width, S::Shape::width, S::max_scale, draws)
                                       : test_framing(In::width, S::Shape::width, S::max_scale);
   for_each_vector<S>(block, [&](const Spot& at, int y, int x, float (&values)[8]) {
@@ -132,8 +132,10 @@ CUDACONV_INLINE void unfold(const B& block) {
   using In = typename S::In;
   using Shape = typename S::Shape;
   using X = typename S::X;
-#pragma unroll 2
-  for (int pixel = B::worker(); pixel < Shape::pixels; pixel += B::workers) {
+#pragma unroll 4
+  for (int done = 0; done < Shape::pixels; done += B::workers) {
+    const int pixel = done + B::worker();
+    if (Shape::pixels % B::workers != 0 && pixel >= Shape::pixels) break;
     const int row = over(pixel, Shape::width) * In::width;
     Words<4> vectors[X::size][In::planes];
 #pragma unroll

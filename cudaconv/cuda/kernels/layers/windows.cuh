@@ -21,7 +21,7 @@ CUDACONV_INLINE void for_each_tap(const Spot& at, int y, int x, F visit) {
   using X = typename S::X;
 #pragma unroll(Y::size <= kMostUnrolledTaps ? Y::size : 1)
   for (int ky = 0; ky < Y::size; ++ky) {
-#pragma unroll(X::size <= kMostUnrolledTaps ? X::size : 1)
+#pragma unroll(X::size <= kMostUnrolledTaps * (Y::size == 1 ? 2 : 1) ? X::size : 1)
     for (int kx = 0; kx < X::size; ++kx) {
       const int row = Y::input(y, ky);
       const int column = X::input(x, kx);
@@ -108,7 +108,7 @@ CUDACONV_INLINE void max_windows(const B& block) {
         for (int i = 0; i < 4; ++i) {
           const Word won = equal_halves(vector.at[i], best.at[i]);
           // Tap 0 is the default, and if it lies outside, the tap that it repeats wins after it.
-          if (tap > 0 && is_inside) winners.at[i] = (winners.at[i] & ~won) | (tap * 0x10001U & won);
+          if (tap > 0 && is_inside) winners.at[i] = pick_bits(won, tap * 0x10001U, winners.at[i]);
         }
       });
       S::Winners::words(block, at, winners);

@@ -68,7 +68,7 @@ CUDACONV_INLINE void gradient_norm(const B& block, int own_block) {
     const bool overflowed = !is_finite(sum);
     // No scale would help, so the weights get the NaN, which ends the run.
     if (overflowed && scale <= kLeastLossScale) sum = 0;
-    const bool grows = (block.step + 1) % kStepsToDoubleLossScale == 0 && scale < kMostLossScale;
+    const bool grows = (block.step() + 1) % kStepsToDoubleLossScale == 0 && scale < kMostLossScale;
     if (block.arguments.profiling == 0)
       scale = overflowed ? larger(scale / 2, kLeastLossScale) : grows ? 2 * scale : scale;
   }

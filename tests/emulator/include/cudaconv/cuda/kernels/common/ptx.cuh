@@ -38,6 +38,14 @@ inline Word pick_bytes(Word a, Word b, Word selector) {
   return picked;
 }
 
+inline Word pick_bits(Word mask, Word a, Word b) { return (a & mask) | (b & ~mask); }
+
+inline void clear_unless_positive(Word pair, float& low, float& high) {
+  const auto half = [](Word bits) { return __builtin_bit_cast(_Float16, static_cast<unsigned short>(bits)); };
+  if (half(pair) <= 0) low = 0;
+  if (half(pair >> 16) <= 0) high = 0;
+}
+
 namespace halves {
 
 inline Word equal(Word a, Word b) {
@@ -103,10 +111,15 @@ inline void store_if(bool wanted, void* to, Word word) {
 inline void store_if(bool wanted, void* to, const Words<2>& words) {
   if (wanted) *static_cast<Words<2>*>(to) = words;
 }
+inline Word load_if(bool wanted, const void* from) { return wanted ? *static_cast<const Word*>(from) : 0; }
+inline const char* opaque(const char* address) { return address; }
 inline int afresh(int value) { return value; }
 // The parts of a kernel are one function here, which then returns.
 inline void exit_thread() {}
 inline void keep_memory() {}
+inline void assume(bool fact) {
+  if (!fact) __builtin_trap();
+}
 inline void sync_warp() { emulator::from_lane(0, 0); }
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline int uniform(int value) { return static_cast<int>(emulator::from_lane(value, 0)); }
