@@ -21,7 +21,7 @@ namespace {
 // Updating more in one task makes code that crowds the instruction cache.
 constexpr int kMostUpdatedFragments = 8;
 constexpr int kMostRegistersWithCopies = 196;
-constexpr int kMostRegistersWithoutProducers = 204;  // since the same warps work out the copies
+constexpr int kMostRegistersWithoutProducers = 180;  // since the same warps work out the copies
 
 // The best way found to do one gradient with each number of blocks.
 class Options {

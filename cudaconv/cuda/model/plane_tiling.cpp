@@ -12,7 +12,8 @@ namespace cudaconv::cuda {
 namespace {
 
 constexpr int kMostRows = 8;
-constexpr int kMostRowsOnTuring = 4;
+// Elsewhere than on capability 9.0, more rows would spill, and so would both gradients in one warp.
+constexpr int kMostRowsWithoutWarpgroups = 4;
 constexpr int kMostUnits = 64;
 // Of the weight gradient, in each lane.
 constexpr int kMostSums = 128;
@@ -72,7 +73,6 @@ Tiling tile_planes(const Geometry& g, Direction direction, bool with_weights, co
   const Stencil y(g.y, backward);
   const Stencil x(g.x, backward);
   const int planes = planes_of(result.channels);
-  const bool is_turing = !target.async_copies;  // whose products of half the depth take more registers
   const int passes = with_weights ? 2 : 1;
   const int by_registers = !with_weights ? 3 : sums_in_lane(g) <= kMostSumsBesideOtherBlocks ? 2 : 1;
   const int least_pitch =
@@ -126,7 +126,8 @@ Tiling tile_planes(const Geometry& g, Direction direction, bool with_weights, co
           splits * 4.0;
       if (cycles >= best.cycles) continue;
       best = {.shape = PlaneShape{rows, band, units, pitch, unit_vectors,
-                                  with_weights && (sums_in_lane(g) > kMostSumsBesideResults || is_turing)},
+                                  with_weights &&
+                                      (sums_in_lane(g) > kMostSumsBesideResults || !target.warpgroups)},
               .cycles = cycles,
               .shared_bytes = bytes,
               .blocks = blocks,
@@ -136,7 +137,8 @@ Tiling tile_planes(const Geometry& g, Direction direction, bool with_weights, co
     }
   };
 
-  for (int rows = y.spread; rows <= (is_turing ? kMostRowsOnTuring : kMostRows); rows += y.spread) {
+  for (int rows = y.spread; rows <= (target.warpgroups ? kMostRows : kMostRowsWithoutWarpgroups);
+       rows += y.spread) {
     const int all_strips = ceil_div(result.height, rows);
     for (int strips = 1; strips < all_strips; ++strips) {
       if (ceil_div(all_strips, ceil_div(all_strips, strips)) == strips) offer(rows, strips, 1);

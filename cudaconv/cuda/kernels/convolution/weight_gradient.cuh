@@ -152,6 +152,9 @@ CUDACONV_INLINE void weight_gradient(const B& block, int own_block) {
   using Own = Bands<S, B>;
   using Shared = InShared<0>;
   constexpr int column_sets = ceil_div(ceil_div(S::band, S::rows) * Sums::walked_width, 16);
+  // Between tasks, in registers. Beside a large tile and the copies, only regular ones find room.
+  constexpr bool keeps_places = S::bulk || S::planes / 2 * S::stacks * S::Y::size < 24 ||
+                                (S::stacks % S::X::size == 0 && S::filters % 16 == 0);
 
   const Own bands(block, own_block);
   CopiedTurns<Own, S::depth> copies;
@@ -181,8 +184,9 @@ CUDACONV_INLINE void weight_gradient(const B& block, int own_block) {
       const int top = Own::top(band);
       const int input_top = Own::input_top(band);
       const int buffer = Own::buffer(round, over(task, column_sets));
+      const int column = modulo(S::ways % column_sets == 0 ? way : task, column_sets) * 16;
       sums.template add<Shared, Shared>(
-          modulo(S::ways % column_sets == 0 ? way : task, column_sets) * 16, top, nullptr,
+          keeps_places ? column : afresh(column), top, nullptr,
           [&](int plane, int y, int x) {
             constexpr bool whole =
                 column_sets * 16 * S::rows == S::band * G::width && G::height % S::band == 0;
