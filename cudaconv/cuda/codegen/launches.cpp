@@ -156,18 +156,6 @@ class Writer {
                [&](const SharedBuffer& buffer) { return buffer.fetched && buffer.first_use == next; });
   }
 
-  // What an earlier kernel made, and found no room for in shared memory, may have left the L2 cache too.
-  void prefetch_for(int time) {
-    for (const Read& read : program_.stored_reads(stage(time))) {
-      const Tile tile(program_, read);
-      if (read.layout != Layout::by_case || shared_.find(tile, time) != nullptr ||
-          program_.values[read.value].producer >= group_.stages[0])
-        continue;
-      const std::string type = structs_.tile_type(tile, structs_.in_arena(tile));
-      text_.line(concat("prefetch_case<", Members(text_).type("from", type).declare(), ">(block);"));
-    }
-  }
-
   // Whether it may be filled while the kernel before still runs, since that writes nothing of it.
   [[nodiscard]] bool starts_early(const SharedBuffer& buffer) const {
     if (!target_.hopper || buffer.first > 0 || &group_ == placement_.groups.data()) return false;
@@ -234,7 +222,6 @@ class Writer {
       if (wait_for_fetches(time, started) || banded) text_.line("sync_block();");
       if (time != shared_.early_stages) text_.stamp(1 + time);
 
-      if (time + 1 < length()) prefetch_for(time + 1);
       if (std::exchange(is_put_off, false)) {
         text_.line(concat("read_inputs<", names[time - 1], ", ", names[time], ">(block);"));
       } else if (reads_with_next(since, time)) {

@@ -45,16 +45,6 @@ CUDACONV_INLINE void start_fetch(const B& block) {
   }
 }
 
-// Asks the L2 cache for the block's case of S::From, a tile that is laid out by case.
-template <class S, class B>
-CUDACONV_INLINE void prefetch_case(const B& block) {
-  using T = typename S::From;
-  constexpr long long bytes = T::planes * (T::wide ? 2 : 1) * T::unit_stride;
-#pragma unroll 1
-  for (int line = thread_index(); line * 128LL < bytes; line += B::threads)
-    prefetch(T::of_case(block, block.item) + line * 128LL);
-}
-
 // `Depth` buffers that producer warps fill in turn, with the barriers from pair `FirstPair`. Every other warp
 // opens the ring, and then acquires and releases every turn; none of those waits for another. Working out a
 // copy takes hundreds of cycles, during which a warp that multiplies would leave its tensor core idle.
