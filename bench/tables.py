@@ -25,7 +25,7 @@ def time_text(timing: dict[str, Any], notes: bool = True) -> str:
         return str(timing.get("error", ""))[:200]
     micro = timing["microseconds"]
     spread = (timing["slowest"] - timing["fastest"]) / micro
-    text = f"{micro / 1000:.1f} ms" if micro >= 10_000 else f"{micro:.1f} us"
+    text = f"{micro / 1000:.1f} ms" if micro >= 10_000 else f"{micro:.{int(micro < 100)}f} us"
     if notes and spread > 0.05:
         text += f" (spread {spread:.0%})"
     if notes and not timing["finite"]:
