@@ -51,14 +51,20 @@ struct Activate : EpilogueOp<Activate<S>> {
   }
 };
 
+// NVRTC 12.0 refuses such a constraint inside a function.
+template <class T>
+concept TileOfHalves = requires {
+  T::case_stride;
+  requires !T::wide;
+};
+
 // S::Other is the neuron's input or its output, as its Formula says.
 template <class S>
 struct TimesSlope : Combining<TimesSlope<S>, S> {
   template <int M, int N, class B>
   CUDACONV_INLINE static void apply(const B& block, const Spot (&at)[M], float (&values)[M][N]) {
     // A ReLU's outputs need not be unpacked to tell which are positive.
-    if constexpr (S::function == Function::relu &&
-                  requires { requires S::Other::case_stride >= 0 && !S::Other::wide; }) {
+    if constexpr (S::function == Function::relu && TileOfHalves<typename S::Other>) {
 #pragma unroll
       for (int m = 0; m < M; ++m) {
         const Words<N / 2> outputs = S::Other::template words<N / 2>(block, at[m]);
