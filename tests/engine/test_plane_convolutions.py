@@ -36,6 +36,14 @@ def test_exact_gradients(backend, name):
     backend.check(net, exact=True, outputs=(y,))
 
 
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+@pytest.mark.parametrize("columns", [5, 6, 11])
+def test_wide_filters_share_their_sums_among_the_lanes(tiled_backend, width, columns):
+    net, _ = layer((24, 5, 13), width, (2, columns), 1, 1)
+    assert tiled_backend.plan(net).count(": convolve_planes") == 2
+    tiled_backend.check(net, exact=True)
+
+
 @pytest.mark.parametrize("options", [{"probed": False}, {"trainable": False}], ids=["weights", "input"])
 def test_one_gradient_alone(tiled_backend, options):
     tiled_backend.check(layer(*LAYERS["strided"], **options)[0], exact=True)

@@ -198,12 +198,22 @@ struct PlaneTiles {
 
 // A lane's share of a plane's weight gradient. A product gives it filter lane / 4 for two channels, of which
 // a depthwise layer has at most one.
+//
+// Only the lanes on the diagonal get anything of use. So for a wide filter, whose sums would not fit in their
+// registers, each pair of columns of taps permutes the channels, which moves its diagonal to other lanes.
 template <class S>
 struct PlaneGradient {
   using T = PlaneTiles<S>;
   static constexpr int kept = T::width == 1 ? 1 : 2;
+  static constexpr int diagonals = T::X::size > 4 ? 8 / most(T::width, 2) : 1;
+  static constexpr int span = 8 / diagonals;  // diagonal d swaps the channels c and c ^ d * span
+  static constexpr int columns = 2 * ceil_div(T::X::size, 2 * diagonals);
 
-  float sums[S::has_other ? T::taps : 1][kept] = {};
+  float sums[S::has_other ? T::Y::size : 1][columns][kept] = {};
+
+  CUDACONV_INLINE static int own_diagonal() {
+    return over(modulo(lane_index(), 4) * 2 ^ over(lane_index(), 4), span);
+  }
 
   // `inputs` has the layer's input at each row of the strip, in two halves.
   CUDACONV_INLINE void add(int offset, Word (&inputs)[2 * S::rows]) {
@@ -212,15 +222,22 @@ struct PlaneGradient {
     const bool odd = modulo(over(lane_index(), 4), 2) == 1;
 #pragma unroll
     for (int kx = 0; kx < T::X::size; kx += 2) {
+      const int diagonal = kx / 2 % diagonals;
+      if (diagonals > 1 && kx > 0) {
+        const int mask = (diagonal ^ (kx / 2 - 1) % diagonals) * span * 4;
+#pragma unroll
+        for (Word& input : inputs) input = as_word(from_lane_xor(as_float(input), mask));
+      }
       float products[T::Y::size][4] = {};
       T::template for_each_row<true>(offset, kx, [&](const Words<4>& pixels, int row, int ky) {
         multiply_add(products[ky], pixels, inputs[2 * row], inputs[2 * row + 1]);
       });
+      const bool is_own = diagonals == 1 || diagonal == own_diagonal();
 #pragma unroll
       for (int i = 0; i < 2 * T::Y::size; ++i) {
-        if (kx + i % 2 >= T::X::size) continue;
+        if (kx + i % 2 >= T::X::size || !is_own) continue;
         const float* pair = products[i / 2] + i % 2 * 2;
-        float (&own)[kept] = sums[i / 2 * T::X::size + kx + i % 2];
+        float (&own)[kept] = sums[i / 2][kx / 2 / diagonals * 2 + i % 2];
         own[0] += kept == 1 && odd ? pair[1] : pair[0];
         if constexpr (kept == 2) own[1] += pair[1];
       }
@@ -235,11 +252,18 @@ struct PlaneGradient {
     const int filter = over(lane_index(), 4);
 #pragma unroll
     for (int i = 0; i < kept; ++i) {
-      const int channel = modulo(lane_index(), 4) * 2 + (kept == 1 ? modulo(filter, 2) : i);
+      const int channel =
+          (modulo(lane_index(), 4) * 2 ^ own_diagonal() * span) + (kept == 1 ? modulo(filter, 2) : i);
       if (over(channel, T::width) != over(filter, T::width)) continue;
 #pragma unroll
-      for (int k = 0; k < T::taps; ++k)
-        parts[warp_index() * size + (k * T::width + modulo(channel, T::width)) * 8 + filter] = sums[k][i];
+      for (int k = 0; k < T::Y::size * columns; ++k) {
+        const int kx = (k % columns / 2 * diagonals + own_diagonal()) * 2 + k % 2;
+        const int tap = k / columns * T::X::size + kx;
+        if (kx < T::X::size) {
+          parts[warp_index() * size + (tap * T::width + modulo(channel, T::width)) * 8 + filter] =
+              sums[k / columns][k % columns][i];
+        }
+      }
     }
     sync_block();
     float* partials = S::Partials::template as<float>(block) + split * (T::taps * T::width * S::filters);
