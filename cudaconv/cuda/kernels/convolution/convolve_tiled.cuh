@@ -163,6 +163,9 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
   const int half = over(lane_index(), 16);
   if constexpr (S::staged_depth > 0) StagedOperands<S>::Buffers::open();
   pipeline.open();
+  // If it saw that this is 1, the compiler would spread the epilogue among all the taps' products, and spill.
+  constexpr bool hidden = !S::warpgroups && L::chunks * L::parts == 1 && L::P::taps > 1;
+  const int tile_turns = hidden ? least(block.arguments.cases, 1) : L::chunks * L::parts;
 
 #pragma unroll 1
   for (int turn = 0; turn < loads.turns;) {
@@ -195,7 +198,7 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
     };
     pin_sums();
 #pragma unroll 1
-    for (int own = 0; own < L::chunks * L::parts; ++own, ++turn) {
+    for (int own = 0; own < tile_turns; ++own, ++turn) {
       pipeline.acquire(turn);
 #pragma unroll
       for (int step = 0; step < S::columns * S::pairs * rows; ++step) {
