@@ -81,6 +81,8 @@ struct Target {
     if (line_info) flags.emplace_back("-lineinfo");
     // NVRTC's own cache would start the driver, and its hits come without ptxas's report.
     if (nvrtc_version() >= 12090) flags.emplace_back("--no-cache");
+    // Its declarations of textures and of the runtime would cost each compilation 8 ms.
+    if (nvrtc_version() >= 12040) flags.emplace_back("--minimal");
     digest.add(kCacheFormat).add(nvrtc().path).add(concat(nvrtc_version()));
     for (const std::string& flag : flags) digest.add(flag);
     for (const EmbeddedHeader& header : embedded_headers()) digest.add(header.path).add(header.text);
