@@ -32,6 +32,7 @@ constexpr double kStagedOperandCycles = 35;
 constexpr int kMostResultFragments = 36;
 constexpr int kMostMmaFragments = 32;
 constexpr int kMostBusyFragments = 36;
+constexpr int kSpareTotals = 12;  // planes whose totals find room beside those
 constexpr int kMostCopyRounds = 14;
 constexpr int kMostUpdatedFragments = 16;
 // For a weight gradient's sums and operands.
@@ -224,7 +225,8 @@ Tiling tile_product(const Geometry& g, bool backward, bool pooled, bool phased, 
     const int epilogue =
         strips * (operand_bytes == 0 ? phases : std::max(4 * phases, operand_bytes > 16 ? 6 : 4));
     // A norm may ask for these, and without a loop over taps their registers are taken early.
-    const int totals = g.taps() > 1 ? 0 : planes / (target.async_copies ? 3 : 2);
+    const int totals =
+        g.taps() > 1 ? std::max(planes - kSpareTotals, 0) : planes / (target.async_copies ? 3 : 2);
     if (!suits_registers(strips * planes * summed_phases, epilogue + totals, copies, target)) return;
 
     const bool flat = g.in.pixels() * g.out.pixels() * g.taps() == 1;

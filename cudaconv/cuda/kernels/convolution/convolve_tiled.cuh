@@ -200,6 +200,11 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
 #pragma unroll 1
     for (int own = 0; own < tile_turns; ++own, ++turn) {
       pipeline.acquire(turn);
+      // Otherwise each strip would keep a register for each tap.
+      Word missed[S::strips];
+#pragma unroll
+      for (int strip = 0; strip < S::strips; ++strip)
+        missed[strip] = static_cast<Word>(afresh(static_cast<int>(~reached[strip])));
 #pragma unroll
       for (int step = 0; step < S::columns * S::pairs * rows; ++step) {
         const int ky = step % rows;
@@ -211,7 +216,7 @@ CUDACONV_INLINE void convolve_tiled(const B& block) {
         int offsets[S::strips];
 #pragma unroll
         for (int strip = 0; strip < S::strips; ++strip)
-          offsets[strip] = or_zeros(windows[strip] + shift, exists && (reached[strip] & tap) == tap);
+          offsets[strip] = or_zeros(windows[strip] + shift, exists && (missed[strip] & tap) == 0);
         const int phase = F::Y::phase(ky) * Places<S>::across + F::X::phase(step / rows / S::pairs);
         pipeline.template multiply<false, !S::backward>(sums[phase], offsets, L::weights(turn),
                                                         step / rows * 2 * L::half_stride + ky * 128,

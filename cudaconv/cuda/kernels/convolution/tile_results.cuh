@@ -104,7 +104,10 @@ struct TileResults {
       apply<typename S::Epilogue, count>(First, at, values);
     }
     if constexpr (S::staged_depth > 0) Operands::Buffers::release(staged_turn++);
-    if constexpr (First + count < S::planes) finish<First + count>(first_pixel, sums);
+    if constexpr (First + count < S::planes) {
+      // Always true. Without a branch, the compiler works ahead on all the later planes until it spills.
+      if (S::warpgroups || afresh(block.arguments.cases) > -First) finish<First + count>(first_pixel, sums);
+    }
   }
 
   template <int First, int Count>
