@@ -20,6 +20,9 @@ struct TileResults {
   // Planes whose loads are in flight together.
   static constexpr int together =
       S::staged_depth > 0 ? S::staged_planes : most((S::warpgroups ? 16 : 8) / rows / pairing, 1) * pairing;
+  // Working ahead on later planes may spill. A 1x1 layer, which is mostly epilogue, needs it for speed.
+  static constexpr bool in_turn =
+      !S::warpgroups && (S::Y::size * S::X::size > 1 || (S::strips > 1 && S::planes > 8));
 
   const B& block;
   int first_plane;
@@ -105,8 +108,8 @@ struct TileResults {
     }
     if constexpr (S::staged_depth > 0) Operands::Buffers::release(staged_turn++);
     if constexpr (First + count < S::planes) {
-      // Always true. Without a branch, the compiler works ahead on all the later planes until it spills.
-      if (S::warpgroups || afresh(block.arguments.cases) > -First) finish<First + count>(first_pixel, sums);
+      // Always true, but the compiler does not work ahead past a branch.
+      if (!in_turn || afresh(block.arguments.cases) > -First) finish<First + count>(first_pixel, sums);
     }
   }
 
