@@ -34,6 +34,9 @@ def pytest_addoption(parser):
         "--compile-examples", action="store_true", help="compile every example net for four kinds of GPU"
     )
     parser.addoption(
+        "--compile-profiles", action="store_true", help="compile every shipped net for every profile's GPU"
+    )
+    parser.addoption(
         "--fuzz-rounds",
         type=int,
         default=2000,
