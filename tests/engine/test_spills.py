@@ -21,6 +21,7 @@ NETS = [*catalogue.names(), *(f"example {name}" for name in EXAMPLES)]
 TIGHTEST = {
     "7x7 depthwise": ("convnext_tiny", "rtx5090", r"has_other = true.*Shape = Dims<768, 7, 7>"),
     "5x5 depthwise": ("efficientnet_b0", "t4", r"Axis<5.*Dims<672, 14, 14>;.*has_other = true"),
+    "5x5 forward": ("mobilenetv3_small_100", "a100", r"Axis<5, 2.*Result = Dims<288, 7, 7>"),
     "one turn a tile": ("resnext50_32x4d", "a100", r"groups = 32;.*Result = Dims<1024, 7, 7>.*strips"),
     "a wide 1x1 tile": ("convnext_atto", "a100", r"channels = 640;.*filters = 160;.*strips"),
     "a wide tile's totals": ("example resnet18", "rtx3060", r"Result = Dims<512, 4, 4>.*totals = 2"),

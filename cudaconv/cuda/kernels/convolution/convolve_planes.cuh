@@ -307,8 +307,10 @@ CUDACONV_INLINE void walk_plane(const B& given) {
     if (turn + S::splits < tiles)
       T::prefetch_operand(block, plane, in_order<S>(block, turn + S::splits, tiles));
     sync_block();
+    // A wide filter's taps leave no registers to keep a lane's places from one tile to the next.
+    const int warp = T::X::size > 4 && !S::has_other ? afresh(warp_index()) : warp_index();
 #pragma unroll 1
-    for (int first = modulo(warp_index(), Warps) * 16; first < T::columns; first += Warps * 16) {
+    for (int first = modulo(warp, Warps) * 16; first < T::columns; first += Warps * 16) {
       Spot at[2 * S::rows];
 #pragma unroll
       for (int m = 0; m < 2 * S::rows; ++m) {
