@@ -22,6 +22,7 @@ TIGHTEST = {
     "7x7 depthwise": ("convnext_tiny", "rtx5090", r"has_other = true.*Shape = Dims<768, 7, 7>"),
     "5x5 depthwise": ("efficientnet_b0", "t4", r"Axis<5.*Dims<672, 14, 14>;.*has_other = true"),
     "5x5 forward": ("mobilenetv3_small_100", "a100", r"Axis<5, 2.*Result = Dims<288, 7, 7>"),
+    "3x3 forward": ("mobilenetv2_100", "rtx5090", r"groups = 960;.*backward = false.*Result = Dims<960, 7"),
     "one turn a tile": ("resnext50_32x4d", "a100", r"groups = 32;.*Result = Dims<1024, 7, 7>.*strips"),
     "a wide 1x1 tile": ("convnext_atto", "a100", r"channels = 640;.*filters = 160;.*strips"),
     "a wide tile's totals": ("example resnet18", "rtx3060", r"Result = Dims<512, 4, 4>.*totals = 2"),
@@ -59,5 +60,5 @@ def test_the_tightest_kernels_compile_without_spills(case, pytestconfig):
 @pytest.mark.parametrize("name", NETS)
 def test_whole_nets(name, card, pytestconfig):
     if not pytestconfig.getoption("compile_profiles"):
-        pytest.skip("these take an hour; they run with --compile-profiles")
+        pytest.skip("these take half an hour; they run with --compile-profiles")
     assert not spilling_kernels(name, card, "", pytestconfig)

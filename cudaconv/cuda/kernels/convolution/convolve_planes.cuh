@@ -150,8 +150,10 @@ struct PlaneTiles {
   CUDACONV_INLINE static void stage_operand(const B& block, int plane, int tile) {
     constexpr int in_flight = 4;
     constexpr int together = ceil_div(ceil_div(staged, B::threads), ceil_div(staged, B::threads * in_flight));
+    // On Blackwell, keeping a thread's places from one tile to the next may spill.
+    const int thread = __CUDA_ARCH__ >= 1000 ? afresh(thread_index()) : thread_index();
 #pragma unroll 1
-    for (int first = thread_index(); first < staged; first += together * B::threads) {
+    for (int first = thread; first < staged; first += together * B::threads) {
       Words<4> vectors[together];
       int offsets[together];
 #pragma unroll
