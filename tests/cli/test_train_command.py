@@ -251,6 +251,12 @@ def test_help_lists_every_flag():
     ]
 
 
+def test_help_keeps_descriptions_in_one_column_and_apart_from_long_flags():
+    lines = run("--help").out.splitlines()
+    for flag in FLAGS.values():
+        assert any(line[30:].startswith(f"  {flag.help}") for line in lines), flag.flag
+
+
 @pytest.mark.parametrize(
     ("flag", "phrase"),
     [

@@ -9,6 +9,7 @@ from cudaconvnet.options import kinds
 from cudaconvnet.options.settings import FLAGS, Flag
 from cudaconvnet.support.errors import ConvnetError
 
+_HELP_COLUMN = 32
 _NAMES_ELSEWHERE = {
     "--batch-size": "--mini",
     "--minibatch": "--mini",
@@ -65,7 +66,11 @@ def describe(flags: Iterable[Flag]) -> str:
         default = flag.usual or ("" if flag.default is None else flag.kind.write(flag.default))
         note = " (required)" if flag.required and not flag.usual else f" [{default}]" if default else ""
         note += f"; also {flag.alias}" if flag.alias else ""
-        rows.append(f"  {flag.flag if _is_switch(flag) else usage:<30}{flag.help}{note}")
+        start = f"  {flag.flag if _is_switch(flag) else usage}"
+        if len(start) + 2 > _HELP_COLUMN:
+            rows.append(start)
+            start = ""
+        rows.append(f"{start:<{_HELP_COLUMN}}{flag.help}{note}")
     return "\n".join(rows)
 
 
